@@ -4,14 +4,17 @@ READY := .venv/.ready
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint providers wheel-check
+.PHONY: demo test test-slow lint providers wheel-check
 
 demo: $(READY)
 	$(BIN)/python benchmarks/suite.py models magika
 	$(BIN)/autotune tune studies/magika.toml
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import difflib
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
+
+# A URL that went through `Path` has lost one of its slashes.
+_PASSWORD = re.compile(r"(?i)(\b[a-z][a-z\d+]{2,20}:/+[^\s/:@]*):\S*@|(\bpassword=)[^\s&]+")
 
 
 class AutotuneError(Exception):
@@ -20,6 +24,10 @@ class InputError(AutotuneError):
     """The model, the feeds or a setting cannot be used."""
 
     exit_status = 2
+
+
+class Stalled(InputError):
+    """The disk is full or the database is away. That is no trial's fault, and it may pass."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -49,3 +57,8 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> InputError:
         return InputError(f"Unknown {kind} '{name}'. Did you mean '{names[near[0]]}'?")
     choices = ", ".join(names.values()) or "there are none"
     return InputError(f"Unknown {kind} '{name}'. Choose from: {choices}.")
+
+
+def without_passwords(text: str) -> str:
+    """Take the passwords out of any URLs in a text."""
+    return _PASSWORD.sub(lambda found: f"{found[1]}@" if found[1] else f"{found[2]}...", text)

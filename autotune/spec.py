@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 from numbers import Integral
@@ -18,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from autotune.errors import InputError, quoted, unknown_name
+from autotune.errors import InputError, quoted, unknown_name, without_passwords
 
 Value = bool | int | float | str
 
@@ -27,6 +28,7 @@ _SECONDS = {
     **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
     **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
 }
+BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _PATHS = {
     *("model", "out", "inputs", "dataset", "config", "recipe", "evaluator_folder"),
     *("load_calibration", "save_calibration"),
@@ -44,6 +46,15 @@ def _duration(given: object) -> object:
     if not parts or ambiguous or _DURATION_PART.sub("", text) or set(units) - set(_SECONDS):
         raise ValueError("write a duration such as 90s, 5m or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def _bytes(given: object) -> object:
+    if isinstance(given, int) and given >= BYTES["mb"]:
+        return given
+    match = re.fullmatch(r"(\d*\.?\d+)\s*([kmg]i?)b?", str(given).strip().lower())
+    if not match:
+        raise ValueError("write an amount with its unit, such as 800MB or 4GB")
+    return int(float(match[1]) * BYTES[f"{match[2]}b"])
 
 
 def _listed(given: object) -> object:
@@ -129,6 +140,7 @@ def _drop(given: object) -> object:
 Duration = Annotated[float, BeforeValidator(_duration), Field(gt=0, allow_inf_nan=False)]
 Count = Annotated[int, Field(ge=1, strict=True), BeforeValidator(_whole)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Paths = Annotated[tuple[Path, ...], BeforeValidator(_listed)]
 Assignments = Annotated[dict[str, Value], BeforeValidator(_assignments)]
 Extents = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_extents)]
 
@@ -156,6 +168,9 @@ class Spec(BaseModel):
 
     model: Path
     out: Path | None = None
+    # It may hold a password, so it is never written out.
+    storage: str | None = Field(default=None, exclude=True, repr=False)
+    custom_ops: Paths = ()
 
     ep: Annotated[str, BeforeValidator(_word)] = "cpu"
     ep_option: Assignments = {}
@@ -199,9 +214,10 @@ class Spec(BaseModel):
     patience: Count | None = None
     goal: Annotated[float, BeforeValidator(_factor), Field(gt=0, allow_inf_nan=False)] | None = None
     trial_timeout: Duration | None = None
+    memory_limit: Annotated[int, BeforeValidator(_bytes), Field(ge=10**6)] | None = None
     approve: bool = False
     max_changes: Count | None = None
-    warm_start: Annotated[tuple[Path, ...], BeforeValidator(_listed)] = ()
+    warm_start: Paths = ()
     recipe: Path | None = None
     leave_out: Annotated[tuple[Literal["model", "inputs"], ...], BeforeValidator(_words)] = ()
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
@@ -244,13 +260,18 @@ def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     def anchor(path: object) -> object:
         if not isinstance(path, str | Path):
             return path
-        return str((folder / Path(path).expanduser()).resolve())
+        if "\0" in str(path):
+            raise InputError(f"The path {str(path)!r} holds a null character.")
+        whole = folder / os.path.expanduser(path)  # noqa: PTH111 - Path raises on an unknown user
+        # A link to a model keeps its name: in a hub's cache, its weights are beside the link.
+        return str(whole.parent.resolve() / whole.name if whole.is_file() else whole.resolve())
 
     result = dict(settings)
     for name in result.keys() & _PATHS:
         result[name] = anchor(result[name])
-    if isinstance(studies := _listed(result.get("warm_start")), list):
-        result["warm_start"] = [*map(anchor, studies)]
+    for name in ("warm_start", "custom_ops"):
+        if isinstance(paths := _listed(result.get(name)), list):
+            result[name] = [*map(anchor, paths)]
     # Not resolved: an environment's Python is a link to one that lacks its packages.
     if isinstance(runner := result.get("runner"), str) and re.match(r"[\w.~-]+/", runner):
         program, _, rest = runner.partition(" ")
@@ -293,4 +314,5 @@ def explain(error: ValidationError) -> str:
         )
     if not name:
         return f"Bad settings: {message}."
-    return f"Bad value {first['input']!r:.80} for '{name}': {message[0].lower()}{message[1:]}."
+    given = without_passwords(repr(first["input"]))
+    return f"Bad value {given:.80} for '{name}': {message[0].lower()}{message[1:]}."

@@ -7,6 +7,7 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 import optuna
 
 from tests.cases import CASES, write
@@ -52,6 +53,28 @@ def optuna_study(folder, name="autotune"):
 
 def load_champion(bundle):
     return runpy.run_path(str(bundle / "load.py"))["load"]()
+
+
+def reference_session(model):
+    options = ort.SessionOptions()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return ort.InferenceSession(model, options)
+
+
+def start(*words, **settings):
+    """Start a command whose progress can be read line by line."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*COMMAND, *map(str, words)], **pipes, **settings)
+
+
+def wait_for(process, words):
+    """Read a command's progress up to the line that has these words."""
+    lines = []
+    for line in process.stderr:
+        lines.append(line)
+        if words in line:
+            return "".join(lines)
+    raise AssertionError("".join(lines))
 
 
 def one_hot_model(words=2048):

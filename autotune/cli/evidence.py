@@ -24,6 +24,7 @@ def validate(
     ep_option: options.EpOption = None,
     threads: options.Threads = None,
     runner: options.Runner = None,
+    custom_ops: options.CustomOps = None,
     freeze_shapes: options.FreezeShapes = None,
     inputs: options.Inputs = None,
     dataset: options.Dataset = None,
@@ -63,6 +64,7 @@ def replay(
     dataset: options.Dataset = None,
     evaluator: options.Evaluator = None,
     runner: options.Runner = None,
+    custom_ops: options.CustomOps = None,
     json: options.Json = False,
 ) -> None:
     """Check a bundle's files, rebuild its champion, and check quality and speed here."""

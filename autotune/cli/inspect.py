@@ -22,6 +22,7 @@ def inspect(
     ep_option: options.EpOption = None,
     threads: options.Threads = None,
     runner: options.Runner = None,
+    custom_ops: options.CustomOps = None,
     config: options.Config = None,
     freeze_shapes: options.FreezeShapes = None,
     inputs: options.Inputs = None,

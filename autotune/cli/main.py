@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from autotune.cli import evidence, inspect, kernels, placement, review, study
+from autotune.cli import evidence, inspect, kernels, placement, review, study, worker
 
 app = typer.Typer(
     help="Find the fastest form of an ONNX model that is still right, and prove it.",
@@ -18,8 +18,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
+app.command()(study.init)
 app.command()(study.tune)
 app.command()(study.resume)
+app.command()(worker.worker)
 app.command()(study.status)
 app.command()(review.trials)
 app.command()(review.dashboard)

@@ -14,7 +14,10 @@ def flag(metavar: str, text: str, *names: str) -> Any:
 
 
 Source = Annotated[
-    Path, typer.Argument(metavar="MODEL.onnx|STUDY.toml", help="A model, or a study file.")
+    Path,
+    typer.Argument(
+        metavar="MODEL.onnx|STUDY.toml", help="A model, hf://OWNER/REPO/FILE.onnx or a study file."
+    ),
 ]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `tune` wrote.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
@@ -26,6 +29,16 @@ EpOption = Annotated[
 Runner = Annotated[
     str | None,
     flag("CMD", "Starts the Python that runs the models, such as 'ssh board python3'."),
+]
+CustomOps = Annotated[
+    list[Path] | None, flag("LIBRARY", "A shared library of the model's own operators. Repeatable.")
+]
+MemoryLimit = Annotated[
+    str | None,
+    flag("SIZE", "The most that one session may hold, such as 4GB. Default: 90% of all."),
+]
+Storage = Annotated[
+    str | None, flag("URL", "A postgresql:// database that workers on other machines can join.")
 ]
 Config = Annotated[
     Path | None, flag("FILE.json", "A winml build config or a vitisai_config.json to keep to.")

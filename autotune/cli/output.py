@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import typer
 
-from autotune.errors import AutotuneError, InputError
+from autotune.errors import AutotuneError, InputError, without_passwords
 
 _INTERRUPTED = 130
 
@@ -20,10 +20,10 @@ def handled() -> Iterator[None]:
     try:
         yield
     except AutotuneError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(without_passwords(f"Error: {error}"), file=sys.stderr)
         raise typer.Exit(error.exit_status) from None
     except OSError as error:  # such as a full disk, or a folder that cannot be written
-        print(f"Error: {error}", file=sys.stderr)
+        print(without_passwords(f"Error: {error}"), file=sys.stderr)
         raise typer.Exit(InputError.exit_status) from None
     except KeyboardInterrupt as interrupt:
         print(f"\n{str(interrupt) or 'Interrupted.'}", file=sys.stderr)

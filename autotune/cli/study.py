@@ -1,4 +1,4 @@
-"""`tune`, `resume`, `status`, `export` and `build`."""
+"""`init`, `tune`, `resume`, `status`, `export` and `build`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,19 @@ if TYPE_CHECKING:
     from autotune.evidence.report import Report
 
 
+def init(
+    model: Annotated[Path, typer.Argument(metavar="MODEL.onnx", help="A file, or hf://...")],
+    out: Annotated[Path, flag("FILE.toml", "Default: study.toml.")] = Path("study.toml"),
+) -> None:
+    """Write a commented study file for a model."""
+    with handled():
+        from autotune.errors import quoted
+        from autotune.study.template import write_template
+
+        write_template(model, out.expanduser())
+        print(f"Wrote {out}. Edit it, then run: {quoted(['autotune', 'tune', str(out)])}")
+
+
 def tune(
     invocation: typer.Context,
     source: options.Source,
@@ -24,6 +37,7 @@ def tune(
     ep_option: options.EpOption = None,
     threads: options.Threads = None,
     runner: options.Runner = None,
+    custom_ops: options.CustomOps = None,
     config: options.Config = None,
     freeze_shapes: options.FreezeShapes = None,
     require_offload: options.RequireOffload = None,
@@ -65,6 +79,8 @@ def tune(
     trial_timeout: Annotated[
         str | None, flag("TIME", "When a build, load or run counts as hung. Default: measured.")
     ] = None,
+    memory_limit: options.MemoryLimit = None,
+    storage: options.Storage = None,
     approve: Annotated[
         bool | None, typer.Option("--approve", help="Show each proposal and wait for an answer.")
     ] = None,
@@ -79,11 +95,11 @@ def tune(
     json: options.Json = False,
 ) -> None:
     """Search for a faster form of a model, confirm it, and write it to DIR/bundle."""
-    started = time.monotonic()
     with handled():
         from autotune.study.study_file import make_spec
 
         spec = make_spec(source, options.settings(invocation))
+        started = time.monotonic()  # A download is not the study's doing.
 
         from autotune.cli.live import shown_progress
         from autotune.study.api import start
@@ -99,7 +115,10 @@ def resume(
     budget: Annotated[str | None, flag("TIME", "Wall time. Default: what `tune` had.")] = None,
     trials: options.Trials = None,
     runner: options.Runner = None,
+    custom_ops: options.CustomOps = None,
     leave_out: options.LeaveOut = None,
+    memory_limit: options.MemoryLimit = None,
+    storage: Annotated[str | None, flag("URL", "The database, with its password or moved.")] = None,
     model: Annotated[Path | None, flag("FILE", "The model, if it was moved.")] = None,
     inputs: Annotated[Path | None, flag("FILE.npz|DIR", "The feeds, if they were moved.")] = None,
     dataset: Annotated[Path | None, flag("FILE.npz", "The samples, if they were moved.")] = None,
@@ -154,6 +173,7 @@ def build(
     ep_option: options.EpOption = None,
     threads: options.Threads = None,
     runner: options.Runner = None,
+    custom_ops: options.CustomOps = None,
     context: options.Context = None,
     inputs: options.Inputs = None,
     dataset: options.Dataset = None,

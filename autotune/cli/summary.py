@@ -31,6 +31,8 @@ def print_status(status: Status, folder: Path) -> None:
     if status.stage:
         state += f": {status.stage}, {clock(status.seconds_left or 0)} left"
     rows = [("State", state), ("Model", str(status.model)), ("Trials", _counts(status.trials))]
+    if status.workers:
+        rows.append(("Workers", f"{status.workers} joined"))
     if leader := status.leader:
         figure = f"about {leader.search_gain:.2f}x in the search"
         rows.append(("Leader", f"#{leader.trial}, {figure}: {Recipe(leader.knobs)}"))

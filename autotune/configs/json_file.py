@@ -8,10 +8,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from autotune.documents import read_limited
+from autotune.documents import MAX_DEPTH, read_limited
 from autotune.errors import InputError
 
-MAX_DEPTH = 32
 # No path can hold a null, and no file can hold half of a surrogate pair.
 _UNWRITABLE = re.compile("[\0\ud800-\udfff]")
 

@@ -41,6 +41,7 @@ from autotune.trial.lab import CHAMPION, Candidate
 
 _STAGED = ".autotune-staged"
 _REPLACED = ".autotune-replaced"
+_LIBRARIES = "libraries"
 _FAILED = "bundle.failed"
 
 
@@ -90,6 +91,9 @@ def write_champion(staged: Path, champion: Candidate, bench: Bench, spec: Spec) 
     _copy(champion.file, staged / CHAMPION)
     if "model" not in spec.leave_out:
         _copy(original, staged / SOURCE / original.path.name)
+    libraries = {f"{_LIBRARIES}/{each.path.name}": each for each in bench.lab.target.libraries}
+    for name, library in libraries.items():
+        _copy(library, staged / name)
     write_samples(staged, bench.feeds, with_data="inputs" not in spec.leave_out)
     if champion.built.ranges:
         shutil.copyfile(champion.built.ranges, staged / CALIBRATION)
@@ -100,12 +104,13 @@ def write_champion(staged: Path, champion: Candidate, bench: Bench, spec: Spec) 
         feeds=bench.feeds.sha256,
         made_up_feeds=bench.feeds.made_up,
         evaluator=evaluator_of(spec),
+        libraries={name: library.sha256 for name, library in libraries.items()},
         settings=spec.model_dump(mode="json", include=LOCKED),
         toolchain=bench.lab.toolchain,
         processor=bench.lab.hardware,
     )
     (staged / LOCK).write_bytes(json_bytes(lock.model_dump(mode="json")))
-    (staged / SESSION).write_bytes(json_bytes(champion.plan.data()))
+    (staged / SESSION).write_bytes(json_bytes(champion.plan.data() | {"libraries": [*libraries]}))
     (staged / RECIPE).write_bytes(json_bytes(asdict(champion.recipe)))
     (staged / "load.py").write_bytes(loader_source().encode())
 

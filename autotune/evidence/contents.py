@@ -57,6 +57,7 @@ class Lock(BaseModel):
     feeds: str
     made_up_feeds: bool
     evaluator: Evaluator | None
+    libraries: dict[str, str] = {}
     settings: dict[str, Any]
     toolchain: dict[str, str]
     processor: str

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from autotune.disk import write_whole
 from autotune.evidence.contents import BUNDLE, HANDOFF, json_bytes
 from autotune.evidence.manifest import MANIFEST
 from autotune.evidence.report import Report
@@ -26,9 +27,7 @@ def write_handoff(folder: Path, report: Report, gates: Mapping[str, str | None])
         "not_verified": [text for holds, text in claims if not holds],
         "holds": report.holds,
     }
-    draft = folder / f"{HANDOFF}.new"
-    draft.write_bytes(json_bytes(handoff))
-    draft.replace(folder / HANDOFF)
+    write_whole(folder / HANDOFF, json_bytes(handoff))
 
 
 def _claims(report: Report) -> Iterator[tuple[bool, str]]:

@@ -35,6 +35,7 @@ _TAIL = f'''
 
 HERE = Path(__file__).resolve().parent
 PLAN = json.loads((HERE / "{SESSION}").read_text("utf-8"))
+PLAN["libraries"] = [str(HERE / name) for name in PLAN["libraries"]]
 
 
 def load() -> Any:

@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from autotune.errors import without_passwords
+
 # Node names such as /encoder/layer.0/MatMul look like paths, so only those of files count.
 _FOLDERS = re.compile(
     r"(?<![\w./:-])(?:[A-Za-z]:)?(?:[/\\][^\s/\\'\":]+)+[/\\]"
     r"(?=[^\s/\\]+\.(?:onnx|data|bin|dlc|json|toml|xml|txt|log"
     r"|np[yz]|py|cc|cpp|hp*|so|dll|dylib)\b)"
 )
-_PASSWORD = re.compile(r"(://[^\s/:@]+):[^\s/]+@")
 
 
 def scrubbed(data: Any, folders: Iterable[Path], feeds: Iterable[str] = ()) -> Any:
@@ -28,7 +29,7 @@ def scrubbed(data: Any, folders: Iterable[Path], feeds: Iterable[str] = ()) -> A
     def scrub(item: Any) -> Any:
         if isinstance(item, str):
             item = private.sub("a feed", item)
-            return _PASSWORD.sub(r"\1@", _FOLDERS.sub("", under.sub("...", item)))
+            return without_passwords(_FOLDERS.sub("", under.sub("...", item)))
         if isinstance(item, dict):
             return {key: scrub(value) for key, value in item.items()}
         return [*map(scrub, item)] if isinstance(item, list) else item
@@ -43,5 +44,5 @@ def private_settings(data: Any, key: str = "") -> list[str]:
     if isinstance(data, list):
         return [found for item in data for found in private_settings(item, key)]
     named = isinstance(data, str) and "node" not in key.lower()
-    found = named and (re.match(r"/|[A-Za-z]:[/\\]", data) or _PASSWORD.search(data))
+    found = named and (re.match(r"/|[A-Za-z]:[/\\]", data) or without_passwords(data) != data)
     return [key] if found else []

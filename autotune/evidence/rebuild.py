@@ -15,7 +15,6 @@ from autotune.model.facts import ModelFile
 from autotune.targets.plan import Plan
 from autotune.targets.readback import plain_error
 from autotune.trial.bench import Bench
-from autotune.trial.builder import Builder
 from autotune.trial.jobs import Build, Built
 from autotune.trial.lab import CHAMPION, Candidate
 
@@ -30,7 +29,7 @@ def rebuild(bench: Bench, bundle: Path) -> Candidate:
     if recipe.changes_graph:
         folder = Path(tempfile.mkdtemp(dir=lab.scratch))
         ranges = bundle / CALIBRATION if recipe.calibration else None
-        with closing(Builder(folder, lab.deadline)) as builder:
+        with closing(lab.new_builder(folder)) as builder:
             built = builder.run(Build(model, recipe, folder / CHAMPION, ranges), lab.limit)
     return Candidate(recipe, built, read(Plan, bundle / SESSION))
 
@@ -54,7 +53,7 @@ def replay_staged(bench: Bench, staged: Path) -> None:
             raise ReplayFailed("the recipe built other bytes than the champion's")
         with bench.lab.worker() as worker:
             worker.open(champion.file, champion.plan.data())
-            errors = bench.checker.search(worker)
+            errors = bench.checker.search(champion, worker)
     except ChildError as error:
         raise ReplayFailed(plain_error(str(error))) from None
     if breach := bench.limits.breach(errors):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from autotune.errors import InputError
+from autotune.errors import InputError, quoted
 from autotune.evidence.bundle import evaluator_of
 from autotune.evidence.contents import BUNDLE, LOCK, REPORT, SOURCE, Lock, read
 from autotune.evidence.judge import Validation, judge
@@ -56,6 +56,12 @@ def bundle_settings(bundle: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     if not (bundle / LOCK).is_file():
         raise InputError(f"{bundle} holds no champion, since its study found none.")
     lock = read(Lock, bundle / LOCK)
+    if lock.libraries and not given.get("custom_ops"):
+        flags = quoted([w for name in lock.libraries for w in ("--custom-ops", str(bundle / name))])
+        raise InputError(
+            "The model has custom operators, and code from a bundle runs only when you name it. "
+            f"If you trust it, give {flags}."
+        )
     settings = dict(lock.settings)
     if "ep" in given and str(given["ep"]).lower() != settings["ep"]:
         settings |= {"ep_option": {}, "ep_document": {}}

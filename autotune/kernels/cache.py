@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import platformdirs
 from filelock import FileLock, Timeout
 from pydantic import Field, TypeAdapter, ValidationError
 
+from autotune.disk import cache_folder
 from autotune.errors import InputError
 from autotune.kernels.crossover import Crossover
 from autotune.kernels.schema import ABI, MIN_SIZE, schema
@@ -127,12 +127,6 @@ class Contents:
 
 
 _PROFILE = TypeAdapter(Profile)
-
-
-def cache_folder() -> Path:
-    """Return the platform's cache folder for autotune, unless the environment names another."""
-    default = platformdirs.user_cache_dir("onnx-autotune", appauthor=False)
-    return Path(os.environ.get("AUTOTUNE_CACHE_DIR") or default).expanduser()
 
 
 class Cache:

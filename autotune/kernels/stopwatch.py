@@ -93,7 +93,10 @@ class Stopwatch:
         self.ready()
         try:
             slot = self._load_stock(case, threads or self._threads)[2]
-            blocks = [self._workers[0].block(0, slot.runs, slot.warm_up) for _ in range(_ROUNDS)]
+            with self.lab.turns.take():
+                blocks = [
+                    self._workers[0].block(0, slot.runs, slot.warm_up) for _ in range(_ROUNDS)
+                ]
         except ChildError as error:
             return Timing(failure=plain_error(str(error)))
         return Timing(median(map(median, blocks)), 1.0)
@@ -110,11 +113,12 @@ class Stopwatch:
                 return Timing(failure=breach)
             other.keep(0, feed)
             pairs: list[Pair] = []
-            for more in itertools.islice(rounds(stock.block, other.block, [slot]), count):
-                pairs += more
-                # Only winners need the precision: their variants are ranked against each other.
-                if max(map(pair_ratio, pairs)) < (0.9 if len(pairs) < 6 else WIN):
-                    break
+            with self.lab.turns.take():
+                for more in itertools.islice(rounds(stock.block, other.block, [slot]), count):
+                    pairs += more
+                    # Only winners need precision: their variants are ranked against each other.
+                    if max(map(pair_ratio, pairs)) < (0.9 if len(pairs) < 6 else WIN):
+                        break
         except ChildError as error:
             return Timing(failure=plain_error(str(error)))
         seconds = median(median(pair.baseline) for pair in pairs)

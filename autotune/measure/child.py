@@ -14,13 +14,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from autotune.errors import AutotuneError
+import psutil
+
+from autotune.disk import is_full
+from autotune.errors import AutotuneError, Stalled
+from autotune.measure import machine
 from autotune.measure.deadline import Deadline
-from autotune.measure.worker import Message, read_message, write_message
+from autotune.measure.worker import BOUND_TO_PARENT, Message, read_message, write_message
 from autotune.model.feeds import Arrays
 
 # Waiting in short steps keeps Ctrl-C prompt on Windows too.
 _WAIT_STEP = 0.1
+_MEMORY_SHARE = 0.9
 
 
 class ChildError(AutotuneError):
@@ -36,14 +41,15 @@ class Refused(ChildError):
 
 
 class Crashed(ChildError):
-    """The child died, or was ended for exceeding its time limit."""
+    """The child died, or was ended for exceeding its time or memory limit."""
 
 
 class Child:
     """Starts a command in `folder`, where its temporary files and its log also go.
 
     A command with a `bootstrap`, which it is sent first and answers, is the user's own. It
-    starts in the user's working folder, from which its paths count.
+    starts in the user's working folder, from which its paths count. `memory` is the most bytes
+    that it may hold, by default nearly all that the machine has.
     """
 
     def __init__(
@@ -53,7 +59,10 @@ class Child:
         folder: Path,
         deadline: Deadline,
         bootstrap: bytes = b"",
+        memory: int | None = None,
     ) -> None:
+        self._folder = folder
+        self._memory = memory or int(_MEMORY_SHARE * machine.memory())
         self._role = role
         self._bootstrap = bootstrap
         self._deadline = deadline
@@ -66,6 +75,7 @@ class Child:
             # Third-party graph passes iterate over sets; builds must give the same bytes.
             "PYTHONHASHSEED": "0",
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder)),
+            BOUND_TO_PARENT: "" if bootstrap else "1",
         }
         # Its own process group: Ctrl-C goes to the parent alone, which then ends the child.
         apart: dict[str, Any] = {"start_new_session": True}
@@ -102,14 +112,24 @@ class Child:
                     raise Crashed(f"the {self._role} gave no answer within {limit:.3g} s")
                 self._deadline.check()
                 exchange.join(min(_WAIT_STEP, limit))
+                with contextlib.suppress(psutil.Error):
+                    self.require_room(psutil.Process(self._process.pid).memory_info().rss)
         except BaseException:
             self._kill()
             raise
-        if not replies:
-            raise Crashed(self._obituary())
-        if "error" in replies[0][0]:
-            raise Refused(replies[0][0]["error"], replies[0][0]["kind"])
-        return replies[0]
+        if replies and "error" not in replies[0][0]:
+            return replies[0]
+        reply = replies[0][0] if replies else {"error": self._obituary()}
+        if is_full(self._folder, reply["error"]):
+            raise Stalled(f"The disk is full: the {self._role} could not write its files.")
+        raise Refused(reply["error"], reply["kind"]) if replies else Crashed(reply["error"])
+
+    def require_room(self, held: int) -> None:
+        """End it if it holds more bytes than its limit."""
+        if held > self._memory:
+            self._kill()
+            limit = f"{self._memory / 1e6:.0f} MB"
+            raise Crashed(f"the {self._role} outgrew the memory limit of {limit}")
 
     def log(self) -> str:
         """Return what it has written to standard error."""
@@ -150,6 +170,7 @@ class Child:
         self._kill()
         status = self._process.returncode
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        cause += ", as when the system runs out of memory" * (cause == "SIGKILL")
         lines = self.log().replace(">>> ", "").strip().splitlines()
         last_words = " ".join(line.strip() for line in lines[-2:]).strip()
         return f"the {self._role} died ({cause})" + (f": {last_words[-300:]}" if last_words else "")

@@ -37,11 +37,22 @@ class Unreachable(AutotuneError):
 
 
 class WorkerClient:
-    """One worker process. It starts at once and imports while the parent does other things."""
+    """One worker process. It starts at once and imports while the parent does other things.
+
+    Every session loads the custom operators in `libraries`. `memory` limits it, in bytes.
+    """
 
     def __init__(
-        self, folder: Path, deadline: Deadline, limit: float, runner: str | None = None
+        self,
+        folder: Path,
+        deadline: Deadline,
+        limit: float,
+        runner: str | None = None,
+        libraries: Sequence[ModelFile] = (),
+        memory: int | None = None,
     ) -> None:
+        self._libraries = libraries
+        self._memory = memory
         self._folder = folder
         self._deadline = deadline
         self._limit = limit
@@ -82,7 +93,7 @@ class WorkerClient:
             self.ready(patient=False)
         except Crashed as error:
             if not self._runner:
-                raise
+                raise InputError(f"The runtime does not start: {error}.") from None
             raise InputError(
                 f"The runner `{self._runner}` does not work: {error}. It must start a Python "
                 "that has numpy and onnxruntime, and ask for no password."
@@ -97,8 +108,8 @@ class WorkerClient:
 
     def open(self, model: ModelFile, plan: Mapping[str, Any]) -> float:
         """Load and compile a model in place of the last; return the seconds that took."""
-        path = self._sent(model) if self._runner else str(model.path)
-        return float(self._ask("open", model=path, plan=plan)[0]["seconds"])
+        plan = {**plan, "libraries": [*map(self._path, self._libraries)]}
+        return float(self._ask("open", model=self._path(model), plan=plan)[0]["seconds"])
 
     def assignment(self) -> list[Group]:
         """Say which provider took which nodes, in a session that recorded it."""
@@ -165,28 +176,34 @@ class WorkerClient:
 
     def _ask(self, do: str, arrays: Arrays | None = None, **arguments: object) -> worker.Message:
         self.ready()
-        return self._child.ask({"do": do, **arguments}, arrays, self._limit)
+        reply = self._child.ask({"do": do, **arguments}, arrays, self._limit)
+        if self._memory:  # A short peak, or one on a runner's machine, is not seen from here.
+            self._child.require_room(reply[0].get("peak", 0))
+        return reply
 
     def _start(self) -> Child:
         if not self._runner:
             command = [sys.executable, "-P", worker.__file__]
-            return Child("worker", command, self._folder, self._deadline)
+            return Child("worker", command, self._folder, self._deadline, memory=self._memory)
         command = runner_command(self._runner)
         try:
-            return Child("worker", command, self._folder, self._deadline, bootstrap())
+            return Child("worker", command, self._folder, self._deadline, bootstrap(), self._memory)
         except OSError as error:
             raise InputError(f"Cannot start the runner {command[0]}: {error.strerror}.") from None
 
-    def _sent(self, model: ModelFile) -> str:
-        """Return the model's path on the runner's machine, sending it if it is not there."""
+    def _path(self, model: ModelFile) -> str:
+        """Return a file's path on the worker's machine, sending it if it is not there."""
+        if not self._runner:
+            return str(model.path)
+        own = model.path.name if model in self._libraries else _RECEIVED_MODEL
         folder = self._ask("find", digest=model.sha256)[0]["folder"]
         if folder is None:
             files = {name: model.path.parent / name for name in model.weights}
-            files[_RECEIVED_MODEL] = model.path
+            files[own] = model.path
             for name, path in files.items():
                 for start in range(0, path.stat().st_size or 1, _CHUNK):
                     chunk = np.fromfile(path, np.uint8, _CHUNK, offset=start)
                     self._ask("receive", {"bytes": chunk}, name=name)
             hashes = {name: file_hash(path) for name, path in files.items()}
             folder = self._ask("shelve", digest=model.sha256, hashes=hashes)[0]["folder"]
-        return f"{folder}/{_RECEIVED_MODEL}"
+        return f"{folder}/{own}"

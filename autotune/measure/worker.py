@@ -8,6 +8,7 @@ A message, in either direction, is a line of JSON followed by the NPY arrays tha
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import importlib.util
@@ -33,6 +34,7 @@ from typing import IO, Any
 import numpy as np
 
 Message = tuple[dict[str, Any], dict[str, Any]]
+BOUND_TO_PARENT = "AUTOTUNE_BOUND_TO_PARENT"
 
 # Longer than a scheduler tick, which is when the CPU time of other threads is counted.
 _SETTLE_STEP = 0.02
@@ -78,6 +80,11 @@ def serve(
     handle: Callable[[dict[str, Any], dict[str, Any]], Message], litter: Path | None = None
 ) -> None:
     """Answer messages on standard input until it closes, then remove the folder `litter`."""
+    if sys.platform == "linux" and os.environ.pop(BOUND_TO_PARENT, ""):
+        # Native code that hangs with the interpreter's lock would stop the thread below.
+        ctypes.CDLL(None).prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL
+        with contextlib.suppress(OSError):  # When memory runs out, the parent is the last to go.
+            Path("/proc/self/oom_score_adj").write_text("1000")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not reach the protocol.
     requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
@@ -124,6 +131,8 @@ def open_session(model: str, plan: dict[str, Any]) -> Any:
         setattr(options, name, value)
     for key, value in plan["config"].items():
         options.add_session_config_entry(key, value)
+    for library in plan.get("libraries", ()):
+        options.register_custom_ops_library(library)
     provider, settings = plan["provider"], dict(plan["provider_options"])
     with tempfile.TemporaryDirectory() as folder:
         for key, document in plan["documents"].items():
@@ -314,7 +323,7 @@ class Worker:
         self._session, self._plan = open_session(model, plan), plan
         self._load_seconds, self._first_run_seconds = time.perf_counter() - start, 0.0
         self._run = bind(self._session, plan)
-        return {"seconds": self._load_seconds}, {}
+        return {"seconds": self._load_seconds, "peak": _peak_memory()}, {}
 
     def assignment(self) -> Message:
         """Give the groups of nodes that each provider took."""
@@ -339,7 +348,7 @@ class Worker:
         outputs: dict[str, Any] = {}
         for output, value in zip(self._session.get_outputs(), values, strict=True):
             _flatten(output.name, value, outputs)
-        return {}, outputs
+        return {"peak": _peak_memory()}, outputs
 
     def keep(self, slot: int, arrays: dict[str, Any] | None = None) -> Message:
         """Hold a feed for timing, and run it until its buffers are planned."""
@@ -467,8 +476,6 @@ def _flatten(name: str, value: Any, into: dict[str, Any]) -> None:
 
 def _peak_memory() -> int:
     if sys.platform == "win32":
-        import ctypes
-
         # PROCESS_MEMORY_COUNTERS: two 32-bit fields, then sizes, of which the peak is first.
         counters = (ctypes.c_uint64 * 9)()
         this_process = ctypes.c_void_p(-1)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field, FiniteFloat, TypeAdapter, ValidationError
 
+from autotune.disk import write_whole
 from autotune.errors import InputError
 
 CALIBRATION = "calibration.json"
@@ -83,10 +84,7 @@ class Calibration:
 
     def write(self, path: Path) -> None:
         """Write the file whole or not at all."""
-        staged = path.with_name(f"{path.name}.new")
         try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            staged.write_text(json.dumps(asdict(self)) + "\n", "utf-8")
-            staged.replace(path)
+            write_whole(path, json.dumps(asdict(self)).encode() + b"\n")
         except OSError as error:
             raise InputError(f"Cannot write the calibration {path}: {error.strerror}.") from None

@@ -10,19 +10,19 @@ import onnx_ir as ir
 
 from autotune.model import map_types
 from autotune.model.facts import Axis, Layer, ModelFacts, ModelFile, Port
-from autotune.model.load import load, tensors, weight_files
+from autotune.model.index_limits import index_limits
+from autotune.model.load import load_with_files, tensors
 
 _RUNTIME_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc"}
 _HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN"}
 _INTEGER_KERNELS = ("QLinear", "Integer", "NBits", "QGemm", "QAttention", "DequantizeLinear")
-_KEEPS_INDICES = {"Cast", "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice"}
 _LARGEST = 10
 _DENORMAL_SAMPLE_BYTES = 64 << 20
 
 
 def census(path: Path) -> ModelFacts:
     """Describe the model in a file."""
-    model = load(path)
+    model, path, weight_files = load_with_files(path)
     graph = model.graph
     nodes = [*graph.all_nodes(), *(n for f in model.functions.values() for n in f.all_nodes())]
     local = {(function.domain, function.name) for function in model.functions.values()}
@@ -36,7 +36,7 @@ def census(path: Path) -> ModelFacts:
         stored[tensor.dtype] += tensor.size
     half_ports = any(v.dtype == ir.DataType.FLOAT16 for v in (*fed, *graph.outputs))
     return ModelFacts(
-        file=ModelFile.read(path, weight_files(model)),
+        file=ModelFile.read(path, weight_files),
         opset=model.opset_imports.get("", 0),
         inputs=tuple(map(port, fed)),
         outputs=tuple(map(port, graph.outputs)),
@@ -44,7 +44,7 @@ def census(path: Path) -> ModelFacts:
         custom_operators=tuple(sorted(custom)),
         largest_layers=_largest_layers(nodes),
         overridable=tuple(defaults) if model.ir_version >= 4 else (),
-        index_limits={str(v.name): rows for v in fed if (rows := _index_limit(v))},
+        index_limits=index_limits(model),
         forks=_forks(graph),
         denormal_weights=_denormal_weights(model),
         float16=half_ports or stored[ir.DataType.FLOAT16] > stored[ir.DataType.FLOAT],
@@ -54,10 +54,12 @@ def census(path: Path) -> ModelFacts:
 
 def port(value: ir.Value) -> Port:
     """Describe an input or output."""
-    if not isinstance(value.type, ir.TensorType):
-        kind = "map" if map_types.DOMAIN in repr(value.type) else str(value.type)
-        return Port(str(value.name), kind, None, tensor=False)
-    dtype = value.type.dtype
+    # An optional tensor that is given is fed and returned like any other.
+    kind = value.type.elem_type if isinstance(value.type, ir.OptionalType) else value.type
+    if not isinstance(kind, ir.TensorType):
+        name = "map" if map_types.DOMAIN in repr(kind) else str(kind)
+        return Port(str(value.name), name, None, tensor=False)
+    dtype = kind.dtype
     name = "str" if dtype == ir.DataType.STRING else dtype.numpy().name
     return Port(
         str(value.name), name, None if value.shape is None else tuple(map(_axis, value.shape))
@@ -78,20 +80,6 @@ def _largest_layers(nodes: list[ir.Node]) -> tuple[Layer, ...]:
         if size:
             layers.append(Layer(node.name or str(node.outputs[0].name), node.op_type, size))
     return tuple(sorted(layers, key=lambda layer: -layer.weight_bytes)[:_LARGEST])
-
-
-def _index_limit(value: ir.Value) -> int:
-    limits = []
-    for node, position in value.uses():
-        if node.op_type in _KEEPS_INDICES and position == 0:
-            limits.append(_index_limit(node.outputs[0]))
-        elif node.op_type == "Gather" and position == 1 and (table := node.inputs[0]):
-            producer = table.producer()
-            if producer and producer.op_type in ("DequantizeLinear", "Cast"):
-                table = producer.inputs[0] or table
-            if (stored := ir.convenience.get_const_tensor(table)) is not None:
-                limits.append(stored.shape.numpy()[node.attributes.get_int("axis", 0)])
-    return min(filter(None, limits), default=0)
 
 
 def _forks(graph: ir.Graph) -> int:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 Axis = int | str | None
+# The random operators whose noise can be held fixed.
+DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
-"""Reading feeds from the user's files, and fitting them to the model's inputs."""
+"""Fitting the feeds in the user's files to the model's inputs."""
 
 from __future__ import annotations
 
-import zipfile
-import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.errors import InputError
+from autotune.model.array_files import feed_paths, read_arrays
 from autotune.model.facts import ModelFacts, Port
 from autotune.model.feeds import Arrays, Feed
 
@@ -33,15 +32,7 @@ class FeedReader:
 
     def inputs(self, path: Path) -> list[Feed]:
         """Read complete feeds: one file, or a folder with one in each file."""
-        files = [path]
-        if path.is_dir():
-            files = sorted(
-                file
-                for file in path.iterdir()
-                if file.suffix.lower() in (".npz", ".npy") and not file.name.startswith(".")
-            )
-            if not files:
-                raise InputError(f"The folder {path} holds no .npz or .npy file.")
+        files = feed_paths(path)
         return [self._fit(Feed(file.name, self._read(file)), file) for file in self._some(files)]
 
     def adopt(self, feeds: Sequence[Feed], origin: Path) -> list[Feed]:
@@ -55,6 +46,8 @@ class FeedReader:
         arrays = self._read(path)
         stacked = [p for p in self._facts.inputs if arrays[p.name].ndim]
         counts = {port.name: len(arrays[port.name]) for port in stacked}
+        if not stacked:
+            raise InputError(f"{path} stacks no samples: it is one feed. Give it to --inputs.")
         if len(set(counts.values())) != 1:
             raise InputError(f"The arrays in {path} must stack equally many samples: {counts}.")
         batched = [p for p in stacked if p.shape is None or len(p.shape) >= arrays[p.name].ndim]
@@ -82,7 +75,7 @@ class FeedReader:
         return [items[i * len(items) // count] for i in range(count)]
 
     def _read(self, file: Path) -> Arrays:
-        return self._chosen(_load(file), file)
+        return self._chosen(read_arrays(file, [port.name for port in self._facts.inputs]), file)
 
     def _chosen(self, arrays: Arrays, file: Path) -> Arrays:
         names = [port.name for port in self._facts.inputs]
@@ -162,24 +155,3 @@ def _batch_size(batched: Sequence[Port], asked: int | None) -> int:
     if not batched and asked not in (None, 1):
         raise InputError("--batch-size cannot apply: the dataset stacks whole feeds, not samples.")
     return asked or 1
-
-
-def _load(file: Path) -> Arrays:
-    try:
-        with file.open("rb") as stream:
-            if not stream.read(6).startswith((b"PK", b"\x93NUMPY")):
-                raise InputError(f"{file} is not a NumPy .npz or .npy file.")
-            stream.seek(0)
-            loaded = np.load(stream, allow_pickle=False)
-            if isinstance(loaded, np.ndarray):
-                return {"arr_0": loaded}
-            return {name: np.asarray(loaded[name]) for name in loaded.files}
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise InputError(
-                f"{file} holds pickled objects, which could run code when loaded. "
-                "Save plain numeric or string arrays."
-            ) from None
-        raise InputError(f"{file} is damaged: {error}.") from None

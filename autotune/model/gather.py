@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from autotune.errors import InputError
 from autotune.model.facts import ModelFacts
 from autotune.model.feed_files import FeedReader
@@ -14,6 +16,7 @@ from autotune.spec import Spec
 # quantization errors vary a lot, so only a lossy study pays for the larger number.
 _SEARCH_FEEDS_STRICT = 8
 _SEARCH_FEEDS_LOSSY = 24
+_NUMPY_TYPE = re.compile(r"(u?int|float)(8|16|32|64)|complex\d+|bool|str")
 
 
 def gather_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
@@ -23,6 +26,12 @@ def gather_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
             raise InputError(
                 f"The input '{port.name}' is a {port}, and feeds can hold only tensors. "
                 "Export the model with tensor inputs."
+            )
+    for port in (*facts.inputs, *facts.outputs):
+        if port.tensor and not _NUMPY_TYPE.fullmatch(port.dtype):
+            raise InputError(
+                f"'{port.name}' is {port.dtype}, which NumPy cannot hold. Export the model with a "
+                "Cast at its inputs and outputs."
             )
     reader, made_up = FeedReader(facts), not (spec.inputs or spec.dataset)
     seen: set[str] = set()

@@ -10,61 +10,69 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from autotune.errors import InputError
-from autotune.model import map_types
+from autotune.model import map_types, weights
 from autotune.model.facts import ModelFile
 
 # Protobuf cannot hold 2 GiB; beyond this, weights go into a file beside the model.
-_INLINE_LIMIT = 1800 << 20
+INLINE_LIMIT = 1800 << 20
+_MAX_FILE = 2**31 - 1
 
 
 def load(path: Path) -> ir.Model:
     """Load a model, or say what the file is instead."""
+    return load_with_files(path)[0]
+
+
+def load_with_files(path: Path) -> tuple[ir.Model, Path, tuple[str, ...]]:
+    """Load a model; also give the path to open it by, and the names of its weight files."""
+    proto = parse(path)
     try:
-        with path.open("rb") as file:
-            head = file.read(64)
+        names = weights.locations(proto)
+        if path.is_symlink() and not all((path.parent / name).exists() for name in names):
+            path = path.resolve()
+        weights.locate(proto, path)
+        weights.densify(proto)
+        map_types.hide(proto)
+        return ir.from_proto(proto), path, names
+    except (ir.serde.SerdeError, IndexError, KeyError, ValueError) as error:
+        raise InputError(f"{path} is damaged: {error.__cause__ or error}.") from None
+
+
+def parse(path: Path) -> onnx.ModelProto:
+    """Read the model's own file, without its external weights."""
+    try:
+        _refuse_others(path)
+        proto = onnx.load(path, format="protobuf", load_external_data=False)
     except OSError as error:
         raise InputError(f"Cannot read the model {path}: {error.strerror}.") from None
-    if not head:
-        raise InputError(f"{path} is empty. Download or export it again.")
-    if head.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the model. Run `git lfs pull`.")
-    if head.startswith((b"PK\x03\x04", b"\x80\x02", b"\x80\x04")):
-        raise InputError(
-            f"{path} is a PyTorch checkpoint or another archive, not an ONNX model. "
-            "Export it first, for example with torch.onnx.export."
-        )
-    try:
-        proto = onnx.load(path, format="protobuf", load_external_data=False)
-        map_types.hide(proto)
-        model = ir.from_proto(proto)
-    except (DecodeError, ir.serde.SerdeError):
+    except DecodeError:
         raise InputError(
             f"{path} cannot be read as ONNX: it is truncated, damaged or another kind of file."
         ) from None
-    if not model.graph.outputs or not model.opset_imports:
+    if not proto.graph.output or not proto.opset_import:
         raise InputError(f"{path} holds no complete ONNX graph: it is truncated or not a model.")
-    ir.external_data.set_base_dir(model.graph, path.parent)
-    _check_weight_files(model, path)
-    return model
-
-
-def weight_files(model: ir.Model) -> tuple[str, ...]:
-    """Name the files that hold external weights, relative to the model's folder."""
-    return tuple(sorted({str(tensor.location) for tensor in _external_tensors(model)}))
+    return proto
 
 
 def save(model: ir.Model, path: Path) -> ModelFile:
     """Write a model that needs nothing outside its folder. This moves the model's weights."""
-    if sum(tensor.nbytes for tensor in tensors(model)) > _INLINE_LIMIT:
+    if weight_bytes(model) > INLINE_LIMIT:
+        data = f"{path.name}.data"
+        (path.parent / data).unlink(missing_ok=True)
         model = ir.external_data.unload_from_model(
-            model, path.parent, f"{path.name}.data", size_threshold_bytes=1024
+            model, path.parent, data, size_threshold_bytes=1024
         )
     else:
         model = ir.external_data.load_to_model(model)
     proto = ir.to_proto(model)
     map_types.restore(proto)
     onnx.save(proto, path, format="protobuf")
-    return ModelFile.read(path, weight_files(model))
+    return ModelFile.read(path, weights.locations(proto))
+
+
+def weight_bytes(model: ir.Model) -> int:
+    """Add up the sizes of all stored tensors."""
+    return sum(tensor.nbytes for tensor in tensors(model))
 
 
 def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
@@ -76,20 +84,27 @@ def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
         yield from (a.as_tensor() for a in attributes if a.type == ir.AttributeType.TENSOR)
 
 
-def _external_tensors(model: ir.Model) -> Iterator[ir.ExternalTensor]:
-    return (tensor for tensor in tensors(model) if isinstance(tensor, ir.ExternalTensor))
-
-
-def _check_weight_files(model: ir.Model, path: Path) -> None:
-    for tensor in _external_tensors(model):
-        location = Path(tensor.location)
-        if location.is_absolute() or ".." in location.parts:
-            raise InputError(
-                f"{path} keeps its weights in '{location}', outside its own folder, which the "
-                "runtime refuses. Save the model again with its weights beside it."
-            )
-        file = path.parent / location
-        if not file.is_file():
-            raise InputError(f"{path} keeps its weights in {file}, which is missing.")
-        if file.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
-            raise InputError(f"The weight file {file} is truncated: '{tensor.name}' is cut off.")
+def _refuse_others(path: Path) -> None:
+    with path.open("rb") as file:
+        head = file.read(64)
+    weights.refuse_pointer(path)
+    export = "not an ONNX model. Export it first, for example with torch.onnx.export"
+    others = {
+        "empty. Download or export it again": not head,
+        f"a PyTorch checkpoint or another archive, {export}": head.startswith(
+            (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+        ),
+        f"a safetensors file of weights, {export}": head[4:10] == b'\0\0\0\0{"',
+        "in the runtime's own .ort format. Give the .onnx file that it was made from": (
+            head[4:8] == b"ORTM"
+        ),
+        "a web page, not a model. Download the file itself": (
+            head.lstrip().lower().startswith((b"<!doctype", b"<html"))
+        ),
+        "over 2 GiB, which no ONNX file can be. Save it with its weights as external data": (
+            path.stat().st_size > _MAX_FILE
+        ),
+    }
+    for what, holds in others.items():
+        if holds:
+            raise InputError(f"{path} is {what}.")

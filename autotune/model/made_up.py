@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,8 @@ _MAX_VALUES = 1 << 27
 _IMAGE_SIDE = 224
 _LENGTH = 64
 _UNKNOWN_INDEX_LIMIT = 2
+# A minus without spaces is more often a hyphen, as in batch-size.
+_FORMULA = re.compile(r"\w *(\+|\*| - ) *\w")
 
 
 def make_up(facts: ModelFacts, spec: Spec) -> tuple[list[Feed], list[str]]:
@@ -32,7 +35,7 @@ def make_up(facts: ModelFacts, spec: Spec) -> tuple[list[Feed], list[str]]:
             raise InputError(
                 f"'{name}' would be {list(shape)}, too large to make up. Check --shape."
             )
-    length = max((shape[1] for shape in shapes.values() if len(shape) > 1), default=1)
+    length = _length(facts, shapes)
     rng = np.random.default_rng(spec.seed)
 
     def values(port: Port) -> NDArray[Any]:
@@ -47,6 +50,17 @@ def make_up(facts: ModelFacts, spec: Spec) -> tuple[list[Feed], list[str]]:
     ]
     made_up = "No --inputs or --dataset: the feeds are made up, so quality is only provisional."
     return feeds, [made_up, *sizes.guesses]
+
+
+def _length(facts: ModelFacts, shapes: Mapping[str, Shape]) -> int:
+    """Give the size that an input of lengths speaks of: a free axis that is not the batch."""
+    free = [
+        size
+        for port in facts.inputs
+        for axis, size in [*zip(port.shape or (), shapes[port.name], strict=False)][1:]
+        if not isinstance(axis, int)
+    ]
+    return max(free or [shape[1] for shape in shapes.values() if len(shape) > 1], default=1)
 
 
 class _Sizes:
@@ -97,9 +111,8 @@ class _Sizes:
             return axis
         if axis in self._named:
             return self._named[axis]
-        if axis and "+" in axis:
-            terms = [term.strip() for term in axis.split("+")]
-            return sum(int(t) if t.isdigit() else self._size(port, index, t) for t in terms)
+        if axis and _FORMULA.search(axis):
+            return self._worked_out(port, index, axis)
         is_batch = index == 0 or "batch" in (axis or "").lower()
         size = (self._batch or 1) if is_batch else _guess(port, index, axis or "")
         if axis:
@@ -107,6 +120,16 @@ class _Sizes:
             if not (is_batch and self._batch):
                 self.guesses.append(f"Guessed --shape {axis}={size} (axis {index} of {port.name}).")
         return size
+
+    def _worked_out(self, port: Port, index: int, formula: str) -> int:
+        """Give the size of an axis that is written as a sum of products, such as `2*n + 1`."""
+        total = 0
+        parts = ["+", *re.split(r"(\+| - )", formula)]
+        for sign, term in zip(parts[::2], parts[1::2], strict=True):
+            factors = filter(None, map(str.strip, term.split("*")))
+            sizes = (int(f) if f.isdigit() else self._size(port, index, f) for f in factors)
+            total += math.prod(sizes) * (1 if sign == "+" else -1)
+        return max(total, 0)
 
 
 def _guess(port: Port, index: int, name: str) -> int:
@@ -126,7 +149,10 @@ def _values(
         return np.ones(shape)
     if kind == "f":
         return np.asarray(rng.standard_normal(shape))
-    if "len" in name and len(shape) <= 1 and not limit:
+    if "len" in name and math.prod(shape[1:]) == 1 and not limit:
         return np.full(shape, length)
+    if "position" in name and shape:
+        return np.broadcast_to(np.arange(shape[-1]) % (limit or shape[-1] or 1), shape).copy()
     high = 256 if port.dtype == "uint8" else _UNKNOWN_INDEX_LIMIT
-    return np.asarray(rng.integers(0, limit or high, shape))
+    most = np.iinfo(port.dtype).max + 1 if kind in "iu" else high
+    return np.asarray(rng.integers(0, min(limit or high, most), shape))

@@ -8,14 +8,13 @@ from dataclasses import dataclass
 
 from autotune.errors import InputError, unknown_name
 from autotune.objective.metrics import OFFLOAD_FLOOR, Reading, pooled
-from autotune.spec import Value
+from autotune.spec import BYTES, Value
 from autotune.targets.placement import percent
 
-_BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0}
 _UNITS = {
-    "size": _BYTES,
-    "memory": _BYTES,
+    "size": BYTES,
+    "memory": BYTES,
     "latency": _SECONDS,
     "tail": _SECONDS,
     "startup": _SECONDS,
@@ -48,7 +47,7 @@ def read_ceilings(limits: Mapping[str, Value]) -> tuple[Ceiling, ...]:
         units = _UNITS[metric]
         match = re.fullmatch(r"(\d*\.?\d+)\s*([a-z]+)", str(given).strip().lower())
         if not match or match[2] not in units or not float(match[1]):
-            example = "25MB" if units is _BYTES else "10ms"
+            example = "25MB" if units is BYTES else "10ms"
             raise InputError(
                 f"The limit {metric}={given} needs a number above zero and a unit "
                 f"({', '.join(units)}), such as {metric}={example}."
@@ -74,6 +73,6 @@ def show_amount(metric: str, amount: float) -> str:
         return f"{1 / amount:.4g} feeds/s"
     if metric == "offload":
         return f"{percent(round(1 + OFFLOAD_FLOOR - amount, 12))} on the target"
-    if _UNITS[metric] is _BYTES:
+    if _UNITS[metric] is BYTES:
         return f"{amount / 1e6:.1f} MB" if amount >= 1e6 else f"{amount / 1e3:.1f} kB"
     return f"{amount:.3g} s" if amount >= 1 else f"{amount * 1e3:.3g} ms"

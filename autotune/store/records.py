@@ -45,6 +45,8 @@ class Trial:
     origin: str
     result: Result
     gains: tuple[float, ...] = ()
+    # The member of the crew that ran it.
+    owner: str = ""
 
     @property
     def gain(self) -> float:
@@ -55,3 +57,8 @@ class Trial:
     def finished(self) -> bool:
         """Whether it counts toward `--trials`."""
         return self.result.status not in ("running", "interrupted")
+
+    @property
+    def running(self) -> bool:
+        """Whether a process has claimed it and not ended it."""
+        return self.result.status == "running"

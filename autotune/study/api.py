@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from autotune.configs.exchange import check_document
-from autotune.errors import InputError, Interrupted, resume_command, unknown_name
+from autotune.disk import is_full
+from autotune.errors import InputError, Interrupted, Stalled, quoted, resume_command, unknown_name
 from autotune.evidence.contents import LOCKED, read_recipe
 from autotune.evidence.judge import Validation
 from autotune.evidence.replay import Replay, replay_bundle
@@ -21,20 +22,23 @@ from autotune.objective.objective import objectives_of
 from autotune.objective.task import Task
 from autotune.space.assemble import check_names
 from autotune.space.catalog import read_catalog
-from autotune.spec import Spec, anchored
-from autotune.store.store import DATABASE, SPEC, Store, require_study
+from autotune.spec import Spec
+from autotune.store.address import Address, database_at, holds_study
+from autotune.store.crew import Crew
+from autotune.store.store import SPEC, Store
 from autotune.study import folder as folders
 from autotune.study.budget import Budget
 from autotune.study.progress import Progress
 from autotune.study.run import Run
 from autotune.study.state import GIVEN, HINTS, SEARCHED
-from autotune.study.study_file import build_spec, make_spec
+from autotune.study.study_file import build_spec, find_model, make_spec, relocated
 from autotune.study.warm_start import winning_knobs
 from autotune.targets.target import Target
 from autotune.trial.lab import Lab
 
-_RESUMABLE = ("budget", "trials", "runner", "leave_out", "model", "inputs", "dataset")
-_REPLAYABLE = ("model", "inputs", "dataset", "evaluator", "runner")
+_PLACES = ("model", "inputs", "dataset", "custom_ops", "runner")
+_RESUMABLE = (*_PLACES, "budget", "trials", "leave_out", "storage", "memory_limit")
+_REPLAYABLE = (*_PLACES, "evaluator")
 _JUDGING = LOCKED - {"leave_out", "context"} | {*_REPLAYABLE[1:], "max_drop", "lower_is_better"}
 
 
@@ -48,14 +52,14 @@ def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report:
 
     Bad input raises `InputError`. Progress goes to standard error unless `quiet`.
     """
-    started = time.monotonic()
-    return start(make_spec(model, settings), Progress(quiet=quiet), started)
+    return start(make_spec(model, settings), Progress(quiet=quiet), time.monotonic())
 
 
 def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> Report:
     """Go on with the study in a folder, on a new `budget`. `trials` is the study's total.
 
-    `runner`, `leave_out`, `model`, `inputs` and `dataset` can be given anew, as after a move.
+    `model`, `inputs`, `dataset`, `custom_ops`, `runner` and `storage` can be given anew, as after a
+    move, and so can `leave_out` and `memory_limit`.
     """
     return go_on(Path(folder), changes, Progress(quiet=quiet), time.monotonic())
 
@@ -65,8 +69,7 @@ def build(model: Path | str, recipe: Path | str, *, quiet: bool = False, **setti
 
     `recipe` is a recipe.json, or a bundle, whose settings and feeds are then the defaults.
     """
-    started = time.monotonic()
-    return start(build_spec(model, recipe, settings), Progress(quiet=quiet), started)
+    return start(build_spec(model, recipe, settings), Progress(quiet=quiet), time.monotonic())
 
 
 def validate(
@@ -75,7 +78,7 @@ def validate(
     """Judge any two models: structure, interface, numerics, then paired timing."""
     _only(settings, _JUDGING, "setting of validate")
     Progress(quiet=quiet).say(f"Checking and timing {candidate} against {baseline}")
-    return validate_models(make_spec(baseline, settings), Path(candidate).expanduser().resolve())
+    return validate_models(make_spec(baseline, settings), find_model(candidate, Path.cwd()))
 
 
 def replay(
@@ -93,7 +96,7 @@ def export(folder: Path | str, trial: int, out: Path | str, *, quiet: bool = Fal
     Its bundle goes to `out`/bundle; the study's own stays as it is.
     """
     folder, out = (Path(path).expanduser().absolute() for path in (folder, out))
-    require_study(folder)
+    Address.of(folder)
     folders.require_unused(out)
     with folders.hold(folder), Store.open(folder) as store:
         spec = store.spec
@@ -117,46 +120,53 @@ def start(spec: Spec, progress: Progress, started: float) -> Report:
         raise InputError(f"--save-calibration takes a file, and {file} cannot be one.")
     hints = [knobs for other in spec.warm_start for knobs in winning_knobs(other)]
     recipe = read_recipe(spec.recipe) if spec.recipe else None
+    if spec.storage:
+        database_at(spec.storage)
     folder = folders.choose(spec)
-    with _undone_on_failure(folder) as created, folders.hold(folder):
+    with folders.tentative(folder), folders.hold(folder):
         folders.require_unused(folder)
-        with _resumable(folder), Lab(folder / folders.SCRATCH, target) as lab:
-            Store.create(folder, spec)
-            with Store.open(folder) as store:
-                store.put(HINTS, hints)
-                store.put(GIVEN, recipe)
-                progress.say(f"Study folder: {folder}")
-                run = Run(folder, store, lab, Budget(spec.budget, started), progress)
-                try:
-                    return run.to_the_end()
-                except Exception:
-                    if not store.trials():
-                        created.append(folder / DATABASE)
-                    raise
+        began = False
+        try:
+            with _resumable(folder), Lab(folder / folders.SCRATCH, target) as lab:
+                Store.create(folder, spec, HINTS.entry(hints) | GIVEN.entry(recipe))
+                with Store.open(folder, spec.storage) as store:
+                    _announce(folder, store, progress, shared=bool(spec.storage))
+                    began = True
+                    try:
+                        budget = Budget(spec.budget, started)
+                        return Run(folder, store, lab, budget, progress).to_the_end()
+                    except Exception as error:
+                        began = isinstance(error, Stalled | OSError) or bool(store.trials())
+                        raise
+        except Exception:
+            if not began:  # The corrected command can then use the same folder.
+                Store.discard(folder, spec.storage)
+            raise
 
 
 def go_on(folder: Path, changes: Mapping[str, Any], progress: Progress, started: float) -> Report:
     """Resume a study, with those of its settings replaced that are not None in `changes`."""
     _only(changes, _RESUMABLE, "setting of resume")
-    folder = folder.expanduser().absolute()
-    require_study(folder)
-    with folders.hold(folder), _resumable(folder), Store.open(folder) as store:
-        given = anchored({k: v for k, v in changes.items() if v is not None}, Path.cwd())
-        if given.keys() & {"inputs", "dataset"}:
-            given = {"inputs": None, "dataset": None} | given
+    folder, url = folder.expanduser().absolute(), changes.get("storage")
+    address = Address.of(folder, url)
+    with folders.hold(folder), _resumable(folder), Store.open(folder, url) as store:
         before = store.spec
-        spec = Spec.parse(before.model_dump() | given)
-        for path in (spec.model, spec.inputs, spec.dataset):
-            if path and not path.exists():
-                raise InputError(
-                    f"{path} is missing. If it was moved, give resume its new place with --model, "
-                    "--inputs or --dataset."
-                )
+        spec = relocated(before, changes)
+        Crew(store).require_vacant(folder)
+        if url:
+            address.point(folder)
         if spec.trials != before.trials:
             store.put(SEARCHED, None)
         store.put(SPEC, spec.model_copy(update={"budget": before.budget}))
         with Lab(folder / folders.SCRATCH, Target.of(spec)) as lab:
             return Run(folder, store, lab, Budget(spec.budget, started), progress).to_the_end()
+
+
+def _announce(folder: Path, store: Store, progress: Progress, *, shared: bool) -> None:
+    progress.say(f"Study folder: {folder}")
+    if shared:
+        words = ["autotune", "worker", "--storage", store.link.database.url, "--study", store.name]
+        progress.say(f"Others can join with: {quoted(words)}")
 
 
 def _only(settings: Mapping[str, Any], known: Collection[str], kind: str) -> None:
@@ -170,24 +180,14 @@ def _resumable(folder: Path) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:
-        if (folder / DATABASE).exists():
+        if holds_study(folder):
             raise Interrupted(folder) from None
         raise
     except Unreachable as error:
         raise Unreachable(f"{error} Once it is back: {resume_command(folder)}") from None
-
-
-@contextmanager
-def _undone_on_failure(folder: Path) -> Iterator[list[Path]]:
-    """Remove a study that never began, so that the corrected command can use the same folder."""
-    existed, created = folder.exists(), list[Path]()
-    try:
-        yield created
-    finally:
-        for path in created:
-            path.unlink(missing_ok=True)
-        if not (folder / DATABASE).exists() and (created or not existed):
-            with suppress(OSError):
-                (folder / folders.LOCK).unlink(missing_ok=True)
-                if not existed:
-                    folder.rmdir()
+    except (Stalled, OSError) as error:
+        if isinstance(error, OSError) and not is_full(folder, error):
+            raise
+        cause = error if isinstance(error, Stalled) else f"The disk that holds {folder} is full."
+        then = f" No finished trial is lost. Once that is mended: {resume_command(folder)}"
+        raise Stalled(f"{cause}{then * holds_study(folder)}") from None

@@ -59,7 +59,7 @@ class Costs:
         feed_seconds = leader.result.feed_seconds if leader else bench.checker.seconds_a_feed
         return cls(
             build=leader.result.build_seconds if leader else 0,
-            fresh_pair=start + bench.final_timer.reading_seconds,
+            fresh_pair=start + bench.final_timer.reading_seconds + bench.lab.turns.usual_wait,
             vetting=2 * start + bench.checker.vetting_seconds(feed_seconds),
             knobs=len(leader.recipe.knobs) if leader else 0,
         )

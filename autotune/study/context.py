@@ -11,6 +11,7 @@ from autotune.objective.objective import Objective
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
 from autotune.spec import Spec
+from autotune.store.crew import Crew
 from autotune.store.store import Store
 from autotune.study.budget import Budget
 from autotune.study.narrator import Narrator
@@ -24,6 +25,7 @@ class Context:
 
     spec: Spec
     store: Store
+    crew: Crew
     bench: Bench
     objectives: tuple[Objective, ...]
     space: Space

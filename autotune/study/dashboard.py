@@ -24,7 +24,8 @@ from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial, TrialState
 
 from autotune.errors import InputError
-from autotune.store.store import Store, connect, parse_trial, require_study
+from autotune.store.address import Address
+from autotune.store.store import Store, parse_trial
 from autotune.study.history import history
 from autotune.study.table import inert
 from autotune.targets.placement import percent
@@ -51,7 +52,7 @@ def serve(folder: Path, port: int | None, ready: Callable[[str], None]) -> None:
         ) from None
     # Its importance plot warns of every knob that few trials had.
     warnings.filterwarnings("ignore", message="Some regimes for parameter")
-    with connect(require_study(folder), _Readable, read_only=True) as storage:
+    with Address.of(folder).database.connect(_Readable, read_only=True) as storage:
         app = optuna_dashboard.wsgi(storage, artifact_store=_Recipes(storage))
         _let_go(storage)
         with _listening(port) as server:

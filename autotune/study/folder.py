@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from autotune.errors import InputError, resume_command
 from autotune.evidence.contents import BUNDLE
 from autotune.spec import Spec
-from autotune.store.store import DATABASE
+from autotune.store.address import holds_study
 
 SCRATCH = ".autotune-scratch"
 LOCK = ".autotune-lock"
@@ -29,7 +29,7 @@ def choose(spec: Spec) -> Path:
 
 def require_unused(folder: Path) -> None:
     """Refuse a folder in which a new study would overwrite something."""
-    if (folder / DATABASE).exists():
+    if holds_study(folder):
         raise InputError(
             f"{folder} holds a study already. Go on with `{resume_command(folder)}`, "
             "or choose another --out."
@@ -53,3 +53,17 @@ def hold(folder: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def tentative(folder: Path) -> Iterator[None]:
+    """Leave a folder as it was found, unless a study has begun in it."""
+    existed, locked = folder.exists(), (folder / LOCK).exists()
+    try:
+        yield
+    finally:
+        if not (holds_study(folder) or locked):
+            with suppress(OSError):
+                (folder / LOCK).unlink(missing_ok=True)
+                if not existed:
+                    folder.rmdir()

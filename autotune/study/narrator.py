@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import time
-
-import psutil
-
 from autotune.store.store import Store
 from autotune.study.budget import Budget
 from autotune.study.progress import Progress
@@ -13,29 +9,26 @@ from autotune.study.state import ACTIVITY, Activity
 
 
 class Narrator:
-    """Shows progress, records the current stage, and remembers the notices."""
+    """Shows progress and remembers the notices. One that is `in_charge` records the stage."""
 
-    def __init__(self, progress: Progress, store: Store, budget: Budget) -> None:
+    def __init__(
+        self, progress: Progress, store: Store, budget: Budget, *, in_charge: bool = True
+    ) -> None:
         self.progress = progress
         progress.by_offload = store.spec.objective[0] == "offload"
         self.notices: list[str] = []
         self._store = store
         self._budget = budget
+        self._in_charge = in_charge
 
     def stage(self, name: str) -> None:
         """Begin a stage."""
-        process, left = psutil.Process(), self._budget.left
-        self._store.put(
-            ACTIVITY, Activity(process.pid, process.create_time(), name, time.time() + left)
-        )
-        self.progress.stage(name, left)
+        if self._in_charge:
+            self._store.put(ACTIVITY, Activity(name, self._store.link.now() + self._budget.left))
+        self.progress.stage(name, self._budget.left)
 
     def notice(self, *notices: str) -> None:
         """Tell the user something that also belongs in the report."""
         for notice in notices:
             self.notices.append(notice)
             self.progress.say(f"Note: {notice}")
-
-    def end(self) -> None:
-        """Record that no command is running."""
-        self._store.put(ACTIVITY, None)

@@ -88,7 +88,8 @@ class Preparer:
         feed = FeedFile.write(self._bench.feeds.typical, self._lab.scratch / "timed.npz")
         recipes, seconds = tuple(map(self._recipe, forms)), self._left(_TIMING_SHARE)
         job = TimeNodes(self._bench.model.file, recipes, feed, self._spec.threads, seconds)
-        savings = self._lab.builder.run(job, self._lab.limit + seconds)
+        with self._lab.turns.take():
+            savings = self._lab.builder.run(job, self._lab.limit + seconds)
         shares = [
             sum(max(each, 0) for each in saved.values()) / savings.run_seconds
             for saved in savings.saved

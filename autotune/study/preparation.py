@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.kernels.cache import Host
@@ -13,8 +14,10 @@ from autotune.model.gather import gather_feeds
 from autotune.objective.objective import objectives_of
 from autotune.objective.task import Task
 from autotune.space.catalog import read_catalog
-from autotune.space.recipe import Recipe, digest
+from autotune.space.recipe import Recipe
 from autotune.space.space import Space
+from autotune.spec import Spec
+from autotune.store.crew import Crew
 from autotune.store.store import Store
 from autotune.study.budget import PREPARATION_SHARE, Budget
 from autotune.study.context import Context
@@ -25,6 +28,7 @@ from autotune.study.probes import probe
 from autotune.study.recollection import Recollection
 from autotune.study.state import GIVEN, INHERITANCE, PROBED, SEEDS, Identity, Inheritance, Probed
 from autotune.trial.bench import Bench
+from autotune.trial.checker import NOISE_HELD
 from autotune.trial.jobs import Census
 from autotune.trial.lab import Lab
 
@@ -35,21 +39,43 @@ _RANKING_SHARE = 0.6
 
 
 class Preparation:
-    """Creating it reads the model and feeds, and runs the reference and the baseline."""
+    """Creating it reads the model and feeds, and runs the reference and the baseline.
 
-    def __init__(self, folder: Path, store: Store, lab: Lab, narrator: Narrator) -> None:
+    `admit` sees the identity before anything is run, and may refuse it.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        spec: Spec,
+        store: Store,
+        lab: Lab,
+        narrator: Narrator,
+        admit: Callable[[Identity], None] = lambda _: None,
+    ) -> None:
         self._store = store
-        self._spec = spec = store.spec
+        self._spec = spec
         self._lab = lab
         self._narrator = narrator
         narrator.stage("Running the reference and the baseline")
         with lab.host_worker() as worker:
-            model = lab.run(Census(spec.model))
+            model, task = lab.run(Census(spec.model)), Task.of(spec)
             feeds = gather_feeds(spec, model)
+            self.identity = Identity(
+                model=model.file.sha256,
+                feeds=feeds.sha256,
+                toolchain=lab.toolchain,
+                processor=lab.hardware,
+                evaluator=file_hash(task.file) if task else "",
+                libraries=tuple(library.sha256 for library in lab.target.libraries),
+            )
+            admit(self.identity)
             narrator.notice(*feeds.notices)
             self.bench = Bench(lab, worker, spec, model, feeds, searches=spec.searches)
         open_ranges(self.bench, folder)
-        lab.contexts = folder / "compiled" / digest(asdict(self.identity()))[:12]
+        lab.contexts = folder / "compiled" / self.identity.key
+        if self.bench.checker.noise_held:
+            narrator.notice(NOISE_HELD)
         narrator.notice(*(spec.config.notices if spec.config else ()))
         loosened = spec.measure or spec.evaluator or wants_size(spec.aims)
         if loosened and spec.quality == "strict" and spec.searches:
@@ -62,18 +88,7 @@ class Preparation:
         if self.bench.baseline.unfit:
             narrator.notice(f"The baseline will not do: {self.bench.baseline.unfit}.")
 
-    def identity(self) -> Identity:
-        """Describe what this command's measurements will rest on."""
-        task = Task.of(self._spec)
-        return Identity(
-            model=self.bench.model.file.sha256,
-            feeds=self.bench.feeds.sha256,
-            toolchain=self._lab.toolchain,
-            processor=self._lab.hardware,
-            evaluator=file_hash(task.file) if task else "",
-        )
-
-    def study(self, budget: Budget) -> Context:
+    def study(self, budget: Budget, crew: Crew) -> Context:
         """Freeze the space, and calibrate what the cache lacks."""
         ends = budget.spent + PREPARATION_SHARE * budget.seconds
         probed = self._store.get(PROBED)
@@ -87,9 +102,14 @@ class Preparation:
             self._store.put(PROBED, probed)
         with self._lab.deadline.within(ends - budget.spent):
             seeds = self._calibrate(probed)
+        return self.context(probed, seeds, budget, crew)
+
+    def context(self, probed: Probed, seeds: Seeds, budget: Budget, crew: Crew) -> Context:
+        """Put together a study whose space and seeds are known."""
         return Context(
             spec=self._spec,
             store=self._store,
+            crew=crew,
             bench=self.bench,
             objectives=objectives_of(self._spec),
             space=probed.space,

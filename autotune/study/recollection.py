@@ -6,7 +6,6 @@ costs only time.
 
 from __future__ import annotations
 
-import os
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from autotune.kernels.cache import cache_folder
+from autotune.disk import cache_folder, write_whole
 from autotune.space.recipe import digest
 
 T = TypeVar("T")
@@ -40,11 +39,8 @@ class Recollection(Generic[T]):
 
     def write(self, value: T) -> None:
         """Replace the value, whole or not at all."""
-        draft = self._path.with_suffix(f".{os.getpid()}")
         with suppress(OSError):
-            draft.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_text(self._entry(value=value).model_dump_json(), "utf-8")
-            draft.replace(self._path)
+            write_whole(self._path, self._entry(value=value).model_dump_json().encode())
 
     @property
     def _entry(self) -> type[_Entry[T]]:

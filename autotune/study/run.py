@@ -11,6 +11,7 @@ from autotune.evidence import bundle
 from autotune.evidence.report import Report, StopReason
 from autotune.measure.deadline import OutOfTime
 from autotune.objective.objective import objectives_of
+from autotune.store.crew import Crew
 from autotune.store.store import Store
 from autotune.study.budget import GRACE_SHARE, Budget
 from autotune.study.context import Context
@@ -26,6 +27,7 @@ from autotune.study.ranking import best
 from autotune.study.search import Search
 from autotune.study.simplify import Simplified
 from autotune.study.state import (
+    CORES,
     FINALISTS,
     GIVEN,
     IDENTITY,
@@ -52,6 +54,7 @@ class Run:
         self._store = store
         self._objectives = objectives_of(store.spec)
         self._lab = lab
+        self._crew = Crew(store)
         self._budget = budget
         self._narrator = Narrator(progress, store, budget)
 
@@ -59,18 +62,19 @@ class Run:
         """Prepare, search, confirm and publish."""
         store, spec = self._store, self._store.spec
         with self._in_charge() as prepared:
-            self._identify(prepared.identity())
+            self._identify(prepared.identity)
+            store.put(CORES, self._lab.runtime.cores)
             store.put(MODEL, prepared.bench.model)
             reasons: list[StopReason] = ["budget"] if spec.searches else []
             finished = False
             if spec.searches:
                 with suppress(OutOfTime), self._within_budget():
-                    study = prepared.study(self._budget)
+                    study = prepared.study(self._budget, self._crew)
                     reasons = self._search(study)
                     Finals(study).run()
                     finished = had_its_chance(store.trials(), reasons)
             else:
-                self._build(prepared.study(self._budget))
+                self._build(prepared.study(self._budget, self._crew))
             # A resume that adds no evidence takes none away, however short it is.
             finished = finished or "performance" in passed(store)
             finalists, baseline = store.get(FINALISTS) or [], prepared.bench.baseline
@@ -93,9 +97,9 @@ class Run:
         if trial is None:
             raise InputError(f"The study has no trial {number} that was right and measured.")
         with self._in_charge() as prepared:
-            if prepared.identity() != self._store.get(IDENTITY):
+            if prepared.identity != self._store.get(IDENTITY):
                 raise InputError("The model, feeds or tools changed since the study. Resume it.")
-            examiner = Examiner(prepared.study(self._budget))
+            examiner = Examiner(prepared.study(self._budget, self._crew))
             finalist = examiner.known(trial) or examiner.vet(trial, Simplified.of(trial))
             finalist = examiner.confirm(finalist)
             if finalist.breach:
@@ -115,7 +119,7 @@ class Run:
         if limit and sum(trial.finished for trial in self._store.trials()) >= limit:
             self._narrator.progress.say(f"The study has its {limit} trials; --trials raises that.")
         self._narrator.stage(f"Searching {len(study.space.free)} knobs")
-        reasons = Search(study).run()
+        reasons = Search(study).lead()
         self._store.put(SEARCHED, Searched(reasons))
         return reasons
 
@@ -138,13 +142,11 @@ class Run:
     @contextmanager
     def _in_charge(self) -> Iterator[Preparation]:
         """Clear up after a command that was killed, and leave nothing running in turn."""
-        self._store.release_claims("the command was killed")
-        bundle.recover(self._folder)
-        try:
-            yield Preparation(self._folder, self._store, self._lab, self._narrator)
-        finally:
-            self._store.release_claims("the command was interrupted")
-            self._narrator.end()
+        with self._crew.joined(self._folder):
+            bundle.recover(self._folder)
+            yield Preparation(
+                self._folder, self._store.spec, self._store, self._lab, self._narrator
+            )
 
     def _within_budget(self) -> AbstractContextManager[None]:
         return self._lab.deadline.within(self._budget.left + GRACE_SHARE * self._budget.seconds)
@@ -155,10 +157,10 @@ class Run:
         if earlier and earlier != identity:
             knobs = [trial.recipe.knobs for trial in best(self._store.trials(), INHERITED)]
             retired = bundle.retire(self._folder)
-            given = self._store.get(GIVEN)
-            self._store.begin_again()
-            self._store.put(GIVEN, given)
-            self._store.put(INHERITANCE, Inheritance(knobs))
+            self._crew.close()
+            self._crew.release("the study began again", everyone=True)
+            given = GIVEN.entry(self._store.get(GIVEN))
+            self._store.begin_again(given | INHERITANCE.entry(Inheritance(knobs)))
             self._narrator.notice(
                 f"The {' and '.join(earlier.changed(identity))} changed, so the earlier trials "
                 "no longer count. A new study starts from their best recipes."

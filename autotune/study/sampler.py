@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import random
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import optuna
@@ -30,6 +30,7 @@ QUEUED = "queued"
 # As a constraint value: a quarter of the limit. Errors on new feeds have a long tail.
 _NEAR_THE_LIMIT = -0.75
 _DRAWS = 40
+_RETRIES = 2
 # How many of the leader's knobs TPE draws anew. Most knobs can only do harm, so a draw of
 # all of them is nearly always a loser, but gains that need two changes at once do occur.
 _REDRAWN = (2, 3, 4, 6, 10)
@@ -71,6 +72,7 @@ class Sampler:
         )
         self._memory = optuna.create_study(directions=["maximize"] * objectives, sampler=self._tpe)
         self._learned: set[int] = set()
+        self._retried: set[int] = set()
         self._seen = {Recipe().key}
         self._tries: Counter[tuple[str, Value]] = Counter()
         self._everything = self._enumerate({}, space.free)
@@ -78,10 +80,27 @@ class Sampler:
         self.distributions = {knob.name: _distribution(knob) for knob in space.free}
 
     def propose(
-        self, trials: Sequence[Trial], deadline: Deadline, *, baseline_fit: bool = True
+        self,
+        trials: Sequence[Trial],
+        deadline: Deadline,
+        building: Collection[str] = (),
+        *,
+        baseline_fit: bool = True,
     ) -> Proposal | None:
-        """Return a recipe that was not tried, or None once there is none."""
+        """Return a recipe that was not tried, or None once there is none.
+
+        `building` are the keys of the recipes that other processes are about to try.
+        """
         self._learn(trials)
+        taken = {*building, *(trial.recipe.key for trial in trials if trial.running)}
+        for trial in trials:
+            if trial.result.status == "interrupted" and trial.number not in self._retried:
+                self._retried.add(trial.number)
+                alike = [t for t in trials if t.recipe == trial.recipe]
+                # A recipe that is cut short again and again may be what kills its worker.
+                due = len(alike) <= _RETRIES and not any(t.finished for t in alike)
+                if due and trial.recipe.key not in taken:
+                    return Proposal(trial.recipe, trial.origin, self._params(trial.recipe))
         start = self._start(trials, baseline_fit=baseline_fit)
         sources = {
             QUEUED: itertools.chain(self._safer(trials), self._closing(trials), self._queued()),
@@ -96,7 +115,7 @@ class Sampler:
                 # A sweep can pass very many values that all come to known recipes.
                 deadline.check()
                 recipe = self._space.recipe(self._toward(start, values), self._timings)
-                if (key := recipe.key) not in self._seen:
+                if (key := recipe.key) not in self._seen and key not in taken:
                     self._seen.add(key)
                     return Proposal(recipe, origin, self._params(recipe))
         return None
@@ -169,10 +188,12 @@ class Sampler:
 
     def _learn(self, trials: Sequence[Trial]) -> None:
         for trial in trials:
-            if not trial.finished or trial.number in self._learned:
+            if trial.running or trial.number in self._learned:
                 continue
             self._learned.add(trial.number)
             self._seen.add(trial.recipe.key)
+            if not trial.finished:
+                continue
             params = self._params(trial.recipe)
             self._tries.update(params.items())
             self._memory.add_trial(

@@ -1,8 +1,13 @@
-"""The search: propose, build, check and time, until a stop rule fires."""
+"""The search: propose, build, check and time, until a stop rule fires.
+
+The command in charge of a study leads its search, and any number of workers may help.
+"""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from autotune.evidence.report import StopReason
@@ -28,79 +33,106 @@ from autotune.trial.lab import Candidate
 _CLEAR_LEAD = 1.1
 # Of the budget, kept back in case a finalist turns up in the last trials.
 _LATE_SHARE = 0.25
+_POLL = 0.3
+_GIVEN = "given"
+_OUT_OF_TIME = "the search's share of the budget ran out"
 
 
 class Search:
     """Runs one command's trials."""
 
-    def __init__(self, study: Context) -> None:
+    def __init__(self, study: Context, seed: int = 0) -> None:
         self._study = study
+        self._crew = study.crew
+        self._deadline = study.bench.lab.deadline
         trials = study.store.trials()
-        bench, spec = study.bench, study.spec
-        inherited = (study.store.get(INHERITANCE) or Inheritance()).knobs
-        by_place = bool(bench.baseline.unfit) or not wants_time(spec.aims)
-        placing = bench.lab.target.offloads and by_place
-        queue = [
-            *hints(study.space, study.seeds.values, study.store.get(HINTS) or []),
-            *map(study.space.adopted, inherited),
-            *openings(
-                study.space,
-                study.seeds.values,
-                spec.aims,
-                baseline_wrong=bool(bench.baseline.fault),
-                placing=placing,
-            ),
-        ]
         # With the same seed, a resumed sampler would draw its first recipes again.
-        seed = study.spec.seed + len(trials)
-        self._sampler = Sampler(
-            study.space,
-            study.seeds.timings,
-            study.seeds.values,
-            queue,
-            seed,
-            len(study.objectives),
-            spec.max_changes,
-            placing=placing,
-        )
-        self._fingerprints = {trial.result.fingerprint for trial in trials if trial.finished}
-        self._fingerprints.add(study.bench.default.fingerprint)
+        self._sampler = _sampler(study, study.spec.seed + len(trials) + seed)
+        self._told = {trial.number: trial for trial in trials if not trial.running}
         self._approval = Approval(study)
         self._rules = StopRules(study)
+        self.own_trials = 0
 
-    def run(self) -> list[StopReason]:
-        """Search, and return the stop rules that fired."""
-        study = self._study
-        deadline, fit = study.bench.lab.deadline, not study.bench.baseline.unfit
-        while True:
-            trials = study.store.trials()
-            best = leader(trials)
-            try:
-                with deadline.within(study.budget.left - self._reserve(best)):
+    def lead(self) -> list[StopReason]:
+        """Search, and return the stop rules that fired. No trial is running afterwards."""
+        study, reasons = self._study, list[StopReason]()
+        try:
+            while not reasons:
+                trials = self._catch_up()
+                best = leader(trials)
+                seconds = study.budget.left - self._reserve(best)
+                self._crew.open(seconds)
+                with self._deadline.within(seconds):
                     diagnose(study, trials)
-                    if reasons := self._rules.fired(trials, best):
-                        return reasons
-                    proposal = self._sampler.propose(trials, deadline, baseline_fit=fit)
-                    if proposal is None:
-                        return ["exhausted"]
-                    if self._approval.granted(proposal.recipe, best):
-                        start = time.monotonic()
-                        self._try(proposal, best)
-                        self._rules.took(time.monotonic() - start)
-                    elif self._approval.stopped:
-                        return ["user"]
-            except OutOfTime:
-                study.store.release_claims("the search's share of the budget ran out")
-                return ["budget"]
+                    reasons = self._rules.fired(trials, best) or self._step(trials, best)
+                    if reasons:
+                        self._wait_for_the_others()
+        except OutOfTime:
+            reasons = reasons or ["budget"]
+        self._crew.close()
+        self._crew.release(_OUT_OF_TIME, everyone=True)
+        self._catch_up()
+        return reasons
+
+    def help(self) -> None:
+        """Run trials for as long as the search is open."""
+        with suppress(OutOfTime):
+            while seconds := self._crew.seconds_open():
+                trials = self._catch_up()
+                with self._deadline.within(seconds):
+                    if self._rules.has_its_trials(trials) or self._step(trials, leader(trials)):
+                        return
+        self._crew.release(_OUT_OF_TIME)
 
     def only(self, recipe: Recipe) -> Trial:
         """Try a recipe that the user gave, in place of a search."""
         if not any(trial.finished for trial in self._study.store.trials()):
-            self._fingerprints.clear()
-            self._try(Proposal(recipe, "given", {}), None)
-        trials = self._study.store.trials()
+            self._try(Proposal(recipe, _GIVEN, {}), None)
+        trials = self._catch_up()
         diagnose(self._study, trials)
         return trials[-1]
+
+    def _step(self, trials: Sequence[Trial], best: Trial | None) -> list[StopReason]:
+        """Run a trial, or wait for those of others. Return a reason to stop, if there is one."""
+        study = self._study
+        limit, running = study.spec.trials, any(trial.running for trial in trials)
+        building = {member.building for member in self._crew.others().values()} - {""}
+        proposal = None
+        if not limit or sum(trial.finished or trial.running for trial in trials) < limit:
+            fit = not study.bench.baseline.unfit
+            proposal = self._sampler.propose(trials, self._deadline, building, baseline_fit=fit)
+            if proposal is None and not (running or building):
+                return ["exhausted"]
+        if proposal is None:
+            self._deadline.check()
+            time.sleep(_POLL)
+        elif self._approval.granted(proposal.recipe, best):
+            start = time.monotonic()
+            self._crew.building(proposal.recipe.key)
+            self._try(proposal, best)
+            self._crew.building("")
+            self._rules.took(time.monotonic() - start)
+        return ["user"] if self._approval.stopped else []
+
+    def _catch_up(self) -> list[Trial]:
+        """Read the trials, and tell the user and the stop rules of those that have ended."""
+        study = self._study
+        self._crew.free_abandoned()
+        trials = study.store.trials()
+        for trial in [t for t in trials if not t.running and t.number not in self._told]:
+            before = leader(self._told.values())
+            self._told[trial.number] = trial
+            if trial.finished:
+                now = leader(self._told.values())
+                self._rules.finished(trial, before, now)
+                study.narrator.progress.trial(trial, now, study.budget.left)
+        return trials
+
+    def _wait_for_the_others(self) -> None:
+        self._crew.close()
+        while any(trial.running for trial in self._catch_up()):
+            self._deadline.check()
+            time.sleep(_POLL)
 
     def _reserve(self, best: Trial | None) -> float:
         """Keep back what the finals need, or with no finalist in sight, a share for a late one."""
@@ -117,15 +149,14 @@ class Search:
             try:
                 candidate = study.build(proposal.recipe)
             except ChildError as error:
-                self._finish(self._claim(proposal), failure(error, "in the build"), best)
+                if (number := self._claim(proposal, "")) is not None:
+                    self._finish(number, failure(error, "in the build"))
                 return
             built = time.monotonic() - start
-            if candidate.fingerprint in self._fingerprints:
+            if (number := self._claim(proposal, candidate.fingerprint)) is None:
                 return
-            self._fingerprints.add(candidate.fingerprint)
-            claim = self._claim(proposal)
             result = self._measure(candidate, worker, best)
-        self._finish(claim, replace(result, build_seconds=built), best)
+        self._finish(number, replace(result, build_seconds=built))
 
     def _measure(self, candidate: Candidate, worker: WorkerClient, best: Trial | None) -> Result:
         bench = self._study.bench
@@ -141,16 +172,40 @@ class Search:
                 return failure(error, "while it was timed", candidate.fingerprint)
         return result
 
-    def _claim(self, proposal: Proposal) -> int:
-        distributions = self._sampler.distributions
-        return self._study.store.claim(
-            proposal.recipe, proposal.origin, proposal.params, distributions
-        )
+    def _claim(self, proposal: Proposal, fingerprint: str) -> int | None:
+        """Record the trial, unless it comes to the baseline or to an earlier trial."""
+        study, recipe, distributions = self._study, proposal.recipe, self._sampler.distributions
 
-    def _finish(self, claim: int, result: Result, best: Trial | None) -> None:
-        study = self._study
-        gains = study.gains(result.readings) if result.status == "measured" else None
-        trial = study.store.finish(claim, result, gains)
-        now = leader(study.store.trials())
-        self._rules.finished(trial, best, now)
-        study.narrator.progress.trial(trial, now, study.budget.left)
+        def record() -> int:
+            origin, params, owner = proposal.origin, proposal.params, self._crew.name
+            return study.store.claim(recipe, origin, params, distributions, owner, fingerprint)
+
+        if proposal.origin == _GIVEN:
+            return record()
+        if fingerprint == study.bench.default.fingerprint:
+            return None
+        return self._crew.claim(recipe, fingerprint, study.spec.trials, record)
+
+    def _finish(self, number: int, result: Result) -> None:
+        gains = self._study.gains(result.readings) if result.status == "measured" else None
+        self._study.store.finish(number, result, gains)
+        self.own_trials += 1
+
+
+def _sampler(study: Context, seed: int) -> Sampler:
+    """Queue the user's hints, then earlier studies' best recipes, then the openings."""
+    bench, spec, space, seeds = study.bench, study.spec, study.space, study.seeds
+    inherited = (study.store.get(INHERITANCE) or Inheritance()).knobs
+    placing = bench.lab.target.offloads and (
+        bool(bench.baseline.unfit) or not wants_time(spec.aims)
+    )
+    wrong = bool(bench.baseline.fault)
+    queue = [
+        *hints(space, seeds.values, study.store.get(HINTS) or []),
+        *map(space.adopted, inherited),
+        *openings(space, seeds.values, spec.aims, baseline_wrong=wrong, placing=placing),
+    ]
+    objectives, most = len(study.objectives), spec.max_changes
+    return Sampler(
+        space, seeds.timings, seeds.values, queue, seed, objectives, most, placing=placing
+    )

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 
 from autotune.evidence.report import Report, StopReason
 from autotune.kernels.seeding import Seeds
 from autotune.model.facts import ModelFacts
 from autotune.objective.metrics import Reading
 from autotune.objective.tally import Errors
-from autotune.space.recipe import Recipe
+from autotune.space.recipe import Recipe, digest
 from autotune.space.space import Space
 from autotune.spec import Value
 from autotune.store.store import Key
@@ -27,6 +27,12 @@ class Identity:
     toolchain: dict[str, str]
     processor: str
     evaluator: str = ""
+    libraries: tuple[str, ...] = ()
+
+    @property
+    def key(self) -> str:
+        """A short name for it. A part that a study does not have adds nothing to it."""
+        return digest({k: v for k, v in asdict(self).items() if k != "libraries" or v})[:12]
 
     def changed(self, other: Identity) -> list[str]:
         """Name the parts that differ."""
@@ -65,10 +71,8 @@ class Finalist:
 
 @dataclass(frozen=True)
 class Activity:
-    """What the command that holds the study is doing. Times are seconds since the epoch."""
+    """What the command in charge is doing, and when it must end, on the database's clock."""
 
-    pid: int
-    process_started: float
     stage: str
     ends: float
 
@@ -95,6 +99,7 @@ class Searched:
 
 
 IDENTITY = Key("identity", Identity)
+CORES = Key("cores", int)
 MODEL = Key("model", ModelFacts)
 HINTS = Key("hints", list[dict[str, Value]])
 GIVEN = Key("given", Recipe)

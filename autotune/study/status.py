@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 from typing import Literal
 
-import psutil
 from pydantic import BaseModel
 
 from autotune.errors import InputError
@@ -21,10 +19,11 @@ from autotune.model.facts import ModelFile, file_hash
 from autotune.model.gather import gather_feeds
 from autotune.objective.task import Task
 from autotune.spec import Value
+from autotune.store.crew import Crew
 from autotune.store.store import Store
 from autotune.study.gates import ORDER, Gate, passed
 from autotune.study.ranking import leader
-from autotune.study.state import ACTIVITY, IDENTITY, MODEL, REPORT, SEARCHED, Activity
+from autotune.study.state import ACTIVITY, IDENTITY, MODEL, REPORT, SEARCHED
 
 
 class Leader(BaseModel):
@@ -46,6 +45,7 @@ class Status(BaseModel):
     state: Literal["running", "finished", "interrupted"]
     stage: str | None
     seconds_left: float | None
+    workers: int
     model: Path
     trials: dict[str, int]
     leader: Leader | None
@@ -61,7 +61,8 @@ def status(folder: Path | str) -> Status:
     with Store.open(folder) as store:
         trials, report, activity = store.trials(), store.get(REPORT), store.get(ACTIVITY)
         model, unpublished = store.spec.model, store.get(SEARCHED)
-        running = activity if activity and _alive(activity) else None
+        members, now = Crew(store).others().values(), store.link.now()
+        running = activity if any(member.folder for member in members) else None
         # Hashing files would disturb the timing of a study that runs.
         paths = model, store.spec.inputs, store.spec.dataset
         missing = tuple(path for path in paths if path and not path.exists())
@@ -72,7 +73,8 @@ def status(folder: Path | str) -> Status:
     return Status(
         state="running" if running else "finished" if current else "interrupted",
         stage=running.stage if running else None,
-        seconds_left=round(max(0, running.ends - time.time()), 1) if running else None,
+        seconds_left=round(max(0, running.ends - now), 1) if running else None,
+        workers=sum(not member.folder for member in members),
         model=model,
         trials=Counter(trial.result.status for trial in trials),
         leader=best and Leader(trial=best.number, search_gain=best.gain, knobs=best.recipe.knobs),
@@ -94,6 +96,7 @@ def _changed(store: Store) -> tuple[str, ...]:
         "feeds": lambda: gather_feeds(spec, model).sha256 == identity.feeds,
         "toolchain": lambda: all(_version(n) in (None, identity.toolchain[n]) for n in local),
         "processor": lambda: bool(spec.runner) or identity.processor.startswith(processor()),
+        "libraries": lambda: tuple(map(file_hash, spec.custom_ops)) == identity.libraries,
         "evaluator": lambda: (
             (file_hash(t.file) if (t := Task.of(spec)) else "") == identity.evaluator
         ),
@@ -113,12 +116,3 @@ def _version(package: str) -> str | None:
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
     return None
-
-
-def _alive(activity: Activity) -> bool:
-    try:
-        process = psutil.Process(activity.pid)
-        same = abs(process.create_time() - activity.process_started) < 2
-        return same and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False

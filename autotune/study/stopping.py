@@ -35,6 +35,11 @@ class StopRules:
         gained = any(a > b * _PROGRESS for a, b in zip(trial.gains, old_gains, strict=False))
         self._idle = 0 if gained and now and now.number == trial.number else self._idle + 1
 
+    def has_its_trials(self, trials: Sequence[Trial]) -> bool:
+        """Tell whether the study has reached `--trials`."""
+        limit = self._study.spec.trials
+        return limit is not None and sum(trial.finished for trial in trials) >= limit
+
     def fired(self, trials: Sequence[Trial], best: Trial | None) -> list[StopReason]:
         """Name the rules that say to stop."""
         spec, bench = self._study.spec, self._study.bench
@@ -44,7 +49,7 @@ class StopRules:
         wanted = winnable or spec.trials or bench.baseline.unfit
         fired: dict[StopReason, object] = {
             "goal": not spent and self._reaches_goal(best),
-            "trials": spec.trials and sum(trial.finished for trial in trials) >= spec.trials,
+            "trials": self.has_its_trials(trials),
             "patience": spec.patience and self._idle >= spec.patience,
             "budget": spent,
             "untimed": bench.lab.target.emulated and not wanted,

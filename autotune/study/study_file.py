@@ -26,8 +26,8 @@ def make_spec(source: Path | str, settings: Mapping[str, Any]) -> Spec:
     path = Path(source).expanduser()
     given = anchored({k: v for k, v in settings.items() if v is not None}, Path.cwd())
     if path.suffix.lower() != ".toml":
-        return _combined(anchored({"model": path}, Path.cwd()), given)
-    written = {key.replace("-", "_"): value for key, value in read_toml(path).items()}
+        return _combined({"model": find_model(source, Path.cwd())}, given)
+    written = _keys_unified(read_toml(path), path)
     own = anchored(written, path.absolute().parent)
     try:
         _combined(own, {})
@@ -35,7 +35,32 @@ def make_spec(source: Path | str, settings: Mapping[str, Any]) -> Spec:
         raise InputError(f"In {path}: {error}") from None
     if given.keys() & set(_FEED_SOURCES):
         own = {key: value for key, value in own.items() if key not in _FEED_SOURCES}
-    return _combined(own, given)
+    return _combined(own | {"model": find_model(written["model"], path.absolute().parent)}, given)
+
+
+def find_model(source: Path | str, folder: Path) -> Path:
+    """Give a model's whole path, fetching it first if it is on the hub."""
+    address = source.as_posix() if isinstance(source, Path) else source
+    if address.startswith("hf:/"):
+        from autotune.study.hub import fetch
+
+        return fetch(address)
+    return Path(anchored({"model": source}, folder)["model"])
+
+
+def relocated(spec: Spec, changes: Mapping[str, Any]) -> Spec:
+    """Replace a stored study's settings with those that are not None, and require its files."""
+    given = anchored({k: v for k, v in changes.items() if v is not None}, Path.cwd())
+    if "model" in given:
+        given["model"] = find_model(changes["model"], Path.cwd())
+    if given.keys() & set(_FEED_SOURCES):
+        given = dict.fromkeys(_FEED_SOURCES) | given
+    spec = Spec.parse(spec.model_dump() | given)
+    files = [("model", spec.model), ("inputs", spec.inputs), ("dataset", spec.dataset)]
+    for flag, path in (*files, *(("custom-ops", each) for each in spec.custom_ops)):
+        if path and not path.exists():
+            raise InputError(f"{path} is missing. If it is elsewhere, give it with --{flag}.")
+    return spec
 
 
 def build_spec(model: Path | str, recipe: Path | str, settings: Mapping[str, Any]) -> Spec:
@@ -89,3 +114,13 @@ def _combined(*layers: Mapping[str, Any]) -> Spec:
         part = Spec.parse({"model": spec.model} | {k: layer[k] for k in layer.keys() & tables})
         tables = {key: table | getattr(part, key) for key, table in tables.items()}
     return spec.model_copy(update=tables)
+
+
+def _keys_unified(document: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Read `Batch-Size` as `batch_size`."""
+    unified: dict[str, Any] = {}
+    for key, value in document.items():
+        if (name := key.strip().lower().replace("-", "_")) in unified:
+            raise InputError(f"In {path}: '{name}' is given twice. Keep one.")
+        unified[name] = value
+    return unified

@@ -13,7 +13,8 @@ from autotune.errors import InputError
 from autotune.evidence.contents import PAGE, REPORT
 from autotune.evidence.report import TrialRow
 from autotune.spec import Value
-from autotune.store.store import DATABASE, Store
+from autotune.store.address import holds_study
+from autotune.store.store import Store
 from autotune.study.history import history
 from autotune.study.state import PROBED
 
@@ -110,7 +111,7 @@ def _require_free(path: Path) -> None:
     if any((folder / REPORT).is_file() and (folder / PAGE).is_file() for folder in real.parents):
         raise InputError(f"{path} is in a bundle, which may hold only its own files.")
     # The study's own files come and go, such as the database's journal and the handoff.
-    if (real.parent / DATABASE).is_file() and real.suffix.lower() != ".csv":
+    if holds_study(real.parent) and real.suffix.lower() != ".csv":
         raise InputError(f"{path} could be one of the study's files. End its name with .csv.")
     if real.is_file():
         with real.open(encoding=_ENCODING, errors="replace") as file:

@@ -10,7 +10,8 @@ from autotune.evidence.contents import RECIPE, read_recipe
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE
 from autotune.space.space import Space
 from autotune.spec import Value
-from autotune.store.store import DATABASE, Store
+from autotune.store.address import holds_study
+from autotune.store.store import Store
 from autotune.study.ranking import best, promising
 from autotune.study.state import REPORT
 
@@ -21,7 +22,7 @@ _WINNERS = 3
 
 def winning_knobs(folder: Path) -> list[Values]:
     """Read a bundle's recipe, or a study's champion and best trials."""
-    if (folder / DATABASE).is_file():
+    if holds_study(folder):
         with Store.open(folder) as store:
             report, top = store.get(REPORT), best(filter(promising, store.trials()), _WINNERS)
         champion = {change.knob: change.value for change in report.changes} if report else {}

@@ -9,6 +9,7 @@ from typing import Any
 
 from autotune.errors import InputError, unknown_name
 from autotune.measure.replies import Runtime
+from autotune.model.facts import ModelFile
 from autotune.spec import Spec, Value
 from autotune.targets.document import assign
 from autotune.targets.plan import Plan, Setting
@@ -25,6 +26,7 @@ class Target:
 
     `runner` is the command that starts its workers' Python, unless that is this one.
     `emulated` is known once a worker has listed the devices: see `found`.
+    `libraries` hold the model's custom operators.
     """
 
     name: str
@@ -33,6 +35,8 @@ class Target:
     document: Mapping[str, Any] = field(default_factory=dict)
     runner: str | None = None
     emulated: bool = False
+    libraries: tuple[ModelFile, ...] = ()
+    memory_limit: int | None = None
 
     @classmethod
     def named(cls, name: str, options: Mapping[str, Value], threads: int | None) -> Target:
@@ -48,6 +52,7 @@ class Target:
         """Make the target of a study."""
         target = cls.named(spec.ep, spec.ep_option, spec.threads)
         target = replace(target, document=spec.ep_document, runner=spec.runner)
+        target = replace(target, libraries=_libraries(spec), memory_limit=spec.memory_limit)
         if spec.ep_document and not target.profile.document_option:
             raise InputError(f"The {target.name} provider takes no configuration file.")
         return target
@@ -149,3 +154,13 @@ class Target:
 def text(value: Value) -> str:
     """Write a value as the runtime's options take it."""
     return str(int(value) if isinstance(value, bool) else value)
+
+
+def _libraries(spec: Spec) -> tuple[ModelFile, ...]:
+    paths = dict.fromkeys(spec.custom_ops)
+    if len({path.name for path in paths}) < len(paths):
+        raise InputError("Two libraries in --custom-ops have one name. Rename one of them.")
+    try:
+        return tuple(map(ModelFile.read, paths))
+    except OSError as error:
+        raise InputError(f"Cannot read the library {error.filename}: {error.strerror}.") from None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 from onnx_ir.passes import common
 
+from autotune.model.facts import DRAWS
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.cases import OPERATORS
 from autotune.transforms.normalize import adopt, prune, quiet
@@ -18,6 +19,8 @@ def onnxscript_optimizer(model: ir.Model, settings: Settings, /) -> Outcome:
     """Optimize a copy, and keep it if any node was replaced; those nodes are the sites."""
     from onnxscript import optimizer
 
+    if any(value.is_graph_input() for value in model.graph.outputs):
+        return Outcome(declined="ONNX Script's optimizer would rename an input that is an output")
     before = list(model.graph.all_nodes())
     result = model.clone()
     # Rules that rebuild a node merge the metadata of the nodes it replaces, but not their names.
@@ -34,6 +37,8 @@ def onnxscript_optimizer(model: ir.Model, settings: Settings, /) -> Outcome:
                 common.CommonSubexpressionEliminationPass()(result)
         except ir.passes.PassError as error:
             return Outcome(declined=f"ONNX Script's optimizer failed: {error.__cause__ or error}")
+    if _draws(result) != _draws(model):
+        return Outcome(declined="ONNX Script's optimizer would turn noise into a constant")
     kept = {(node.name, node.op_type) for node in result.graph.all_nodes()}
     sites = tuple(str(node.name) for node in before if (node.name, node.op_type) not in kept)
     if not sites:
@@ -41,6 +46,10 @@ def onnxscript_optimizer(model: ir.Model, settings: Settings, /) -> Outcome:
     _restore_names(before, result)
     adopt(model, result)
     return Outcome(sites)
+
+
+def _draws(model: ir.Model) -> int:
+    return sum(node.op_type in DRAWS for node in model.graph.all_nodes())
 
 
 def _restore_names(before: list[ir.Node], result: ir.Model) -> None:

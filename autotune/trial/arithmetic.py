@@ -68,16 +68,16 @@ class Weigh:
     def _profile(self, folder: Path) -> list[dict[str, object]]:
         import onnxruntime as ort
 
-        options = ort.SessionOptions()
+        from autotune.trial.sessions import session_options
+
+        options = session_options()
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
         options.optimized_model_filepath = str(folder / "basic.onnx")
         options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
-        options.log_severity_level = 4
         config = {
             "session.optimized_model_external_initializers_file_name": "basic.data",
             # The profiler leaves out the shapes of packed weights.
             "session.disable_prepacking": "1",
-            "session.force_spinning_stop": "1",
         }
         for key, value in config.items():
             options.add_session_config_entry(key, value)

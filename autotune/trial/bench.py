@@ -137,7 +137,7 @@ class Bench:
                     "rejected", reason, candidate.fingerprint, placement=placement, log=log
                 )
             start = time.monotonic()
-            errors = self.checker.search(worker)
+            errors = self.checker.search(candidate, worker)
             feed_seconds = (time.monotonic() - start) / errors.feeds
             placement = self.placer.timed(candidate, worker)
         except ChildError as error:
@@ -196,7 +196,7 @@ class Bench:
         try:
             seconds, placement = self.placer.open(self.default, worker)
             log, over = refusal_log(worker, placement), self._admission.objection(placement)
-            errors = self.checker.search(worker)
+            errors = self.checker.search(self.default, worker)
             placement = self.placer.timed(self.default, worker)
             self.placer.make_timeable(self.default, worker)
             return Baseline(True, "", errors, seconds, over, placement, log)
@@ -234,7 +234,8 @@ class Bench:
         round_seconds = 4 * (time.monotonic() - start) / len(slots)
         min_runs = max(objective.min_runs for objective in self._objectives)
         bursts = any(objective.metric == "throughput" for objective in self._objectives)
-        return Timer(partial(self._load, feeds), slots, round_seconds, min_runs, bursts)
+        turn = self.lab.turns.take
+        return Timer(partial(self._load, feeds), slots, round_seconds, min_runs, bursts, turn)
 
     def _opened(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
         worker.open(candidate.file, candidate.plan.data())

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, get_type_hints
 
@@ -33,7 +34,8 @@ class Job(Protocol[R_co]):
 class Builder:
     """Keeps one building child alive across jobs, and replaces it when it dies."""
 
-    def __init__(self, folder: Path, deadline: Deadline) -> None:
+    def __init__(self, folder: Path, deadline: Deadline, libraries: Sequence[Path] = ()) -> None:
+        self._libraries = [str(path) for path in libraries]
         self._folder = folder
         self._deadline = deadline
         self._imported = False
@@ -45,7 +47,7 @@ class Builder:
             self._child.close()
             self._start()
         if not self._imported:
-            self._child.ask({}, None, _START_LIMIT)
+            self._child.ask({"libraries": self._libraries}, None, _START_LIMIT)
             self._imported = True
 
     def run(self, job: Job[R_co], limit: float) -> R_co:
@@ -78,8 +80,8 @@ def _results(kind: type[Job[Any]]) -> TypeAdapter[Any]:
 
 
 def _answer(request: dict[str, Any], _arrays: dict[str, Any]) -> Message:
-    if not request:
-        importlib.import_module("autotune.transforms.pipeline")
+    if "job" not in request:
+        importlib.import_module("autotune.trial.sessions").LIBRARIES[:] = request["libraries"]
         return {}, {}
     kind = getattr(importlib.import_module(request["module"]), request["job"])
     job = TypeAdapter(kind).validate_python(request["fields"])
@@ -87,4 +89,6 @@ def _answer(request: dict[str, Any], _arrays: dict[str, Any]) -> Message:
 
 
 if __name__ == "__main__":
+    # Before any request, so that it overlaps with whatever the parent does first.
+    importlib.import_module("autotune.transforms.pipeline")
     serve(_answer)

@@ -8,9 +8,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-import numpy as np
-
-from autotune.errors import InputError
 from autotune.measure.child import ChildError
 from autotune.measure.client import WorkerClient
 from autotune.model.facts import ModelFacts
@@ -20,10 +17,11 @@ from autotune.objective.limits import Limits
 from autotune.objective.rules import Rules
 from autotune.objective.tally import Errors, Tally
 from autotune.spec import Spec
-from autotune.targets.readback import plain_error
 from autotune.trial.lab import Candidate, Lab
+from autotune.trial.reference import Reference
 
 T = TypeVar("T")
+NOISE_HELD = "The model is random. Outputs are compared with its noise held fixed on both sides."
 
 # Of the budget: for a trial, and so many times that for a finalist's held-out feeds.
 _RATION = 0.02
@@ -46,7 +44,7 @@ class Vetting:
 
 
 class Checker:
-    """Holds the reference outputs of the search feeds.
+    """Compares candidates with the reference.
 
     An emulator can take seconds a run, so there a check ends once it has used its ration of the
     budget, and the report counts the feeds that it saw.
@@ -59,25 +57,21 @@ class Checker:
         self._model = model
         self._feeds = feeds
         self._ration = _RATION * spec.budget if lab.target.emulated else math.inf
-        self._open_reference(worker)
-        start = time.monotonic()
-        self._reference = [self._reference_run(worker, feed) for feed in feeds.search]
-        self.seconds_a_feed = (time.monotonic() - start) / len(feeds.search)
-        again = self._reference_run(worker, feeds.search[0])
-        random = [name for name, a in self._reference[0].items() if _differs(a, again.get(name))]
-        self.random_outputs = tuple(
-            name for name in random if not Rules.of(spec, model).skips(name)
-        )
+        self._reference = Reference(lab, worker, model, feeds)
+        self.seconds_a_feed = self._reference.seconds_a_feed
+        self.noise_held = bool(self._reference.held)
+        random, own = self._reference.random, Rules.of(spec, model)
+        self.random_outputs = tuple(name for name in random if not own.skips(name))
         self.rules = Rules.of(spec, model, random)
 
-    def search(self, worker: WorkerClient) -> Errors:
-        """Check a loaded candidate on the search feeds."""
-        tally = Tally(self.rules)
-        for feed, reference in _rationed(
-            zip(self._feeds.search, self._reference, strict=True), self._ration
-        ):
-            tally.add(feed, reference, worker.run(feed))
-        return tally.errors()
+    def search(self, candidate: Candidate, worker: WorkerClient) -> Errors:
+        """Check a candidate, which the worker has loaded, on the search feeds."""
+        if not self.noise_held:
+            return self._compare(worker)
+        worker.run(self._feeds.search[0])
+        with self._lab.worker() as steady:
+            steady.open(self._reference.comparable(candidate), candidate.plan.data())
+            return self._compare(steady)
 
     def vetting_seconds(self, feed_seconds: float) -> float:
         """Estimate what the runs of `vet` take, for a candidate with this time a feed."""
@@ -89,10 +83,10 @@ class Checker:
         """Check a finalist on the held-out feeds, and at other sizes."""
         held_out, shapes = Tally(self.rules), []
         with self._lab.host_worker() as reference, self._lab.worker() as worker:
-            self._open_reference(reference)
-            worker.open(candidate.file, candidate.plan.data())
+            self._reference.open(reference)
+            worker.open(self._reference.comparable(candidate), candidate.plan.data())
             for feed in _rationed(self._feeds.held_out, _HELD_OUT_RATIONS * self._ration):
-                held_out.add(feed, self._reference_run(reference, feed), worker.run(feed))
+                held_out.add(feed, self._reference.run(reference, feed), worker.run(feed))
             resized = held_out.pooling()
             for feed, expected in _rationed(self._resized(candidate), self._ration):
                 shapes.append(feed.shape)
@@ -107,7 +101,7 @@ class Checker:
             pending.append(batched(self._feeds.typical, self._model.inputs, batch))
         while pending:
             with self._lab.host_worker() as reference:
-                self._open_reference(reference)
+                self._reference.open(reference)
                 while pending and reference.alive:
                     feed = pending.pop(0)
                     try:
@@ -116,23 +110,14 @@ class Checker:
                         continue
                     yield feed, expected
 
-    def _open_reference(self, worker: WorkerClient) -> None:
-        try:
-            worker.open(self._model.file, self._lab.target.reference_plan().data())
-        except ChildError as error:
-            raise InputError(
-                f"onnxruntime cannot load {self._model.file.path}: {plain_error(str(error))}."
-            ) from None
-
-    def _reference_run(self, worker: WorkerClient, feed: Feed) -> Arrays:
-        try:
-            return worker.run(feed)
-        except ChildError as error:
-            advice = " Give real feeds with --inputs, or sizes with --shape." * self._feeds.made_up
-            raise InputError(
-                f"The model cannot run {feed.name} ({feed.shape}).{advice} "
-                f"The runtime says: {plain_error(str(error))}."
-            ) from None
+    def _compare(self, worker: WorkerClient) -> Errors:
+        tally, known = (
+            Tally(self.rules),
+            zip(self._feeds.search, self._reference.outputs, strict=True),
+        )
+        for feed, expected in _rationed(known, self._ration):
+            tally.add(feed, expected, worker.run(feed))
+        return tally.errors()
 
 
 def _rationed(items: Iterable[T], seconds: float) -> Iterator[T]:
@@ -141,12 +126,3 @@ def _rationed(items: Iterable[T], seconds: float) -> Iterator[T]:
         yield item
         if time.monotonic() > end:
             return
-
-
-def _differs(first: np.ndarray, second: np.ndarray | None) -> bool:
-    """Tell noise from the rounding that differs between two runs on several threads."""
-    if second is None:
-        return True
-    tally = Tally()
-    tally.add(Feed("", {}), {"": first}, {"": second})
-    return bool(Limits(error=1e-5, mismatches=0).breach(tally.errors()))

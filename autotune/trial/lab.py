@@ -15,6 +15,7 @@ from autotune.measure import machine
 from autotune.measure.client import WorkerClient
 from autotune.measure.deadline import Deadline
 from autotune.measure.replies import Runtime
+from autotune.measure.turns import Turns
 from autotune.model.facts import ModelFacts, ModelFile
 from autotune.space.recipe import Recipe, digest
 from autotune.targets.plan import Plan
@@ -29,6 +30,8 @@ CHAMPION = "champion.onnx"
 # Until the baseline has been measured, nothing tells a slow model from a hung one.
 _FIRST_LIMIT = 900.0
 _KEPT_MODELS = 6
+# Beyond this only two are kept, which is what one comparison needs.
+_KEPT_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,8 @@ class Lab:
         self.target = target
         self.deadline = Deadline()
         self.limit = _FIRST_LIMIT
-        self.builder = Builder(scratch, self.deadline)
+        self.builder = self.new_builder(scratch)
+        self.turns = Turns(self.deadline)
         self.ranges = RangeBook(scratch / "ranges", scratch)
         self.contexts = scratch / "compiled"
         self._workers: list[WorkerClient] = []
@@ -92,6 +96,10 @@ class Lab:
         for worker in self._workers:
             worker.close()
         shutil.rmtree(self.scratch, ignore_errors=True)
+
+    def new_builder(self, folder: Path) -> Builder:
+        """Start a building child, which the caller closes."""
+        return Builder(folder, self.deadline, [each.path for each in self.target.libraries])
 
     def worker(self, limit: float | None = None) -> WorkerClient:
         """Start a fresh process: a runtime setting can outlive the session that made it."""
@@ -139,17 +147,28 @@ class Lab:
             return Candidate(recipe, Built(model.file), plan)
         key = recipe.graph_key
         if key not in self._built:
+            self._make_room(model.file.size)
             folder = self.scratch / key
             folder.mkdir(exist_ok=True)
-            ranges = self.calibrate(model, recipe)
-            self._built[key] = self.run(Build(model, recipe, folder / CHAMPION, ranges))
+            try:
+                ranges = self.calibrate(model, recipe)
+                self._built[key] = self.run(Build(model, recipe, folder / CHAMPION, ranges))
+            finally:
+                if key not in self._built:
+                    shutil.rmtree(folder, ignore_errors=True)
         self._built.move_to_end(key)
-        if len(self._built) > _KEPT_MODELS:
-            shutil.rmtree(self.scratch / self._built.popitem(last=False)[0], ignore_errors=True)
         return Candidate(recipe, self._built[key], plan)
 
+    def _make_room(self, size: int) -> None:
+        while len(self._built) >= _KEPT_MODELS or (
+            len(self._built) > 1
+            and size + sum(built.file.size for built in self._built.values()) > _KEPT_BYTES
+        ):
+            shutil.rmtree(self.scratch / self._built.popitem(last=False)[0], ignore_errors=True)
+
     def _started(self, limit: float, runner: str | None) -> WorkerClient:
-        worker = WorkerClient(self.scratch, self.deadline, limit, runner)
+        libraries, memory = self.target.libraries, self.target.memory_limit
+        worker = WorkerClient(self.scratch, self.deadline, limit, runner, libraries, memory)
         self._workers = [*(other for other in self._workers if other.alive), worker]
         return worker
 

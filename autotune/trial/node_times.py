@@ -16,7 +16,8 @@ from autotune.transforms.cases import is_weight
 from autotune.transforms.quantization import gates
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import plain_product, size_of, weight_of, weighted
-from autotune.trial.observer import Observer, open_graph
+from autotune.trial.observer import Observer
+from autotune.trial.sessions import open_graph
 
 _RUNS = 5
 

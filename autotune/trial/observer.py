@@ -4,42 +4,21 @@ from __future__ import annotations
 
 import base64
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-import onnxruntime
 
 from autotune.model.calibration import CHANNELS, Channels, Ranges
 from autotune.model.feeds import Arrays
 from autotune.transforms.emit import Array
 from autotune.transforms.quantization.sites import plain_product, weighted
+from autotune.trial.sessions import open_graph
 
 _ROWS = 1024
 _DIRECTIONS = 32
 _BINS = 2048
 _LEVELS = 128
 _PERCENTILE = 0.99999
-# Protobuf cannot hold 2 GiB.
-_INLINE_LIMIT = 1800 << 20
-
-
-def open_graph(model: ir.Model, threads: int | None, *, profile: bool = False) -> Any:
-    """Open a CPU session on a graph in memory."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads or 0
-    options.log_severity_level = 4
-    options.enable_profiling = profile
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    model = model.clone()
-    stored = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
-    source: bytes | Path = Path("observed.onnx")
-    if sum(tensor.nbytes for tensor in stored if tensor is not None) > _INLINE_LIMIT:
-        ir.save(model, "observed.onnx", external_data="observed.data")
-    else:
-        source = ir.to_proto(ir.external_data.load_to_model(model)).SerializeToString()
-    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
 
 class Observer:

@@ -19,7 +19,7 @@ from autotune.space.precision import Group, costliest_first
 from autotune.transforms.quantization import gates
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import select, size_of, weight_of
-from autotune.trial.observer import open_graph
+from autotune.trial.sessions import open_graph
 
 # Each group costs a run on every ranking feed, so beyond this many, neighbours are merged.
 _MAX_GROUPS = 64

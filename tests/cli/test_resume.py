@@ -1,7 +1,6 @@
 """Stopping a running command, and going on."""
 
 import signal
-import subprocess
 import sys
 
 import psutil
@@ -9,7 +8,6 @@ import pytest
 from optuna.trial import TrialState
 
 from tests.support import (
-    COMMAND,
     one_hot_feeds,
     one_hot_model,
     optuna_study,
@@ -17,17 +15,14 @@ from tests.support import (
     run_json,
     save,
     save_feeds,
+    start,
+    wait_for,
 )
 
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals")
-
-
-def start(*words):
-    return subprocess.Popen([*COMMAND, *map(str, words)], stderr=subprocess.PIPE, text=True)
-
-
-def wait_for_a_trial(process):
-    assert any("leader #" in line for line in process.stderr)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX signals"),
+]
 
 
 def finished(folder):
@@ -38,7 +33,7 @@ def test_neither_ctrl_c_nor_kill_loses_or_repeats_a_trial(tmp_path):
     model, inputs = save(one_hot_model(), tmp_path), save_feeds(one_hot_feeds(), tmp_path / "in")
     out = tmp_path / "my study"
     with start("tune", model, "--inputs", inputs, "--out", out, "--threads", 1) as process:
-        wait_for_a_trial(process)
+        wait_for(process, "leader #")
         status = run_json("status", out)
         assert (status["state"], status["leader"]["search_gain"] > 0) == ("running", True)
         assert "Another autotune command" in run("resume", out, status=2).stderr
@@ -49,7 +44,7 @@ def test_neither_ctrl_c_nor_kill_loses_or_repeats_a_trial(tmp_path):
     assert "autotune resume" in run("status", out).stdout
 
     with start("resume", out) as process:
-        wait_for_a_trial(process)
+        wait_for(process, "leader #")
         while not optuna_study(out).get_trials(states=[TrialState.RUNNING]):
             assert process.poll() is None
         children = psutil.Process(process.pid).children()

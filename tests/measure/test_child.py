@@ -86,3 +86,26 @@ worker.run(count_to(2**60))
         parent.kill()
     _, alive = psutil.wait_procs([worker], timeout=10)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux can end it")
+def test_a_worker_that_holds_the_interpreters_lock_ends_with_its_parent_too(tmp_path, model):
+    (tmp_path / "hang.py").write_text(
+        "import ctypes, pathlib\n"
+        "def score(session):\n"
+        "    pathlib.Path('hanging').touch()\n"
+        "    ctypes.PyDLL(None).sleep(600)\n"
+    )
+    script = f"""
+from pathlib import Path
+from tests.measure.test_child import *
+here = Path({str(tmp_path)!r})
+WorkerClient(here, Deadline(), 600).evaluate(here / "hang.py", "score", here)
+"""
+    with subprocess.Popen([sys.executable, "-c", script]) as parent:
+        while not (tmp_path / "hanging").exists():
+            assert parent.poll() is None
+        (worker,) = psutil.Process(parent.pid).children()
+        parent.kill()
+    _, alive = psutil.wait_procs([worker], timeout=10)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)

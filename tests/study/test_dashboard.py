@@ -10,11 +10,11 @@ import sys
 from contextlib import closing, contextmanager
 from urllib.parse import urlsplit
 
-import optuna
 import psutil
 import pytest
 
 import autotune
+from autotune.errors import InputError
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.store.records import Result
@@ -76,6 +76,7 @@ def folder(tmp_path):
         claim = store.claim(Recipe({"fuse": True}), "queued", {}, {})
         store.finish(claim, Result("rejected", "=1+1 is wrong"))
         store.claim(Recipe(), "tpe", {}, {})
+    (tmp_path / ".study.db-lock").unlink(missing_ok=True)
     return tmp_path
 
 
@@ -136,7 +137,7 @@ def test_it_only_reads_and_only_for_this_machine(folder):
 def test_the_database_itself_refuses_a_reader_that_writes(folder):
     with (
         Store.open(folder, read_only=True) as store,
-        pytest.raises(optuna.exceptions.StorageInternalError),
+        pytest.raises(InputError, match="readonly"),
     ):
         store.put(REPLAYED, "changed")
 

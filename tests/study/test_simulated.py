@@ -80,6 +80,7 @@ class SimulatedBench:
         worker = SimpleNamespace(close=lambda: None)
         self.lab = SimpleNamespace(
             deadline=Deadline(),
+            turns=SimpleNamespace(usual_wait=0),
             worker=lambda: contextlib.nullcontext(worker),
             build=self.build,
             target=Target.named("cpu", {}, 1),
@@ -133,13 +134,25 @@ class MemoryStore:
     def put(self, key, value):
         self.attributes[key.name] = value
 
-    def claim(self, recipe, origin, params, distributions):
+    def claim(self, recipe, origin, *_):
         self.rows.append(Trial(len(self.rows), recipe, origin, Result("running")))
         return len(self.rows) - 1
 
-    def finish(self, claim, result, gains):
-        self.rows[claim] = replace(self.rows[claim], result=result, gains=gains)
-        return self.rows[claim]
+    def finish(self, number, result, gains):
+        self.rows[number] = replace(self.rows[number], result=result, gains=gains)
+
+
+class CrewOfOne:
+    name = "alone"
+    others = dict
+
+    def claim(self, recipe, fingerprint, limit, record):
+        return record()
+
+    def nothing(self, *_, **__):
+        pass
+
+    open = close = building = free_abandoned = release = nothing
 
 
 def simulated(seed, speed, error=lambda pick: 0, held_out_error=lambda pick: 0, **settings):
@@ -149,6 +162,7 @@ def simulated(seed, speed, error=lambda pick: 0, held_out_error=lambda pick: 0, 
     return Context(
         spec=Spec.parse({"model": "simulated", "seed": seed, **settings}),
         store=MemoryStore(),
+        crew=CrewOfOne(),
         bench=SimulatedBench(seed, speed, error, held_out_error),
         objectives=(Objective.named("latency"),),
         space=Space(knobs=(knob,), pinned={}, findings={}, sites={}),
@@ -159,7 +173,7 @@ def simulated(seed, speed, error=lambda pick: 0, held_out_error=lambda pick: 0, 
 
 
 def conclude(study):
-    Search(study).run()
+    Search(study).lead()
     Finals(study).run()
     finalists = study.store.get(FINALISTS) or []
     return decide(finalists, study.objectives, study.bench.baseline, finished=True)
@@ -231,7 +245,7 @@ def test_three_finalists_each_safer_than_the_last_and_then_a_strict_one():
 )
 def test_stop_rules(settings, reason, trials):
     study = simulated(0, lambda pick: 2 if pick == "0" else 1, **settings)
-    assert Search(study).run() == [reason]
+    assert Search(study).lead() == [reason]
     assert len(study.store.trials()) == trials
 
 
@@ -248,5 +262,5 @@ def test_a_search_that_never_got_going_is_no_tie():
 def test_a_goal_is_not_reached_on_one_lucky_reading():
     speeds = iter([1, 2])  # the baseline's process, then the first trial's
     study = simulated(0, lambda pick: next(speeds, 1), goal=1.5, trials=3)
-    assert Search(study).run() == ["trials"]
+    assert Search(study).lead() == ["trials"]
     assert study.store.trials()[0].gain > 1.5

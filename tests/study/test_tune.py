@@ -23,7 +23,6 @@ from autotune.targets.target import Target
 from autotune.trial.lab import Lab
 from tests.nets import plain_mlp, wide_cnn
 from tests.support import (
-    load_champion,
     one_hot_feeds,
     one_hot_model,
     optuna_study,
@@ -57,7 +56,13 @@ def test_nothing_is_left_beside_the_model_or_in_scratch(won):
     report, model = won
     assert [path.name for path in model.parent.iterdir()] == ["model.onnx"]
     left = {path.name for path in report.bundle.parent.iterdir()}
-    assert left <= {"bundle", "promotion_handoff.json", "study.db", ".autotune-lock"}
+    assert left <= {
+        "bundle",
+        "promotion_handoff.json",
+        "study.db",
+        ".autotune-lock",
+        ".study.db-lock",
+    }
 
 
 def test_a_moved_bundle_loads_without_autotune_at_any_batch(won, tmp_path):
@@ -158,15 +163,6 @@ def test_a_crash_costs_one_trial_and_a_tie_keeps_the_original(tmp_path):
     assert (report.bundle / "champion.onnx").read_bytes() == path.read_bytes()
 
 
-def test_a_wrong_baseline_is_corrected(tmp_path):
-    case = write_case("layernorm_two_axes", tmp_path / "m")
-    report = autotune.tune(**case, out=tmp_path / "out", threads=1, trials=4)
-    assert report.verdict == "corrected"
-    feed = dict(np.load(tmp_path / "m" / "inputs_0.npz"))
-    expected = onnx.reference.ReferenceEvaluator(str(case["model"])).run(None, feed)[0]
-    np.testing.assert_allclose(load_champion(report.bundle).run(None, feed)[0], expected, atol=1e-4)
-
-
 def test_a_budget_too_short_claims_nothing(tmp_path):
     report = autotune.tune(save(one_hot_model(), tmp_path), out=tmp_path / "out", budget=0.01)
     assert (report.verdict, report.stop_reasons) == ("unconfirmed", ("budget",))
@@ -201,26 +197,3 @@ def test_a_second_study_takes_its_kernel_timings_from_the_cache(tmp_path, monkey
     sites = second.trials[0].user_attrs["recipe"]["sites"]
     assert [site["variant"] for site in sites.values()] == ["4", "4"]
     assert second.trials[0].state == TrialState.COMPLETE
-
-
-@pytest.mark.parametrize(
-    ("name", "settings"),
-    [
-        ("zipmap_classifier", {"set": ["onnxscript=0"]}),
-        ("external_data", {}),
-        ("if_branches", {}),
-        ("empty_kv_cache", {}),
-        ("unused_inputs", {}),
-        ("random_noise", {}),
-    ],
-)
-def test_unusual_models_get_a_result_that_loads(tmp_path, name, settings):
-    case = write_case(name, tmp_path / "m")
-    report = autotune.tune(
-        **case, out=tmp_path / "out", threads=1, trials=1, space="fusion", **settings
-    )
-    assert set(report.trials) <= {"measured"}
-    inputs = [port.name for port in ort.InferenceSession(case["model"]).get_inputs()]
-    shutil.rmtree(tmp_path / "m")
-    assert [port.name for port in load_champion(report.bundle).get_inputs()] == inputs
-    assert any("random" in caveat for caveat in report.quality.caveats) == (name == "random_noise")

@@ -1,0 +1,51 @@
+"""`worker`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from autotune.cli import options
+from autotune.cli.options import flag
+from autotune.cli.output import handled, print_json
+from autotune.errors import InputError
+
+
+def worker(
+    invocation: typer.Context,
+    folder: Annotated[
+        str | None, typer.Argument(metavar="[DIR]", help="The study's folder, if it is here.")
+    ] = None,
+    storage: Annotated[str | None, flag("URL", "The database that `tune` was given.")] = None,
+    study: Annotated[str | None, flag("NAME", "Default: the one that is running there.")] = None,
+    model: Annotated[Path | None, flag("FILE", "The model. Default: where `tune` had it.")] = None,
+    inputs: Annotated[Path | None, flag("FILE.npz|DIR", "The feeds, likewise.")] = None,
+    dataset: options.Dataset = None,
+    evaluator: options.Evaluator = None,
+    custom_ops: options.CustomOps = None,
+    load_calibration: Annotated[
+        Path | None, flag("FILE.json", "The saved ranges, likewise.")
+    ] = None,
+    runner: options.Runner = None,
+    memory_limit: options.MemoryLimit = None,
+    wait: Annotated[str, flag("TIME", "For the study to start. Default: 30s.")] = "30s",
+    json: options.Json = False,
+) -> None:
+    """Run trials for a study that `tune` or `resume` leads, here or on another machine."""
+    with handled():
+        if (folder is None) == (storage is None):
+            raise InputError("Give either the study's folder or --storage.")
+        from autotune.spec import seconds
+        from autotune.study.joining import work
+        from autotune.study.progress import Progress
+
+        place = folder or storage or ""
+        where = place if storage is not None or "://" in place else Path(place).expanduser()
+        changes = options.settings(invocation, "folder", "storage", "study", "wait")
+        shift = work(where, study, changes, seconds("wait", wait), Progress())
+        if json:
+            print_json(shift)
+        else:
+            print(f"The search of {shift.study} has ended. Trials run here: {shift.trials}.")

@@ -1,0 +1,69 @@
+"""Taking turns at timing, with other commands on this machine and with this one's own chores."""
+
+from __future__ import annotations
+
+import platform
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from filelock import FileLock, Timeout
+
+from autotune.disk import cache_folder
+from autotune.measure.deadline import Deadline
+
+_STEP = 0.25
+_POLL = 0.02
+# A command that was suspended in its turn must not hold up the others for good.
+_LONGEST_WAIT = 120.0
+_timing = threading.RLock()
+
+
+class Turns:
+    """One command's turns. The lock is the system's, so a killed command leaves none behind."""
+
+    def __init__(self, deadline: Deadline) -> None:
+        self._deadline = deadline
+        # Several machines may share a home folder.
+        self._lock = FileLock(cache_folder() / "turns" / f"{platform.node()}.lock")
+        self._waits: list[float] = []
+
+    @property
+    def usual_wait(self) -> float:
+        """The seconds that a turn has lately been waited for."""
+        recent = self._waits[-8:]
+        return sum(recent) / len(recent) if recent else 0.0
+
+    @contextmanager
+    def take(self) -> Iterator[None]:
+        """Wait until no other command is timing, and keep them waiting meanwhile."""
+        start, nested = time.monotonic(), self._lock.is_locked
+        with ExitStack() as held:
+            with suppress(OSError):  # Without a cache to write to, paired times still hold.
+                while not self._acquired(held) and time.monotonic() - start < _LONGEST_WAIT:
+                    self._deadline.check()
+            if not nested:
+                self._waits.append(time.monotonic() - start)
+            with _timing:
+                yield
+        if not nested:
+            time.sleep(_POLL)  # Or the next turn would be this command's again.
+
+    def _acquired(self, held: ExitStack) -> bool:
+        try:
+            held.enter_context(self._lock.acquire(_STEP, poll_interval=_POLL / 2))
+        except Timeout:
+            return False
+        return True
+
+
+@contextmanager
+def between_timings(longest_wait: float) -> Iterator[None]:
+    """Hold a background thread's work back while this process times, up to some seconds."""
+    acquired = _timing.acquire(timeout=longest_wait)
+    try:
+        yield
+    finally:
+        if acquired:
+            _timing.release()

@@ -1,0 +1,142 @@
+"""The reference: the original model without graph optimization, and its outputs."""
+
+from __future__ import annotations
+
+import re
+import shutil
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from autotune.errors import InputError, Stalled
+from autotune.measure.child import ChildError, Refused
+from autotune.measure.client import WorkerClient
+from autotune.model.facts import DRAWS, ModelFacts, ModelFile
+from autotune.model.feeds import Arrays, Feed, Feeds
+from autotune.objective.limits import Limits
+from autotune.objective.tally import Tally
+from autotune.targets.readback import plain_error
+from autotune.trial.lab import Candidate, Lab
+
+_RANDOM = (*DRAWS, "Multinomial", "Dropout")
+_TOO_NEW = re.compile(r"Opset (\d+) is under .* domain (\S+) is till opset (\d+)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class HoldNoise:
+    """Save a model with its noise held fixed, and count the random nodes that it had."""
+
+    model: ModelFile
+    destination: Path
+
+    def run(self) -> tuple[ModelFile, int]:
+        from autotune.model.load import load, save
+        from autotune.transforms.noise import hold_noise
+
+        model = load(self.model.path)
+        count = hold_noise(model)
+        return save(model, self.destination), count
+
+
+class Reference:
+    """Holds the `outputs` of the search feeds.
+
+    A model that disagrees with itself is run with its noise held fixed, and `held` counts the
+    nodes that this replaced. `random` names the outputs that differ between runs all the same.
+    """
+
+    def __init__(self, lab: Lab, worker: WorkerClient, model: ModelFacts, feeds: Feeds) -> None:
+        self._lab = lab
+        self._model = model
+        self._feeds = feeds
+        self._file = model.file
+        self.held = 0
+        self.outputs, self.random, self.seconds_a_feed = self._observe(worker)
+        if self.random and model.operators.keys() & set(DRAWS):
+            with suppress(ChildError):
+                self._hold(worker)
+
+    def open(self, worker: WorkerClient) -> None:
+        """Load it in a worker."""
+        try:
+            worker.open(self._file, self._lab.target.reference_plan().data())
+        except ChildError as error:
+            raise InputError(self._why_it_does_not_load(str(error))) from None
+
+    def run(self, worker: WorkerClient, feed: Feed) -> Arrays:
+        """Run one of the user's feeds, which it has to accept."""
+        try:
+            return worker.run(feed)
+        except ChildError as error:
+            advice = " Give real feeds with --inputs, or sizes with --shape." * self._feeds.made_up
+            raise InputError(
+                f"The model cannot run {feed.name} ({feed.shape}).{advice} "
+                f"The runtime says: {plain_error(str(error))}."
+            ) from None
+
+    def comparable(self, candidate: Candidate) -> ModelFile:
+        """Give the form of a candidate whose outputs should equal the reference's."""
+        if not self.held:
+            return candidate.file
+        if candidate.built.file.sha256 == self._model.file.sha256:
+            return self._file
+        file, count = self._steady(candidate.built.file, "steady_candidate")
+        if count != self.held:
+            # All nodes read one table, so two that were merged would pass unseen.
+            raise Refused(f"it has {count} random nodes, and the original {self.held}", "")
+        return file
+
+    def _hold(self, worker: WorkerClient) -> None:
+        self._file, count = self._steady(self._model.file, "steady_original")
+        try:
+            self.outputs, self.random, _ = self._observe(worker)
+            self.held = count
+        except Stalled:
+            raise
+        except InputError:
+            self._file = self._model.file
+
+    def _steady(self, file: ModelFile, name: str) -> tuple[ModelFile, int]:
+        folder = self._lab.scratch / name
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(exist_ok=True)
+        return self._lab.run(HoldNoise(file, folder / "model.onnx"))
+
+    def _observe(self, worker: WorkerClient) -> tuple[list[Arrays], list[str], float]:
+        self.open(worker)
+        feeds, start = self._feeds.search, time.monotonic()
+        outputs = [self.run(worker, feed) for feed in feeds]
+        seconds = (time.monotonic() - start) / len(feeds)
+        # Noise may be scaled to nothing on one feed, or lie in a branch that it does not take.
+        again = feeds if self._model.operators.keys() & set(_RANDOM) else feeds[:1]
+        random: dict[str, None] = {}
+        for feed, first in zip(again, outputs, strict=False):
+            second = self.run(worker, feed)
+            random |= {name: None for name, a in first.items() if _differs(a, second.get(name))}
+        return outputs, list(random), seconds
+
+    def _why_it_does_not_load(self, error: str) -> str:
+        path, custom = self._model.file.path, self._model.custom_operators
+        if found := _TOO_NEW.search(error):
+            return (
+                f"{path} asks for opset {found[1]} of {found[2]}, and this onnxruntime stops at "
+                f"{found[3]}. Export it with an older opset, or upgrade onnxruntime."
+            )
+        advice = ""
+        if custom and "not a registered" in error:
+            advice = f" Give the library of {', '.join(custom[:3])} with --custom-ops."
+        elif "same node name" in error:
+            advice = " Give each node a name of its own, or none."
+        return f"onnxruntime cannot load {path}: {plain_error(error)}.{advice}"
+
+
+def _differs(first: np.ndarray, second: np.ndarray | None) -> bool:
+    """Tell noise from the rounding that differs between two runs on several threads."""
+    if second is None:
+        return True
+    tally = Tally()
+    tally.add(Feed("", {}), {"": first}, {"": second})
+    return bool(Limits(error=1e-5, mismatches=0).breach(tally.errors()))
