@@ -1,6 +1,7 @@
 """A model whose operators are in the user's library: here, that of onnxruntime-extensions."""
 
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from tests.support import one_hot_model, save
 def test_the_library_goes_wherever_the_model_does(tmp_path):
     package = importlib.util.find_spec("onnxruntime_extensions")
     need(package, "onnxruntime-extensions")
-    library = next(Path(package.origin).parent.glob("_extensions_pydll*"))
+    library = max(Path(package.origin).parent.glob("_extensions_pydll*"), key=os.path.getsize)
     model = one_hot_model()
     model.opset_import.add(domain="ai.onnx.contrib", version=1)
     model.graph.node.add(op_type="NegPos", domain="ai.onnx.contrib", input="y", output="np")
