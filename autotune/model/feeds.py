@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,6 +67,19 @@ class Feeds:
         """The timed feed that stands for the most work, on which probes look at the model."""
         counts = self.counts(self.timed)
         return max(self.timed, key=lambda feed: counts[feed.shape] * feed.size)
+
+    def relay(self) -> Iterator[tuple[Feed, ...]]:
+        """Yield the workload again and again, each time with the next feeds of the same shapes.
+
+        Time can depend on values, as with padding, and a few feeds would not stand for the rest.
+        """
+        every = (*self.search, *self.held_out)
+        queues = {
+            shape: itertools.cycle([feed for feed in every if feed.shape == shape])
+            for shape in _shapes(self.workload)
+        }
+        while True:
+            yield tuple(next(queues[feed.shape]) for feed in self.workload)
 
     def counts(self, timed: Sequence[Feed]) -> Counter[str]:
         """Count the feeds that each timed shape stands for: its own, and those nearest in size."""

@@ -70,6 +70,7 @@ class Facts:
     offload: Offload = field(default_factory=Offload)
     arguments: dict[str, dict[str, Value]] = field(default_factory=dict)
     samples_mix: bool = False
+    padding_mask: str | None = None
 
 
 def judge(knob: Knob, facts: Facts) -> Finding:
@@ -138,10 +139,16 @@ def _denormals(facts: Facts) -> Finding:
     return Finding(count > 0, f"{count or 'no'} weights are subnormal")
 
 
+def _padding(facts: Facts) -> Finding:
+    mask = facts.padding_mask
+    return Finding(bool(mask), f"'{mask}' marks padding" if mask else "few feeds end in padding")
+
+
 _NEEDS: dict[str, Callable[[Facts], Finding]] = {
     "free_threads": _free_threads,
     "thread_pool": _thread_pool,
     "free_batch": _free_batch,
     "branches": _branches,
     "denormals": _denormals,
+    "padding": _padding,
 }

@@ -13,6 +13,7 @@ from autotune.spec import Value
 from autotune.targets.plan import Setting
 
 FREEZE = "freeze_shapes"
+TRIM = "trim_padding"
 _SAMPLES = 16
 
 

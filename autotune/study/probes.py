@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,19 +13,21 @@ from autotune.measure.client import WorkerClient
 from autotune.model.binding import bound_shapes
 from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Feed, Feeds
+from autotune.model.padding import padding_mask
+from autotune.objective.rules import Rules
 from autotune.space.assemble import assemble, wanted
 from autotune.space.catalog import Catalog
 from autotune.space.evidence import Facts, Finding, Offload, Survey
 from autotune.space.knob import Knob
 from autotune.space.precision import QUANTIZE
-from autotune.space.recipe import FREEZE, Recipe
+from autotune.space.recipe import FREEZE, TRIM, Recipe
 from autotune.spec import Spec, Value
 from autotune.study.offload_probe import probe_offload
 from autotune.study.recollection import Recollection
 from autotune.study.state import Probed
 from autotune.targets.plan import Setting
 from autotune.targets.readback import VERBOSE, acting_optimizers, hotspots, plain_error
-from autotune.trial.batching import is_batch
+from autotune.trial.axes import hides_padding, is_batch
 from autotune.trial.jobs import (
     Build,
     Extensions,
@@ -59,11 +62,20 @@ def probe(
     arguments: Arguments = {}
     if any(knob.transform == FREEZE for knob in knobs):
         arguments[FREEZE] = {**bound_shapes(model.inputs, (*feeds.search, *feeds.held_out))}
+    # A provider that compiles for fixed shapes cannot take a length that depends on values.
+    mask = None if lab.target.profile.compiles else padding_mask(model.inputs, feeds.search)
+    if mask and any(knob.transform == TRIM for knob in knobs):
+        ignored = sorted(y for y, x in Rules.of(spec, model).masks.items() if x == mask)
+        if hides_padding(lab, model, feeds, mask, ignored):
+            arguments[TRIM] = {"mask": mask, "ignored": json.dumps(ignored)}
     offload = Offload()
     if lab.target.offloads:
         exact = (k for k in knobs if k.first and not (k.lossy or k.parameter))
-        rewrites = [k.transform for k in exact if k.transform and k.transform not in arguments]
-        offload = probe_offload(lab, model, feeds, dict(arguments), rewrites)
+        rewrites = [
+            k.transform for k in exact if k.transform and k.transform != FREEZE and not k.needs
+        ]
+        frozen = {name: own for name, own in arguments.items() if name == FREEZE}
+        offload = probe_offload(lab, model, feeds, frozen, rewrites)
         arguments[_SPLIT] = {"operators": ",".join(offload.gap)}
     with lab.worker() as worker:
         keys = worker.known_keys([knob.config for knob in catalog.knobs if knob.config])
@@ -92,6 +104,7 @@ def probe(
         threads=spec.threads,
         offload=offload,
         arguments=arguments,
+        padding_mask=mask,
         samples_mix=any(k.serving == "batch" for k in knobs) and not is_batch(lab, model, feeds),
     )
     space = assemble(catalog, facts, spec)

@@ -28,6 +28,8 @@ from autotune.transforms.rewrites.pool_first import pool_first
 from autotune.transforms.rewrites.push_slice import push_slice
 from autotune.transforms.rewrites.separate_residual import separate_residual
 from autotune.transforms.rewrites.simplify import simplify
+from autotune.transforms.rewrites.skip_masked_keys import skip_masked_keys
+from autotune.transforms.rewrites.trim_padding import trim_padding
 from autotune.transforms.transformer_fusion import transformer_fusion
 
 FREEZE: dict[str, Transform] = {"freeze_shapes": freeze_shapes}
@@ -49,6 +51,8 @@ REWRITE: dict[str, Transform] = {
     "bias_row": bias_row,
     "separate_residual": separate_residual,
 }
+# These make lengths depend on values, after which the others could no longer tell them equal.
+PADDING: dict[str, Transform] = {"trim_padding": trim_padding, "skip_masked_keys": skip_masked_keys}
 # Masks are recognized by their Softmax, so they come before it can be split.
 LOWER: dict[str, Transform] = {
     "drop_nan_guards": drop_nan_guards,
@@ -58,7 +62,7 @@ LOWER: dict[str, Transform] = {
     "split_to_slice": split_to_slice,
     "slice_to_split": slice_to_split,
 }
-STAGED: dict[str, Transform] = FREEZE | FUSE | REWRITE | LOWER
+STAGED: dict[str, Transform] = FREEZE | FUSE | REWRITE | PADDING | LOWER
 # Quantization comes after the kernels, and the pipeline also gives it ranges and float nodes.
 QUANTIZE = "quantize"
 TRANSFORMS: dict[str, Transform] = STAGED | {QUANTIZE: quantize}

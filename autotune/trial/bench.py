@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -116,6 +116,7 @@ class Bench:
         self.timer = self.final_timer = self._stand(standing, feeds.workload)
         if feeds.timed != feeds.workload:
             self.timer = self._stand(standing, feeds.timed)
+        self.final_timer = replace(self.final_timer, load=partial(self._load_next, feeds.relay()))
         if self.ceilings and self.baseline.runs and not self.baseline.over:
             readings = self.final_timer.fresh(self.default, self.default)
             self.baseline = replace(self.baseline, over=over_ceiling(self.ceilings, readings))
@@ -246,6 +247,11 @@ class Bench:
         offload = self.placer.of(candidate).offload if counts else 1.0
         timed = () if self.lab.target.emulated else feeds
         return Loaded(worker, candidate, timed, self.model.inputs, offload)
+
+    def _load_next(
+        self, relay: Iterator[Sequence[Feed]], candidates: Sequence[Candidate]
+    ) -> AbstractContextManager[list[Loaded]]:
+        return self._load(next(relay), candidates)
 
     @contextmanager
     def _load(

@@ -25,11 +25,14 @@ RUNTIME_DOMAIN = "com.microsoft"
 Step = Callable[[ir.Node, Emitter], bool]
 
 
-def sweep(model: ir.Model, tag: str, step: Step, declined: str) -> Outcome:
+def sweep(
+    model: ir.Model, tag: str, step: Step, declined: str, *, reorders: bool = False
+) -> Outcome:
     """Offer each node to `step`, which says whether it rewrote there.
 
     The emitter inserts before the offered node. A step may leave dead nodes behind; they are
-    removed, and the shapes of new values inferred, once the pass is over.
+    removed, and the shapes of new values inferred, once the pass is over. One that `reorders`
+    lets earlier nodes read what it inserts.
     """
     sites = []
     for graph in list(model.graphs()):
@@ -44,6 +47,8 @@ def sweep(model: ir.Model, tag: str, step: Step, declined: str) -> Outcome:
                 sites.append(str(node.name))
     if not sites:
         return Outcome(declined=declined)
+    if reorders:
+        model.graph.sort()
     refresh(model)
     return Outcome(tuple(sites))
 
