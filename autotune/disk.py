@@ -1,14 +1,19 @@
-"""Where the cache is, writing a file whole, and telling when the disk is full."""
+"""The cache and its scratch space, writing a file whole, and telling when the disk is full."""
 
 from __future__ import annotations
 
 import os
+import platform
 import re
 import shutil
-from contextlib import suppress
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import platformdirs
+from filelock import FileLock
 
 _LAST_BYTES = 1 << 20
 _FULL = re.compile("no space left|not enough space|quota exceeded|disk is full", re.IGNORECASE)
@@ -18,6 +23,30 @@ def cache_folder() -> Path:
     """Return the platform's cache folder for autotune, unless the environment names another."""
     default = platformdirs.user_cache_dir("onnx-autotune", appauthor=False)
     return Path(os.environ.get("AUTOTUNE_CACHE_DIR") or default).expanduser()
+
+
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """Yield a folder for one command, and clear away those of commands that were killed."""
+    root = cache_folder().absolute() / "scratch" / platform.node()
+    with ExitStack() as stack:
+        try:
+            for stale in filter(Path.is_dir, root.glob("*")):
+                with suppress(OSError), FileLock(stale.with_suffix(".lock"), timeout=0):
+                    _remove(stale)
+            folder = root / uuid.uuid4().hex[:12]
+            stack.enter_context(FileLock(folder.with_suffix(".lock")))
+            folder.mkdir()
+            stack.callback(_remove, folder)
+        except OSError:  # The cache cannot be written.
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        yield folder
+
+
+def _remove(folder: Path) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        folder.with_suffix(".lock").unlink()
 
 
 def write_whole(path: Path, data: bytes) -> None:

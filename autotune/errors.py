@@ -11,7 +11,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 # A URL that went through `Path` has lost one of its slashes.
-_PASSWORD = re.compile(r"(?i)(\b[a-z][a-z\d+]{2,20}:/+[^\s/:@]*):\S*@|(\bpassword=)[^\s&]+")
+_PASSWORD = re.compile(
+    r"(?i)(\b[a-z][a-z\d+]{2,20}:/+[^\s/:]*):(?!\d+/)[^@\n]*(?:@\S*)?@|(password=)[^\s&]+"
+)
 
 
 class AutotuneError(Exception):

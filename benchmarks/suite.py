@@ -229,15 +229,20 @@ SUITE: dict[str, tuple[Callable[[Path], object], Callable[[Generator], Feed]]] =
 
 def write(name: str, out_dir: Path, seed: int = 0, feeds: int = 48) -> Path:
     """Write one model, unless it is there already, and its feeds."""
-    fetch, make_feed = SUITE[name]
     folder = out_dir / name
-    (folder / "inputs").mkdir(parents=True, exist_ok=True)
+    folder.mkdir(parents=True, exist_ok=True)
     if not (folder / "model.onnx").exists():
-        fetch(folder / "model.onnx")
-    rng = np.random.default_rng(seed)
-    for index in range(feeds):
-        np.savez(folder / "inputs" / f"{index:02}.npz", allow_pickle=False, **make_feed(rng))
+        SUITE[name][0](folder / "model.onnx")
+    write_feeds(name, folder / "inputs", seed, feeds)
     return folder
+
+
+def write_feeds(name: str, folder: Path, seed: int, count: int) -> None:
+    """Write feeds for one model, one a file."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(seed)
+    for index in range(count):
+        np.savez(folder / f"{index:02}.npz", allow_pickle=False, **SUITE[name][1](rng))
 
 
 def main() -> None:

@@ -29,7 +29,6 @@ def worker(
         Path | None, flag("FILE.json", "The saved ranges, likewise.")
     ] = None,
     runner: options.Runner = None,
-    memory_limit: options.MemoryLimit = None,
     wait: Annotated[str, flag("TIME", "For the study to start. Default: 30s.")] = "30s",
     json: options.Json = False,
 ) -> None:

@@ -15,8 +15,8 @@ from autotune.measure.deadline import Deadline
 
 _STEP = 0.25
 _POLL = 0.02
-# A command that was suspended in its turn must not hold up the others for good.
-_LONGEST_WAIT = 120.0
+# A command that was suspended in its turn is waited for this long, once.
+_LONGEST_WAIT = 60.0
 _timing = threading.RLock()
 
 
@@ -27,6 +27,7 @@ class Turns:
         self._deadline = deadline
         # Several machines may share a home folder.
         self._lock = FileLock(cache_folder() / "turns" / f"{platform.node()}.lock")
+        self._patience = _LONGEST_WAIT
         self._waits: list[float] = []
 
     @property
@@ -41,8 +42,7 @@ class Turns:
         start, nested = time.monotonic(), self._lock.is_locked
         with ExitStack() as held:
             with suppress(OSError):  # Without a cache to write to, paired times still hold.
-                while not self._acquired(held) and time.monotonic() - start < _LONGEST_WAIT:
-                    self._deadline.check()
+                self._wait(held)
             if not nested:
                 self._waits.append(time.monotonic() - start)
             with _timing:
@@ -50,12 +50,18 @@ class Turns:
         if not nested:
             time.sleep(_POLL)  # Or the next turn would be this command's again.
 
-    def _acquired(self, held: ExitStack) -> bool:
-        try:
-            held.enter_context(self._lock.acquire(_STEP, poll_interval=_POLL / 2))
-        except Timeout:
-            return False
-        return True
+    def _wait(self, held: ExitStack) -> None:
+        give_up = time.monotonic() + self._patience
+        while True:
+            step = min(_STEP, self._patience)
+            with suppress(Timeout):
+                held.enter_context(self._lock.acquire(step, poll_interval=_POLL / 2))
+                self._patience = _LONGEST_WAIT
+                return
+            if time.monotonic() >= give_up:
+                self._patience = 0
+                return
+            self._deadline.check()
 
 
 @contextmanager

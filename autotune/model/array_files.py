@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,15 @@ from autotune.errors import InputError
 from autotune.model.feeds import Arrays
 
 _TENSOR_FILE = re.compile(r"input_(\d+)\.pb")
+_DAMAGE = (
+    ValueError,
+    EOFError,
+    RuntimeError,
+    SyntaxError,
+    TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
 
 
 def feed_paths(path: Path) -> list[Path]:
@@ -34,9 +44,12 @@ def read_arrays(path: Path, inputs: Sequence[str]) -> Arrays:
     try:
         if path.is_dir() or path.suffix.lower() == ".pb":
             tensors = [*map(_read_tensor, _tensor_files(path) if path.is_dir() else [path])]
-            if {name for name, _ in tensors} >= set(inputs) or len(tensors) != len(inputs):
-                return {name or f"input_{i}": array for i, (name, array) in enumerate(tensors)}
-            return {name: array for name, (_, array) in zip(inputs, tensors, strict=True)}
+            named = {name: array for name, array in tensors if name in inputs}
+            unnamed = [array for name, array in tensors if name not in inputs]
+            rest = [name for name in inputs if name not in named]
+            return named | dict(
+                zip(rest, unnamed, strict=False) if len(rest) == len(unnamed) else ()
+            )
         return _read_numpy(path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
@@ -53,6 +66,8 @@ def _read_numpy(file: Path) -> Arrays:
         head = stream.read(6)
         if head.startswith(b"\x80"):
             raise pickled
+        if head == b"versio":
+            raise InputError(f"{file} is a Git LFS pointer, not the file. Run `git lfs pull`.")
         if not head.startswith((b"PK", b"\x93NUMPY")):
             raise InputError(f"{file} is not a NumPy .npz or .npy file.")
         stream.seek(0)
@@ -63,7 +78,7 @@ def _read_numpy(file: Path) -> Arrays:
             if any(name.endswith(".pkl") for name in loaded.files):  # torch.save
                 raise pickled
             return {name: np.asarray(loaded[name]) for name in loaded.files}
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except _DAMAGE as error:
             if "allow_pickle" in str(error):
                 raise pickled from None
             raise InputError(f"{file} is damaged: {error}.") from None

@@ -45,6 +45,7 @@ def census(path: Path) -> ModelFacts:
         largest_layers=_largest_layers(nodes),
         overridable=tuple(defaults) if model.ir_version >= 4 else (),
         index_limits=index_limits(model),
+        sampled_outputs=_sampled_outputs(graph) if "Multinomial" in operators else (),
         forks=_forks(graph),
         denormal_weights=_denormal_weights(model),
         float16=half_ports or stored[ir.DataType.FLOAT16] > stored[ir.DataType.FLOAT],
@@ -80,6 +81,16 @@ def _largest_layers(nodes: list[ir.Node]) -> tuple[Layer, ...]:
         if size:
             layers.append(Layer(node.name or str(node.outputs[0].name), node.op_type, size))
     return tuple(sorted(layers, key=lambda layer: -layer.weight_bytes)[:_LARGEST])
+
+
+def _sampled_outputs(graph: ir.Graph) -> tuple[str, ...]:
+    sampled: set[ir.Value | None] = set()
+    graph.sort()
+    for node in graph:
+        inner = ir.traversal.RecursiveGraphIterator([node])  # type: ignore[arg-type]
+        if any(n.op_type == "Multinomial" or not sampled.isdisjoint(n.inputs) for n in inner):
+            sampled.update(node.outputs)
+    return tuple(str(value.name) for value in graph.outputs if value in sampled)
 
 
 def _forks(graph: ir.Graph) -> int:

@@ -73,7 +73,8 @@ class ModelFacts:
     """The interface and census of a model.
 
     `overridable` names the weights that are also inputs. `index_limits` gives, for an integer
-    input, the rows of the smallest table that it indexes.
+    input, the rows of the smallest table that it indexes. `sampled_outputs` depend on a
+    random choice that cannot be held fixed.
     """
 
     file: ModelFile
@@ -89,6 +90,7 @@ class ModelFacts:
     denormal_weights: int
     float16: bool
     quantized: bool
+    sampled_outputs: tuple[str, ...] = ()
 
 
 def file_hash(path: Path) -> str:

@@ -32,23 +32,27 @@ def index_limits(model: ir.Model) -> dict[str, int]:
 
 
 def _limits(source: ir.Value) -> Iterator[int]:
-    pending, seen = [(source, 0)], {source}
+    """Follow the input's values, with what has been added to them and with how many others."""
+    pending, seen = [(source, 0, 1)], {source}
     while pending:
-        value, offset = pending.pop()
+        value, offset, terms = pending.pop()
         for node, position in value.uses():
             if rows := _rows(node, position):
-                yield rows - offset
+                yield max((rows - offset) // terms, 1)
             elif node.op_type in _MERGES or (node.op_type in _MOVES and position == 0):
-                added = _largest(node.inputs[1 - position]) if node.op_type == "Add" else 0
-                pending += [(y, offset + added) for y in node.outputs if y not in seen]
-                seen.update(node.outputs)
+                other = node.inputs[1 - position] if node.op_type == "Add" else None
+                more = int(other is not None and get_const_tensor(other) is None)
+                fresh = [y for y in node.outputs if y not in seen]
+                pending += [(y, offset + _largest(other), terms + more) for y in fresh]
+                seen.update(fresh)
 
 
 def _rows(node: ir.Node, position: int) -> int:
     if node.op_type in _LOOKUPS and position == 1:
         return _extent(node.inputs[0], node.attributes.get_int(_LOOKUPS[node.op_type], 0))
     if node.op_type == "GatherND" and position == 1:
-        return _extent(node.inputs[0], 0)
+        first, depth = node.attributes.get_int("batch_dims", 0), _extent(node.inputs[1], -1) or 1
+        return min(_extent(node.inputs[0], first + axis) for axis in range(depth))
     if node.op_type == "EmbedLayerNormalization" and position in _EMBEDDING:
         return _extent(node.inputs[_EMBEDDING[position]], 0)
     return _largest(node.inputs[1]) if node.op_type == "OneHot" and position == 0 else 0

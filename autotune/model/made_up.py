@@ -145,7 +145,7 @@ def _values(
     kind, name = np.dtype(port.dtype).kind, port.name.lower()
     if kind == "U":
         return np.asarray(rng.choice(["a", "b", "c"], shape))
-    if "mask" in name:
+    if re.search(r"masks?(?![a-z])", name):
         return np.ones(shape)
     if kind == "f":
         return np.asarray(rng.standard_normal(shape))

@@ -64,7 +64,7 @@ def database_at(text: str) -> Database:
     except (sqlalchemy.exc.ArgumentError, ValueError):
         url = None
     # With a bare @ or / in the password, a part of it would be taken for the host.
-    if url is None or "@" in f"{url.host}{url.database if url.host else ''}":
+    if url is None or "@" in f"{url.host}{url.database if url.host else ''}{dict(url.query)}":
         raise InputError(
             f"--storage takes a URL such as {_EXAMPLE}. In a password, write @ as %40 and / as %2F."
         )

@@ -17,7 +17,7 @@ from typing import Any
 
 import psutil
 
-from autotune.errors import InputError, Stalled
+from autotune.errors import InputError
 from autotune.measure import machine
 from autotune.measure.turns import between_timings
 from autotune.space.recipe import Recipe
@@ -31,6 +31,7 @@ _COURTESY = 6.0
 SILENCE = 20.0
 _MEMBER = "member:"
 _OPENING = "opening"
+_IN_CHARGE = "in_charge"
 
 
 @dataclass(frozen=True)
@@ -85,11 +86,11 @@ class Crew:
         finally:
             stop.set()
             heart.join(_BEAT)
-            with suppress(Stalled):  # Others, or the next command, find out that it has gone.
-                if folder:
-                    self.close()
+            with suppress(InputError):  # Others, or the next command, find out that it has gone.
                 self.release("the command was interrupted")
                 self._write(_MEMBER + self.name, None)
+                if folder:
+                    self.close()
 
     def others(self) -> dict[str, Member]:
         """List the other members that are alive."""
@@ -122,12 +123,19 @@ class Crew:
                     f"{member.machine.split()[0]}. If it has died, try again in {SILENCE:.0f} s."
                 )
 
+    def require_charge(self) -> None:
+        """Stop a command that fell silent for so long that another has taken its place."""
+        if self._read().get(_IN_CHARGE, self.name) != self.name:
+            raise InputError("Another command took charge of this study while this one was silent.")
+
     def open(self, seconds: float) -> None:
         """Let trials be claimed for this long."""
+        self.require_charge()
         self._write(_OPENING, self._link.now() + seconds)
 
     def close(self) -> None:
         """Let no further trial be claimed."""
+        self.require_charge()
         self._link.atomically(lambda: self._write(_OPENING, None))
 
     def seconds_open(self) -> float:
@@ -175,6 +183,7 @@ class Crew:
     def _enter(self) -> None:
         if self._own.folder:
             self.require_vacant(Path(self._own.folder))
+            self._write(_IN_CHARGE, self.name)
         self._beat()
 
     def _keep_beating(self, stop: threading.Event) -> None:
@@ -196,7 +205,7 @@ class Crew:
         storage, study = self._link.storage, self._store.study_id
         return self._link.persist(lambda: storage.get_study_system_attrs(study))
 
-    def _write(self, key: str, value: float | None) -> None:
+    def _write(self, key: str, value: float | str | None) -> None:
         storage, study = self._link.storage, self._store.study_id
         self._link.persist(lambda: storage.set_study_system_attr(study, key, value))
 

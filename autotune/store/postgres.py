@@ -17,7 +17,6 @@ from autotune.store.database import FAILURES, NoStudy, Storage, cause
 
 # Any number will do that no other program takes for an advisory lock.
 _LOCK = int.from_bytes(b"autotune")
-_SECRETS = ("password", "sslpassword")
 # A machine that vanishes sends no word, and must not be waited for.
 _NETWORK = {"connect_timeout": 10, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
 # Nor may it keep the lock: the server ends a session that sits in a transaction.
@@ -33,7 +32,7 @@ class Postgres:
         if importlib.util.find_spec("psycopg") is None:
             raise InputError('PostgreSQL needs a driver: pip install "onnx-autotune[postgres]"')
         self._url = url.set(drivername="postgresql+psycopg")
-        query = url.difference_update_query(_SECRETS).query
+        query = {key: value for key, value in url.query.items() if "password" not in key.lower()}
         public = URL.create(
             "postgresql", url.username, None, url.host, url.port, url.database, query
         )

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from optuna.storages import RDBStorage
 
 from autotune.disk import is_full
@@ -54,8 +54,13 @@ class SQLite:
             storage.remove_session()
             storage.engine.dispose()
 
-    def exclusive(self, storage: RDBStorage) -> FileLock:
-        return FileLock(self.path.with_name(f".{self.path.name}-lock"))
+    @contextmanager
+    def exclusive(self, storage: RDBStorage) -> Iterator[None]:
+        try:
+            with FileLock(self.path.with_name(f".{self.path.name}-lock"), _BUSY_SECONDS):
+                yield
+        except Timeout:
+            raise Stalled(f"A command that may be suspended keeps {self.path} locked.") from None
 
     def now(self, storage: RDBStorage) -> float:
         return time.time()

@@ -12,7 +12,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from autotune.errors import AutotuneError, InputError
+from autotune.errors import InputError, Stalled
 from autotune.kernels.seeding import Seeds
 from autotune.model.calibration import Calibration
 from autotune.store.address import Address, database_at
@@ -25,7 +25,7 @@ from autotune.study.narrator import Narrator
 from autotune.study.preparation import Preparation
 from autotune.study.progress import Progress
 from autotune.study.search import Search
-from autotune.study.state import CORES, IDENTITY, PROBED, REPORT, SEARCHED, SEEDS, Identity
+from autotune.study.state import FOOTING, IDENTITY, PROBED, REPORT, SEARCHED, SEEDS, Identity
 from autotune.study.study_file import relocated
 from autotune.targets.target import Target
 from autotune.trial.lab import Lab, temporary_lab
@@ -62,9 +62,13 @@ def work(
             )
         with temporary_lab(Target.of(spec)) as lab, crew.joined():
             budget = Budget(crew.seconds_open(), time.monotonic())
-            narrator = Narrator(progress, store, budget, in_charge=False)
+            narrator = Narrator(progress, store, budget, in_charge=None)
             admit = partial(_require_same, store, lab)
             prepared = Preparation(lab.scratch, spec, store, lab, narrator, admit)
+            footing, baseline = store.get(FOOTING), prepared.bench.baseline
+            if footing and footing.baseline_runs != baseline.runs:
+                here = baseline.fault or "it runs"
+                raise InputError(f"Here the baseline is not as in {store.name}: {here}.")
             if spec.load_calibration:
                 lab.ranges.adopt(Calibration.read(spec.load_calibration, prepared.identity.model))
             if store.get(REPORT) is None and not (crew.seconds_open() or crew.has_publisher()):
@@ -88,8 +92,8 @@ def _found(place: Path | str, name: str | None, give_up: float) -> Iterator[Stor
                 else:
                     link = stack.enter_context(connected(Address(database_at(place), "")))
                     store = Store(link, name or _only_study(link, time.monotonic() > give_up))
-            except NoStudy:
-                if time.monotonic() > give_up + _POLL:
+            except (NoStudy, Stalled) as error:
+                if time.monotonic() > give_up + _POLL or "password" in str(error):
                     raise
             else:
                 yield store
@@ -114,12 +118,17 @@ def _await_search(store: Store, crew: Crew, give_up: float) -> None:
         if store.get(SEARCHED) if crew.has_publisher() else time.monotonic() > give_up:
             return
         time.sleep(_POLL)
-        store.refresh()
+        try:
+            store.refresh()
+        except NoStudy:
+            raise InputError(
+                f"The `tune` that began {store.name} has failed. See its message."
+            ) from None
 
 
 def _require_same(store: Store, lab: Lab, own: Identity) -> None:
     """Refuse what would mix measurements that do not compare."""
-    theirs, cores = store.get(IDENTITY), store.get(CORES)
+    theirs, footing = store.get(IDENTITY), store.get(FOOTING)
     assert theirs is not None
     tools = [
         f"{name} is {own.toolchain.get(name, 'absent')}, not {theirs.toolchain.get(name)}"
@@ -137,11 +146,11 @@ def _require_same(store: Store, lab: Lab, own: Identity) -> None:
     differences = [said[part] for part in own.changed(theirs)]
     # With --threads fixed, cores that neither side uses make no difference.
     used = store.spec.threads or float("inf")
-    if cores and min(cores, used) != min(lab.runtime.cores, used):
-        differences.append(f"it has {lab.runtime.cores} cores, not {cores}")
+    if footing and min(footing.cores, used) != min(lab.runtime.cores, used):
+        differences.append(f"it has {lab.runtime.cores} cores, not {footing.cores}")
     if differences:
         raise InputError(f"This worker does not match {store.name}: {'; '.join(differences)}.")
 
 
-def _nobody_leads(store: Store) -> AutotuneError:
-    return AutotuneError(f"No command is in charge of {store.name}. Start `autotune resume` first.")
+def _nobody_leads(store: Store) -> InputError:
+    return InputError(f"No command is in charge of {store.name}. Start `autotune resume` first.")

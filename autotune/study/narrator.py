@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from autotune.store.crew import Crew
 from autotune.store.store import Store
 from autotune.study.budget import Budget
 from autotune.study.progress import Progress
@@ -9,10 +10,10 @@ from autotune.study.state import ACTIVITY, Activity
 
 
 class Narrator:
-    """Shows progress and remembers the notices. One that is `in_charge` records the stage."""
+    """Shows progress and remembers the notices. The command in charge also records the stage."""
 
     def __init__(
-        self, progress: Progress, store: Store, budget: Budget, *, in_charge: bool = True
+        self, progress: Progress, store: Store, budget: Budget, in_charge: Crew | None
     ) -> None:
         self.progress = progress
         progress.by_offload = store.spec.objective[0] == "offload"
@@ -24,6 +25,7 @@ class Narrator:
     def stage(self, name: str) -> None:
         """Begin a stage."""
         if self._in_charge:
+            self._in_charge.require_charge()
             self._store.put(ACTIVITY, Activity(name, self._store.link.now() + self._budget.left))
         self.progress.stage(name, self._budget.left)
 

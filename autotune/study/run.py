@@ -27,14 +27,15 @@ from autotune.study.ranking import best
 from autotune.study.search import Search
 from autotune.study.simplify import Simplified
 from autotune.study.state import (
-    CORES,
     FINALISTS,
+    FOOTING,
     GIVEN,
     IDENTITY,
     INHERITANCE,
     MODEL,
     REPORT,
     SEARCHED,
+    Footing,
     Identity,
     Inheritance,
     Searched,
@@ -56,14 +57,14 @@ class Run:
         self._lab = lab
         self._crew = Crew(store)
         self._budget = budget
-        self._narrator = Narrator(progress, store, budget)
+        self._narrator = Narrator(progress, store, budget, self._crew)
 
     def to_the_end(self) -> Report:
         """Prepare, search, confirm and publish."""
         store, spec = self._store, self._store.spec
         with self._in_charge() as prepared:
             self._identify(prepared.identity)
-            store.put(CORES, self._lab.runtime.cores)
+            store.put(FOOTING, Footing(self._lab.runtime.cores, prepared.bench.baseline.runs))
             store.put(MODEL, prepared.bench.model)
             reasons: list[StopReason] = ["budget"] if spec.searches else []
             finished = False

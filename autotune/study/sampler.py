@@ -73,6 +73,7 @@ class Sampler:
         self._memory = optuna.create_study(directions=["maximize"] * objectives, sampler=self._tpe)
         self._learned: set[int] = set()
         self._retried: set[int] = set()
+        self._put_off: dict[str, Values] = {}
         self._seen = {Recipe().key}
         self._tries: Counter[tuple[str, Value]] = Counter()
         self._everything = self._enumerate({}, space.free)
@@ -101,6 +102,8 @@ class Sampler:
                 due = len(alike) <= _RETRIES and not any(t.finished for t in alike)
                 if due and trial.recipe.key not in taken:
                     return Proposal(trial.recipe, trial.origin, self._params(trial.recipe))
+        # If another process died over a build, its recipe is due again.
+        self._queue.extend(self._put_off.pop(key) for key in self._put_off.keys() - set(building))
         start = self._start(trials, baseline_fit=baseline_fit)
         sources = {
             QUEUED: itertools.chain(self._safer(trials), self._closing(trials), self._queued()),
@@ -115,7 +118,9 @@ class Sampler:
                 # A sweep can pass very many values that all come to known recipes.
                 deadline.check()
                 recipe = self._space.recipe(self._toward(start, values), self._timings)
-                if (key := recipe.key) not in self._seen and key not in taken:
+                if (key := recipe.key) in building:
+                    self._put_off[key] = values
+                elif key not in self._seen and key not in taken:
                     self._seen.add(key)
                     return Proposal(recipe, origin, self._params(recipe))
         return None
@@ -207,7 +212,7 @@ class Sampler:
 
     def _safer(self, trials: Sequence[Trial]) -> Iterator[Values]:
         """Follow an exact opening that was over the limit, or near it, with a safer form."""
-        last = trials[-1] if trials else None
+        last = next((trial for trial in reversed(trials) if trial.finished), None)
         if last and last.origin == QUEUED and last.result.errors and not last.recipe.lossy:
             now = self._space.settled(last.recipe.knobs)
             for knob in self._space.free:

@@ -40,6 +40,14 @@ class Identity:
 
 
 @dataclass(frozen=True)
+class Footing:
+    """What a worker must share with the command in charge, beside the identity."""
+
+    cores: int
+    baseline_runs: bool
+
+
+@dataclass(frozen=True)
 class Probed:
     """The frozen space, and each node's share of the time of a run."""
 
@@ -99,7 +107,7 @@ class Searched:
 
 
 IDENTITY = Key("identity", Identity)
-CORES = Key("cores", int)
+FOOTING = Key("footing", Footing)
 MODEL = Key("model", ModelFacts)
 HINTS = Key("hints", list[dict[str, Value]])
 GIVEN = Key("given", Recipe)

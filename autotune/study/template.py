@@ -43,6 +43,8 @@ def write_template(source: Path | str, destination: Path) -> None:
     """Write a study file that runs as it is. An existing file is never replaced."""
     if destination.suffix.lower() != ".toml":
         raise InputError(f"The name of a study file ends in .toml, and {destination} does not.")
+    if blocker := next(filter(Path.is_file, destination.parents), None):
+        raise InputError(f"{blocker} is a file, so it cannot hold {destination.name}.")
     if destination.exists():
         raise InputError(f"{destination} exists. Choose another name with --out.")
     path = find_model(source, Path.cwd())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import tempfile
 from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self, TypeVar
 
+from autotune.disk import scratch_folder
 from autotune.measure import machine
 from autotune.measure.client import WorkerClient
 from autotune.measure.deadline import Deadline
@@ -176,5 +176,5 @@ class Lab:
 @contextmanager
 def temporary_lab(target: Target) -> Iterator[Lab]:
     """Open a lab for a command that has no study folder to work in."""
-    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder, "scratch"), target) as lab:
+    with scratch_folder() as folder, Lab(folder / "scratch", target) as lab:
         yield lab

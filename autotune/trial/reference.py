@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import shutil
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +20,6 @@ from autotune.objective.tally import Tally
 from autotune.targets.readback import plain_error
 from autotune.trial.lab import Candidate, Lab
 
-_RANDOM = (*DRAWS, "Multinomial", "Dropout")
 _TOO_NEW = re.compile(r"Opset (\d+) is under .* domain (\S+) is till opset (\d+)", re.DOTALL)
 
 
@@ -44,7 +42,7 @@ class HoldNoise:
 class Reference:
     """Holds the `outputs` of the search feeds.
 
-    A model that disagrees with itself is run with its noise held fixed, and `held` counts the
+    A random model is run with its noise held fixed, and `held` counts the
     nodes that this replaced. `random` names the outputs that differ between runs all the same.
     """
 
@@ -54,10 +52,11 @@ class Reference:
         self._feeds = feeds
         self._file = model.file
         self.held = 0
-        self.outputs, self.random, self.seconds_a_feed = self._observe(worker)
-        if self.random and model.operators.keys() & set(DRAWS):
-            with suppress(ChildError):
-                self._hold(worker)
+        # Two runs can agree by chance, so any noise that can be held is.
+        if model.operators.keys() & set(DRAWS):
+            self._hold(worker)
+        if not self.held:
+            self._observe(worker)
 
     def open(self, worker: WorkerClient) -> None:
         """Load it in a worker."""
@@ -90,13 +89,17 @@ class Reference:
         return file
 
     def _hold(self, worker: WorkerClient) -> None:
-        self._file, count = self._steady(self._model.file, "steady_original")
         try:
-            self.outputs, self.random, _ = self._observe(worker)
+            self._file, count = self._steady(self._model.file, "steady_original")
+            if count:
+                self._observe(worker)
             self.held = count
         except Stalled:
             raise
-        except InputError:
+        except (ChildError, InputError):
+            if not worker.alive:
+                raise
+        if not self.held:
             self._file = self._model.file
 
     def _steady(self, file: ModelFile, name: str) -> tuple[ModelFile, int]:
@@ -105,18 +108,18 @@ class Reference:
         folder.mkdir(exist_ok=True)
         return self._lab.run(HoldNoise(file, folder / "model.onnx"))
 
-    def _observe(self, worker: WorkerClient) -> tuple[list[Arrays], list[str], float]:
+    def _observe(self, worker: WorkerClient) -> None:
         self.open(worker)
         feeds, start = self._feeds.search, time.monotonic()
-        outputs = [self.run(worker, feed) for feed in feeds]
-        seconds = (time.monotonic() - start) / len(feeds)
+        self.outputs = [self.run(worker, feed) for feed in feeds]
+        self.seconds_a_feed = (time.monotonic() - start) / len(feeds)
         # Noise may be scaled to nothing on one feed, or lie in a branch that it does not take.
-        again = feeds if self._model.operators.keys() & set(_RANDOM) else feeds[:1]
-        random: dict[str, None] = {}
-        for feed, first in zip(again, outputs, strict=False):
+        unheld = self._model.operators.keys() & set(DRAWS) and self._file == self._model.file
+        random = dict.fromkeys(self._model.sampled_outputs)
+        for feed, first in zip(feeds if unheld else feeds[:1], self.outputs, strict=False):
             second = self.run(worker, feed)
             random |= {name: None for name, a in first.items() if _differs(a, second.get(name))}
-        return outputs, list(random), seconds
+        self.random = list(random)
 
     def _why_it_does_not_load(self, error: str) -> str:
         path, custom = self._model.file.path, self._model.custom_operators

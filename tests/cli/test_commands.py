@@ -56,6 +56,7 @@ def test_a_study_file_gives_a_summary_for_people(tmp_path):
         (["tune", "m.onnx", "--ep-option", "use_arnea=0"], "Did you mean 'use_arena'"),
         (["status", "."], "no study.db"),
         (["resume", "nowhere"], "no study.db"),
+        (["resume", ".", "postgresql://me@corp:hu sh@db/x"], "postgresql://me@corp@db/x"),
     ],
 )
 def test_bad_input_is_one_message_and_status_2(tmp_path, monkeypatch, words, named):

@@ -76,7 +76,9 @@ def pair(tmp_path):
     return save(net.model([tensor(name, [1, 2]) for name in "ab"], [tensor("y", [1, 2])]), tmp_path)
 
 
-@pytest.mark.parametrize(("names", "a"), [(("", ""), 0), (("b", "a"), 1), (("p", "q"), 0)])
+@pytest.mark.parametrize(
+    ("names", "a"), [(("", ""), 0), (("b", "a"), 1), (("p", "q"), 0), (("b", "a:0"), 1)]
+)
 def test_test_data_sets_go_by_name_or_else_by_position(pair, names, a):
     for number in range(2):
         (folder := pair.parent / f"test_data_set_{number}").mkdir()

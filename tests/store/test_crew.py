@@ -129,6 +129,7 @@ def test_a_restart_is_waited_out_but_not_for_ever(server, tmp_path, monkeypatch)
         "postgresql://me:hush@db:port/x",
         "postgresql://me:hu/sh@hush@db/x",
         "me:hush@db",
+        "postgresql://me:se@hush?x=y@host/db",
         "mysql://me:hush@db/x",
     ],
 )
@@ -146,3 +147,14 @@ def test_a_wrong_or_missing_password_is_named_and_not_shown(server, tmp_path, mo
         with pytest.raises(InputError, match="PGPASSWORD") as refusal, Store.open(tmp_path, given):
             pass
         assert "hush" not in str(refusal.value)
+
+
+def test_a_command_that_was_replaced_while_silent_stops(tmp_path, monkeypatch):
+    create(tmp_path, None)
+    with member(tmp_path, None, tmp_path) as (_, first):
+        monkeypatch.setattr(crews, "SILENCE", 0)
+        with (
+            member(tmp_path, None, tmp_path / "a copy"),
+            pytest.raises(InputError, match="took charge"),
+        ):
+            first.open(60)

@@ -70,6 +70,13 @@ def test_noise_hides_no_error(lab, tmp_path, change, reason):
     assert result.status == "rejected" and reason in result.reason
 
 
+def test_noise_that_seldom_shows_is_held_too(lab, tmp_path):
+    net = Net()
+    seldom = net.op("Less", net.op("RandomUniform", shape=[1]), net.const(0.01))
+    net.op("Where", seldom, "x", net.mlp("x"), out="y")
+    assert bench_of(lab, save(net.model([rows("x")], [rows("y")]), tmp_path)).checker.noise_held
+
+
 def test_noise_that_cannot_be_held_is_named(lab, tmp_path):
     net = Net()
     net.op("Multinomial", net.mlp("x", out="logits"), out="token")

@@ -35,7 +35,9 @@ def trim_padding(model: ir.Model, settings: Settings, /) -> Outcome:
     padded = [y for y in graph.outputs if y.name in json.loads(str(settings.get("ignored", "[]")))]
     for output in graph.outputs:
         extents = sizes(output)
-        if output not in padded and (extents is None or not all(isinstance(a, int) for a in extents[1:])):
+        if output not in padded and (
+            extents is None or not all(isinstance(a, int) for a in extents[1:])
+        ):
             return Outcome(declined=f"'{output.name}' may have a row for each padded position")
     if any(sizes(y) is None or y.producer() is None for y in padded):
         return Outcome(declined="a masked output has no known rank")

@@ -1,0 +1,127 @@
+"""Record a full table of recipes for one model, on which samplers can be replayed.
+
+Usage: python benchmarks/record.py STUDY_DIR TABLE.json
+
+The study gives the model, its feeds, its space and its calibration. The table is every recipe of
+as many of its knobs as fit: switches of the graph and of the session in turn, in the catalogs'
+order, without regard to any result. The knobs that do not fit keep the value of the first opening,
+if they belong to the graph, and otherwise their default.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+from contender import open_session
+from judge import LIMITS, worst_error
+from pydantic import TypeAdapter
+
+from autotune.kernels.seeding import Seeds
+from autotune.measure import worker
+from autotune.model.load import save
+from autotune.space.recipe import Recipe
+from autotune.space.space import Space
+from autotune.store.store import Store
+from autotune.study.openings import exact_values
+from autotune.study.state import PROBED, SEEDS
+from autotune.targets.target import Target
+from autotune.transforms.pipeline import Pipeline
+
+MOST_RECIPES = 300
+FEEDS = 3
+PAIRS = 5
+BLOCK_SECONDS = 0.008
+# This one outlives its session, and all of a table is measured in one process.
+LEFT_OUT = "denormal_as_zero"
+
+
+def every_recipe(space: Space, seeds: Seeds) -> dict[str, Recipe]:
+    """Give each distinct recipe of a space, by key."""
+    names, grid = [k.name for k in space.free], itertools.product(*(k.choices for k in space.free))
+    recipes = (
+        space.recipe(dict(zip(names, values, strict=True)), seeds.timings) for values in grid
+    )
+    return {recipe.key: recipe for recipe in recipes}
+
+
+def narrowed(space: Space, seeds: Seeds) -> Space:
+    """Free one knob after another, for as long as the table stays small enough."""
+    opening = exact_values(space) | seeds.values
+    knobs = [knob for knob in space.free if knob.name != LEFT_OUT and not knob.optimizer]
+    held = {
+        k.name: opening.get(k.name, k.default) if k.stage == "graph" else k.default for k in knobs
+    }
+    space = replace(space, knobs=tuple(knobs), pinned=held, findings={})
+    kernels = [k for k in knobs if k.kernel and not k.parameter]
+    rewrites = [k for k in knobs if k.transform]
+    flags = [k for k in knobs if k.stage == "session"]
+    details = [k for k in knobs if k.kernel and k.parameter]
+    for knob in filter(
+        None, itertools.chain(*itertools.zip_longest(kernels, rewrites, flags, details))
+    ):
+        wider = replace(space, pinned={n: v for n, v in space.pinned.items() if n != knob.name})
+        count = len(every_recipe(space, seeds))
+        if count * 1.2 < MOST_RECIPES and count < len(every_recipe(wider, seeds)) <= MOST_RECIPES:
+            space = wider
+    return space
+
+
+def block(session: Any, feed: dict[str, Any]) -> float:
+    """Give the shortest run of a short block."""
+    runs: list[float] = []
+    while sum(runs) < BLOCK_SECONDS:
+        start = time.perf_counter()
+        session.run(None, feed)
+        runs.append(time.perf_counter() - start)
+    return min(runs)
+
+
+def main(study: Path, table: Path) -> None:
+    """Build, check and time every recipe."""
+    with Store.open(study) as store:
+        spec, probed, seeds = store.spec, store.get(PROBED), store.get(SEEDS)
+    assert probed and seeds and spec.inputs and spec.threads
+    space, target, pipeline = narrowed(probed.space, seeds), Target.of(spec), Pipeline(spec.model)
+    feeds = [dict(np.load(file)) for file in sorted(spec.inputs.glob("*.npz"))[:FEEDS]]
+    reference = open_session(spec.model, spec.threads, optimize=False)
+    references = [reference.run(None, feed) for feed in feeds]
+    baseline, rows = open_session(spec.model, spec.threads), {}
+    recipes = sorted(every_recipe(space, seeds).values(), key=lambda recipe: recipe.graph_key)
+    with tempfile.TemporaryDirectory() as folder:
+        for _, alike in itertools.groupby(recipes, key=lambda recipe: recipe.graph_key):
+            first = (group := list(alike))[0]
+            built = pipeline.build(first.transforms, first.choices)[0]
+            file = (
+                save(built, Path(folder, "model.onnx")).path if first.changes_graph else spec.model
+            )
+            for recipe in group:
+                session = worker.open_session(str(file), target.plan(recipe.session).data())
+                error = worst_error([session.run(None, feed) for feed in feeds], references)
+                ratios = [
+                    block(baseline, feeds[0]) / block(session, feeds[0]) for _ in range(PAIRS)
+                ]
+                share = min(error / LIMITS["strict"], 1e3)
+                rows[recipe.key[:8]] = [round(float(np.median(ratios)), 3), float(f"{share:.1g}")]
+    data = TypeAdapter(tuple[Space, Seeds]).dump_python(
+        (space, seeds), mode="json", exclude_defaults=True
+    )
+    for knob in data[0]["knobs"]:
+        knob |= {"why": "", "source": ""}
+    head = {"version": 1, "processor": worker.processor(), "space": data[0], "seeds": data[1]}
+    table.write_text(json.dumps(head | {"rows": rows}, separators=(",", ":")) + "\n", "utf-8")
+    print(table, len(rows), "recipes of", ", ".join(knob.name for knob in space.free))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), Path(sys.argv[2]))
