@@ -1,6 +1,6 @@
 """Run autotune and its peers on the suite, judge them, and write the tables in docs/benchmarks.md.
 
-Usage: python benchmarks/compare.py WORK [NAME ...] [--budget SECONDS] [--jobs N]
+Usage: python benchmarks/compare.py WORK [NAME ...] [--budget SECONDS] [--patience N] [--jobs N]
 
 WORK gets the models, an environment for each peer, and every result. What is there already is
 not done again, so delete a result's folder to repeat it. Tools run without a network, and Linux's
@@ -40,6 +40,7 @@ ENVIRONMENTS = {
     "olive": [
         "torch==2.13.0",
         "olive-ai",
+        "onnxoptimizer",
         "requests",
         "transformers",
         "onnxscript",
@@ -93,8 +94,8 @@ class Job:
 class Comparison:
     """The layout of the work folder, and the commands that fill it."""
 
-    def __init__(self, work: Path, budget: int) -> None:
-        self._work, self._budget = work, budget
+    def __init__(self, work: Path, budget: int, patience: int | None) -> None:
+        self._work, self._budget, self._patience = work, budget, patience
 
     def python(self, peer: str = "") -> list[str]:
         """Give the command of a peer's Python, or of this one, cut off from the network."""
@@ -125,6 +126,7 @@ class Comparison:
                 folder = out / f"{quality} {threads}"
                 tune = [*self.python(), "-m", "autotune", "tune", model, "--inputs", given[1]]
                 tune += ["--quality", quality, "--threads", threads, "--budget", self._budget]
+                tune += ["--patience", self._patience] if self._patience else []
                 yield Job(folder, [*tune, "--out", folder, "--leave-out", "model"], None, threads)
 
     def judged(self, name: str, threads: int) -> dict[str, Any]:
@@ -176,9 +178,13 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(suite.SUITE))
     parser.add_argument("--budget", type=int, default=300, help="seconds, for each search")
     parser.add_argument("--jobs", type=int, default=1, help="one-thread tools that run at once")
+    parser.add_argument("--patience", type=int, help="lets autotune end before its budget")
     args = parser.parse_args()
     os.environ.update(QUIET)
-    comparison, names = Comparison(args.work.resolve(), args.budget), args.names or [*suite.SUITE]
+    comparison, names = (
+        Comparison(args.work.resolve(), args.budget, args.patience),
+        args.names or [*suite.SUITE],
+    )
     for name in names:
         comparison.fetch(name)
     jobs, judged = [job for name in names for job in comparison.jobs(name)], {}

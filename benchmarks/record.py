@@ -5,7 +5,7 @@ Usage: python benchmarks/record.py STUDY_DIR TABLE.json
 The study gives the model, its feeds, its space and its calibration. The table is every recipe of
 as many of its knobs as fit: switches of the graph and of the session in turn, in the catalogs'
 order, without regard to any result. The knobs that do not fit keep the value of the first opening,
-if they belong to the graph, and otherwise their default.
+if they belong to the graph, and otherwise their default. Rows that TABLE.json has already are kept.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from autotune.measure import worker
 from autotune.model.load import save
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
+from autotune.spec import Spec
 from autotune.store.store import Store
 from autotune.study.openings import exact_values
 from autotune.study.state import PROBED, SEEDS
@@ -41,7 +42,10 @@ from autotune.transforms.pipeline import Pipeline
 MOST_RECIPES = 300
 FEEDS = 3
 PAIRS = 5
-BLOCK_SECONDS = 0.008
+BLOCK_SECONDS = 0.004
+RECIPE_SECONDS = 0.2
+# The best of many noisy figures flatters its recipe, so this many at the top are measured afresh.
+TOP, SESSIONS = 16, 3
 # This one outlives its session, and all of a table is measured in one process.
 LEFT_OUT = "denormal_as_zero"
 
@@ -87,32 +91,55 @@ def block(session: Any, feed: dict[str, Any]) -> float:
     return min(runs)
 
 
+class Recorder:
+    """Holds a study's model and its baseline."""
+
+    def __init__(self, spec: Spec, scratch: Path) -> None:
+        assert spec.inputs and spec.threads
+        self._spec, self._file, self._graph = spec, scratch / "model.onnx", ""
+        self._pipeline = Pipeline(spec.model)
+        self._feeds = [dict(np.load(file)) for file in sorted(spec.inputs.glob("*.npz"))[:FEEDS]]
+        reference = open_session(spec.model, spec.threads, optimize=False)
+        self._references = [reference.run(None, feed) for feed in self._feeds]
+        self._baseline = open_session(spec.model, spec.threads)
+
+    def row(self, recipe: Recipe, sessions: int = 1) -> list[float]:
+        """Give a recipe's speed-up, and its error as a share of the limit."""
+        if recipe.changes_graph and self._graph != recipe.graph_key:
+            save(self._pipeline.build(recipe.transforms, recipe.choices)[0], self._file)
+            self._graph = recipe.graph_key
+        file, gains = self._file if recipe.changes_graph else self._spec.model, []
+        for _ in range(sessions):
+            session = worker.open_session(
+                str(file), Target.of(self._spec).plan(recipe.session).data()
+            )
+            error = worst_error([session.run(None, feed) for feed in self._feeds], self._references)
+            ratios, end = list[float](), time.monotonic() + RECIPE_SECONDS
+            while len(ratios) < PAIRS or time.monotonic() < end:
+                ratios.append(
+                    block(self._baseline, self._feeds[0]) / block(session, self._feeds[0])
+                )
+            gains.append(np.median(ratios))
+        share = min(error / LIMITS["strict"], 1e3)
+        return [round(float(np.median(gains)), 3), float(f"{share:.1g}")]
+
+
 def main(study: Path, table: Path) -> None:
     """Build, check and time every recipe."""
     with Store.open(study) as store:
         spec, probed, seeds = store.spec, store.get(PROBED), store.get(SEEDS)
-    assert probed and seeds and spec.inputs and spec.threads
-    space, target, pipeline = narrowed(probed.space, seeds), Target.of(spec), Pipeline(spec.model)
-    feeds = [dict(np.load(file)) for file in sorted(spec.inputs.glob("*.npz"))[:FEEDS]]
-    reference = open_session(spec.model, spec.threads, optimize=False)
-    references = [reference.run(None, feed) for feed in feeds]
-    baseline, rows = open_session(spec.model, spec.threads), {}
-    recipes = sorted(every_recipe(space, seeds).values(), key=lambda recipe: recipe.graph_key)
-    with tempfile.TemporaryDirectory() as folder:
-        for _, alike in itertools.groupby(recipes, key=lambda recipe: recipe.graph_key):
-            first = (group := list(alike))[0]
-            built = pipeline.build(first.transforms, first.choices)[0]
-            file = (
-                save(built, Path(folder, "model.onnx")).path if first.changes_graph else spec.model
-            )
-            for recipe in group:
-                session = worker.open_session(str(file), target.plan(recipe.session).data())
-                error = worst_error([session.run(None, feed) for feed in feeds], references)
-                ratios = [
-                    block(baseline, feeds[0]) / block(session, feeds[0]) for _ in range(PAIRS)
-                ]
-                share = min(error / LIMITS["strict"], 1e3)
-                rows[recipe.key[:8]] = [round(float(np.median(ratios)), 3), float(f"{share:.1g}")]
+    assert probed and seeds
+    space = narrowed(probed.space, seeds)
+    recipes = {key[:8]: recipe for key, recipe in every_recipe(space, seeds).items()}
+    rows = json.loads(table.read_bytes())["rows"] if table.exists() else {}
+    with tempfile.TemporaryDirectory() as scratch:
+        recorder, again = Recorder(spec, Path(scratch)), set[str]()
+        for key in sorted(recipes.keys() - rows, key=lambda key: recipes[key].graph_key):
+            rows[key] = recorder.row(recipes[key])
+        while due := {*sorted(rows, key=lambda key: -rows[key][0])[:TOP]} - again:
+            for key in sorted(due, key=lambda key: recipes[key].graph_key):
+                rows[key] = recorder.row(recipes[key], SESSIONS)
+            again |= due
     data = TypeAdapter(tuple[Space, Seeds]).dump_python(
         (space, seeds), mode="json", exclude_defaults=True
     )

@@ -123,9 +123,9 @@ class WorkerClient:
         """Return the outputs for a feed."""
         return self._ask("run", feed.arrays)[1]
 
-    def keep(self, slot: int, feed: Feed) -> list[float]:
+    def keep(self, slot: int, feed: Feed, runs: int = 2) -> list[float]:
         """Hand over a feed to time, and return the times of its first runs."""
-        return list(self._ask("keep", feed.arrays, slot=slot)[0]["seconds"])
+        return list(self._ask("keep", feed.arrays, slot=slot, runs=runs)[0]["seconds"])
 
     def block(self, slot: int, runs: int, warm_up: int) -> list[float]:
         """Time runs of a kept feed."""

@@ -29,7 +29,7 @@ class Slot:
         """Size the block for a feed that takes about this long."""
         runs = max(1, min(_MAX_RUNS, round(block / max(seconds, 1e-9))))
         # The other side has just emptied the caches, which a short run feels.
-        return cls(shape, runs, warm_up=int(seconds < 2 * BLOCK_SECONDS))
+        return cls(shape, runs, warm_up=int(seconds < BLOCK_SECONDS))
 
 
 @dataclass(frozen=True)

@@ -350,10 +350,10 @@ class Worker:
             _flatten(output.name, value, outputs)
         return {"peak": _peak_memory()}, outputs
 
-    def keep(self, slot: int, arrays: dict[str, Any] | None = None) -> Message:
+    def keep(self, slot: int, runs: int, arrays: dict[str, Any] | None = None) -> Message:
         """Hold a feed for timing, and run it until its buffers are planned."""
         self._kept[slot] = _feed(arrays)
-        return self.block(slot, runs=2)
+        return self.block(slot, runs) if runs else ({"seconds": []}, {})
 
     def block(self, slot: int, runs: int, warm_up: int = 0) -> Message:
         """Time each of several runs of a kept feed."""

@@ -11,6 +11,8 @@ from autotune.trial.timer import MAX_PROCESS_PAIRS, MIN_PROCESS_PAIRS
 
 # Probes and calibration together.
 PREPARATION_SHARE = 0.25
+# Without a ranking of its nodes, a study finds hardly any quantized recipe that is right.
+QUANTIZING_PREPARATION_SHARE = 0.35
 # Re-timing and simplifying, which a result can do without.
 _POLISH_SHARE = 0.22
 # A confirmation that is nearly done is worth more than ending on the second.

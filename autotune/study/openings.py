@@ -78,12 +78,14 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
     yield exact | seeds
     for ranking in rankings:
         mixtures = list(_mixtures(ranking))
-        for values in mixtures[:2]:
-            yield seeds | values
-            # A kernel's site stays in float, and may have gained more from integers.
-            yield values
-        yield from (seeds | values | leaner for values in mixtures[:1] for leaner in _LEANER)
-        yield from (seeds | values for values in mixtures[2:])
+        # A kernel's site stays in float. That breaks a chain of integer operators, and needs
+        # ranges of its own, so with fixed ranges the kernels come second.
+        fixed = str(ranking.knobs.get(QUANTIZE)).startswith("static")
+        first, second = ({}, seeds) if fixed else (seeds, {})
+        yield from (first | values for values in mixtures[:3])
+        yield from (second | values for values in mixtures[:2])
+        yield from (first | values | leaner for values in mixtures[:1] for leaner in _LEANER)
+        yield from (first | values for values in mixtures[3:])
     yield exact
     yield seeds
     if space.form:

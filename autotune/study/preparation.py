@@ -19,7 +19,7 @@ from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.crew import Crew
 from autotune.store.store import Store
-from autotune.study.budget import PREPARATION_SHARE, Budget
+from autotune.study.budget import PREPARATION_SHARE, QUANTIZING_PREPARATION_SHARE, Budget
 from autotune.study.context import Context
 from autotune.study.narrator import Narrator
 from autotune.study.openings import wants_size, wants_time
@@ -35,7 +35,7 @@ from autotune.trial.lab import Lab
 # How many recipes of earlier studies are tried first.
 INHERITED = 3
 # Of the time for preparation, when kernels need the rest.
-_RANKING_SHARE = 0.6
+_RANKING_SHARE = 0.75
 
 
 class Preparation:
@@ -90,17 +90,18 @@ class Preparation:
 
     def study(self, budget: Budget, crew: Crew) -> Context:
         """Freeze the space, and calibrate what the cache lacks."""
-        ends = budget.spent + PREPARATION_SHARE * budget.seconds
+        start, share = budget.spent, PREPARATION_SHARE
         probed = self._store.get(PROBED)
         if probed is None:
             probed = self._probe()
             self._narrator.notice(*probed.space.notices)
             if quantizes(probed.space) and self._spec.searches:
-                probed = self._rank(probed, ends - budget.spent)
+                share = QUANTIZING_PREPARATION_SHARE
+                probed = self._rank(probed, start + share * budget.seconds - budget.spent)
             if self._store.get(INHERITANCE) is None:
                 self._store.put(INHERITANCE, self._champions().read())
             self._store.put(PROBED, probed)
-        with self._lab.deadline.within(ends - budget.spent):
+        with self._lab.deadline.within(start + share * budget.seconds - budget.spent):
             seeds = self._calibrate(probed)
         return self.context(probed, seeds, budget, crew)
 

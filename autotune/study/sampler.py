@@ -31,6 +31,9 @@ QUEUED = "queued"
 _NEAR_THE_LIMIT = -0.75
 _DRAWS = 40
 _RETRIES = 2
+_NOISE = 1.04
+# With fewer trials than this, what TPE draws is hardly better than chance.
+_STEPS_ONLY = 8
 # How many of the leader's knobs TPE draws anew. Most knobs can only do harm, so a draw of
 # all of them is nearly always a loser, but gains that need two changes at once do occur.
 _REDRAWN = (2, 3, 4, 6, 10)
@@ -110,7 +113,7 @@ class Sampler:
             "step": self._steps(start),
             "tpe": self._draws(start),
         }
-        if self._learned and next(self._turns) == "tpe":
+        if len(self._learned) >= _STEPS_ONLY and next(self._turns) == "tpe":
             sources["step"] = sources.pop("step")
         sweep = self._around(start) if self._max_changes else self._everything
         for origin, source in (*sources.items(), ("sweep", sweep)):
@@ -136,7 +139,16 @@ class Sampler:
         if furthest and _offload(furthest) > 2 * (_offload(best) if best else 0) and self._placing:
             return furthest.recipe.knobs
         # Steps from a trial that gained nothing would all carry its useless settings.
-        return best.recipe.knobs if best and (promising(best) or not baseline_fit) else {}
+        if best is None or (baseline_fit and not promising(best)):
+            return {}
+        if self._max_changes or len(best.gains) > 1:
+            return best.recipe.knobs
+        # So would those from a leader that is no faster than a part of its own recipe.
+        own = best.recipe.knobs.items()
+        parts = [
+            t for t in trials if t.gain * _NOISE >= best.gain and t.recipe.knobs.items() <= own
+        ]
+        return min(parts, key=lambda trial: len(trial.recipe.knobs)).recipe.knobs
 
     def _queued(self) -> Iterator[Values]:
         """An opening stays until it gives nothing new: `--max-changes` may take it in parts."""
@@ -221,7 +233,10 @@ class Sampler:
                     yield from (now | {knob.name: value} for value in higher)
 
     def _steps(self, start: Values) -> Iterator[Values]:
-        """Change one knob, to the least tried value first."""
+        """Change one knob: first drop one of several kernels, then go to the least tried knob.
+
+        Kernels were timed alone, and beside its neighbours one of them can lose.
+        """
         now = self._space.settled(start)
         moves = [
             (knob, value)
@@ -229,7 +244,16 @@ class Sampler:
             if knob.name in now
             for value in _next_to(knob, now[knob.name])
         ]
-        moves.sort(key=lambda move: (self._tries[move[0].name, move[1]], _rank(*move)))
+        kernels = [k for k in self._space.free if k.kernel and now.get(k.name) is True]
+
+        def order(move: tuple[Knob, Value]) -> tuple[int, int, int]:
+            knob, value = move
+            if len(kernels) > 1 and knob in kernels:
+                return -1, 0, 0
+            elsewhere = sum(self._tries[knob.name, v] for v in knob.choices if v != now[knob.name])
+            return elsewhere, _rank(knob, value), self._tries[knob.name, value]
+
+        moves.sort(key=order)
         for knob, value in moves:
             # A kernel that is switched on starts from its calibrated values.
             own = {k: v for k, v in self._seeds.items() if k not in now}

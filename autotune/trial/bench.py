@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -38,6 +39,7 @@ _LIMIT_FACTOR = 20
 _LIMIT_FLOOR = 30.0
 # A baseline that fell back to the CPU says nothing of how long the provider compiles.
 _COMPILER_FLOOR = 600.0
+_HOPELESS = 1.25
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,11 @@ class Bench:
                     "rejected", reason, candidate.fingerprint, placement=placement, log=log
                 )
             start = time.monotonic()
-            errors = self.checker.search(candidate, worker)
+            # Elsewhere the whole error is wanted, to name a limit that would pass.
+            hasty = self._searches and not self.lab.target.offloads
+            errors = self.checker.search(
+                candidate, worker, _HOPELESS * limits.error if hasty else math.inf
+            )
             feed_seconds = (time.monotonic() - start) / errors.feeds
             placement = self.placer.timed(candidate, worker)
         except ChildError as error:

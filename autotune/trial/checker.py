@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -28,6 +29,8 @@ _RATION = 0.02
 _HELD_OUT_RATIONS = 7
 # The feeds at other sizes, in units of one ordinary feed.
 _RESIZED_FEEDS = 15
+# Errors are scaled by a median over feeds, which takes a few to settle.
+_LOOK_EVERY = 6
 
 
 @dataclass(frozen=True)
@@ -64,14 +67,19 @@ class Checker:
         self.random_outputs = tuple(name for name in random if not own.skips(name))
         self.rules = Rules.of(spec, model, random)
 
-    def search(self, candidate: Candidate, worker: WorkerClient) -> Errors:
-        """Check a candidate, which the worker has loaded, on the search feeds."""
+    def search(
+        self, candidate: Candidate, worker: WorkerClient, hopeless: float = math.inf
+    ) -> Errors:
+        """Check a candidate, which the worker has loaded, on the search feeds.
+
+        The check ends early once the error is `hopeless`.
+        """
         if not self.noise_held:
-            return self._compare(worker)
+            return self._compare(worker, hopeless)
         worker.run(self._feeds.search[0])
         with self._lab.worker() as steady:
             steady.open(self._reference.comparable(candidate), candidate.plan.data())
-            return self._compare(steady)
+            return self._compare(steady, hopeless)
 
     def vetting_seconds(self, feed_seconds: float) -> float:
         """Estimate what the runs of `vet` take, for a candidate with this time a feed."""
@@ -82,11 +90,16 @@ class Checker:
     def vet(self, candidate: Candidate) -> Vetting:
         """Check a finalist on the held-out feeds, and at other sizes."""
         held_out, shapes = Tally(self.rules), []
-        with self._lab.host_worker() as reference, self._lab.worker() as worker:
-            self._reference.open(reference)
-            worker.open(self._reference.comparable(candidate), candidate.plan.data())
+        lab, file = self._lab, self._reference.comparable(candidate)
+        # Nothing is timed here, so the two sides work at once.
+        with ThreadPoolExecutor(1) as aside, lab.host_worker() as reference, lab.worker() as worker:
+            opened = aside.submit(self._reference.open, reference)
+            worker.open(file, candidate.plan.data())
+            opened.result()
             for feed in _rationed(self._feeds.held_out, _HELD_OUT_RATIONS * self._ration):
-                held_out.add(feed, self._reference.run(reference, feed), worker.run(feed))
+                due = aside.submit(self._reference.run, reference, feed)
+                actual = worker.run(feed)
+                held_out.add(feed, due.result(), actual)
             resized = held_out.pooling()
             for feed, expected in _rationed(self._resized(candidate), self._ration):
                 shapes.append(feed.shape)
@@ -110,13 +123,15 @@ class Checker:
                         continue
                     yield feed, expected
 
-    def _compare(self, worker: WorkerClient) -> Errors:
+    def _compare(self, worker: WorkerClient, hopeless: float) -> Errors:
         tally, known = (
             Tally(self.rules),
             zip(self._feeds.search, self._reference.outputs, strict=True),
         )
-        for feed, expected in _rationed(known, self._ration):
+        for count, (feed, expected) in enumerate(_rationed(known, self._ration), 1):
             tally.add(feed, expected, worker.run(feed))
+            if count % _LOOK_EVERY == 0 and tally.errors().error > hopeless:
+                break
         return tally.errors()
 
 

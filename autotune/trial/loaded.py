@@ -30,7 +30,14 @@ class Loaded:
         self._size = candidate.file.size
         self._streams = int(candidate.plan.serving.get("streams", 1))
         self._batch = candidate.plan.batch
-        self.warm_seconds = [min(worker.keep(slot, feed)) for slot, feed in enumerate(feeds)]
+        # Buffers are planned by shape, so one feed warms a session for all that are like it.
+        warm: dict[str, float] = {}
+        for slot, feed in enumerate(feeds):
+            if feed.shape in warm:
+                worker.keep(slot, feed, runs=0)
+            else:
+                warm[feed.shape] = min(worker.keep(slot, feed))
+        self.warm_seconds = [warm[feed.shape] for feed in feeds]
         self._first_batch = len(feeds) if self._batch > 1 else 0
         if self._batch > 1:
             for slot, feed in enumerate(feeds, self._first_batch):

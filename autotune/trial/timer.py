@@ -63,8 +63,9 @@ class Timer(Generic[C]):
 
     @property
     def reading_seconds(self) -> float:
-        """What a full reading takes, warming each slot up included, at the baseline's speed."""
-        return (len(self.slots) + self.rounds * (1 + 3 * self.bursts)) * self.round_seconds
+        """What a full reading takes, warming each shape up included, at the baseline's speed."""
+        shapes = len({slot.shape for slot in self.slots})
+        return (shapes + self.rounds * (1 + 3 * self.bursts)) * self.round_seconds
 
     def read(self, baseline: Side, candidate: Side, bar: float = 0.0) -> Reading:
         """Time two loaded sides. A candidate whose speed-up is clearly below `bar` stops early."""

@@ -1,6 +1,6 @@
 """Olive's search. Usage: python olive_search.py MODEL FEEDS OUT_DIR SECONDS
 
-It tries its graph optimizers, then searches its quantizers' own spaces with TPE. Its metric is
+It tries its graph optimizers, then searches its quantizers' own spaces. Its metrics are
 the judge's error and the latency on one thread. Of all that it evaluates, the fastest model within
 each limit is kept, as OUT_DIR/strict.onnx and OUT_DIR/close.onnx.
 """
@@ -21,6 +21,9 @@ import torch
 from contender import open_session
 from judge import LIMITS, worst_error
 from olive.data.registry import Registry
+from olive.evaluator.metric_result import MetricResult
+from olive.evaluator.olive_evaluator import OliveEvaluator
+from olive.evaluator.registry import Registry as Evaluators
 from olive.workflows import run
 
 FEEDS = 8
@@ -31,10 +34,11 @@ GRAPH: list[dict[str, Any]] = [
     {"type": "OnnxPeepholeOptimizer"},
     {"type": "OrtTransformersOptimization", "model_type": "bert", "opt_level": 0},
 ]
-QUANTIZERS: list[dict[str, Any]] = [
-    {"type": "OnnxDynamicQuantization", "op_types_to_quantize": ["MatMul", "Gemm", "Attention"]},
-    {"type": "OnnxStaticQuantization", "data_config": "feeds"},
-]
+DYNAMIC = {
+    "type": "OnnxDynamicQuantization",
+    "op_types_to_quantize": ["MatMul", "Gemm", "Attention"],
+}
+STATIC = {"type": "OnnxStaticQuantization", "data_config": "feeds"}
 
 
 class Search:
@@ -49,10 +53,12 @@ class Search:
         batches = [({k: torch.from_numpy(a) for k, a in f.items()}, 0) for f in self._feeds]
         Registry.register_dataset("suite_feeds")(lambda **_: batches)
         Registry.register_dataloader("as_they_are")(lambda dataset, **_: dataset)
+        # An evaluator of its own, because Olive 0.13 cannot serialize a custom metric.
+        Evaluators.register("Judge")(type("Judge", (OliveEvaluator,), {"evaluate": self.evaluate}))
 
-    def evaluate(self, handler: Any, *_: object) -> dict[str, float]:
+    def evaluate(self, model: Any, *_: object, **__: object) -> Any:
         """Measure one of Olive's candidates."""
-        session, outputs, seconds = open_session(Path(handler.model_path), 1), [], []
+        session, outputs, seconds = open_session(Path(model.model_path), 1), [], []
         for feed in self._feeds[-FEEDS:]:
             start = time.perf_counter()
             outputs.append(session.run(None, feed))
@@ -61,36 +67,38 @@ class Search:
         for quality, limit in LIMITS.items():
             if error <= MARGIN * limit and latency < self._best[quality]:
                 self._best[quality] = latency
-                onnx.save(onnx.load(handler.model_path), self._out / "draft")
+                onnx.save(onnx.load(model.model_path), self._out / "draft")
                 (self._out / "draft").replace(self._out / f"{quality}.onnx")
-        return {"error": min(error, 10), "latency": latency}
+        accuracy = {"value": max(1 - error, 0), "priority": 1, "higher_is_better": True}
+        speed = {"value": 1000 * latency, "priority": 2, "higher_is_better": False}
+        return MetricResult.model_validate({"right-accuracy_score": accuracy, "fast-avg": speed})
 
-    def run(self, passes: list[dict[str, Any]], seconds: float) -> None:
+    def run(self, passes: list[dict[str, Any]], sampler: str, seconds: float) -> None:
         """Run one workflow, whose single step is any of these passes."""
-        goal = {"type": "threshold", "value": MARGIN * LIMITS["close"]}
-        metric = {
-            "name": "judged",
-            "type": "custom",
-            "sub_types": [
-                {"name": "error", "priority": 1, "higher_is_better": False, "goal": goal},
-                {"name": "latency", "priority": 2, "higher_is_better": False},
-            ],
-            "user_config": {"evaluate_func": self.evaluate},
-        }
+        goal = {"type": "threshold", "value": 1 - MARGIN * LIMITS["close"]}
+        right = {"name": "accuracy_score", "priority": 1, "goal": goal}
+        metrics = [
+            {"name": "right", "type": "accuracy", "sub_types": [right], "data_config": "feeds"},
+            {"name": "fast", "type": "latency", "sub_types": [{"name": "avg", "priority": 2}]},
+        ]
         data = {
             "name": "feeds",
             "load_dataset_config": {"type": "suite_feeds"},
             "dataloader_config": {"type": "as_they_are"},
         }
-        strategy = {"execution_order": "joint", "sampler": "tpe", "max_time": max(int(seconds), 1)}
+        strategy = {
+            "execution_order": "joint",
+            "sampler": sampler,
+            "max_time": max(int(seconds), 1),
+        }
         run(
             {
                 "input_model": {"type": "ONNXModel", "model_path": str(self._model)},
                 "data_configs": [data],
-                "evaluators": {"judge": {"metrics": [metric]}},
+                "evaluators": {"judge": {"type": "Judge", "metrics": metrics}},
                 "evaluator": "judge",
                 "passes": {"step": passes},
-                "search_strategy": strategy | {"max_samples": 1000, "seed": 0},
+                "search_strategy": strategy,
                 "evaluate_input_model": False,
                 "no_artifacts": True,
                 "log_severity_level": 1,
@@ -101,5 +109,7 @@ class Search:
 if __name__ == "__main__":
     end = time.monotonic() + float(sys.argv[4])
     search = Search(Path(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]))
-    for step in (GRAPH, QUANTIZERS):
-        search.run(step, end - time.monotonic())
+    # Its TPE never returns once a space is used up, so the small ones are walked through.
+    search.run(GRAPH, "sequential", end - time.monotonic())
+    search.run([DYNAMIC], "random", (end - time.monotonic()) / 2)
+    search.run([STATIC], "tpe", end - time.monotonic())
