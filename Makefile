@@ -4,7 +4,7 @@ READY := .venv/.ready
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint providers wheel-check
+.PHONY: demo test test-slow lint docs providers wheel-check
 
 demo: $(READY)
 	$(BIN)/python benchmarks/suite.py models magika
@@ -21,6 +21,9 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(READY)
+	$(BIN)/python docs/knobs.py
 
 # What the tests of other targets need. OpenVINO is a whole runtime, so it lives apart.
 providers: $(READY)
