@@ -102,7 +102,7 @@ def tune(
         started = time.monotonic()  # A download is not the study's doing.
 
         from autotune.cli.live import shown_progress
-        from autotune.study.api import start
+        from autotune.study.launch import start
 
         with shown_progress() as progress:
             report = start(spec, progress, started)
@@ -128,7 +128,7 @@ def resume(
     started = time.monotonic()
     with handled():
         from autotune.cli.live import shown_progress
-        from autotune.study.api import go_on
+        from autotune.study.launch import go_on
 
         with shown_progress() as progress:
             changes = options.settings(invocation, "folder")

@@ -1,0 +1,132 @@
+"""Starting, resuming and exporting: each opens a study's folder, store and lab for a `Run`."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from autotune.configs.exchange import check_document
+from autotune.disk import is_full
+from autotune.errors import InputError, Interrupted, Stalled, quoted, resume_command
+from autotune.evidence.contents import read_recipe
+from autotune.evidence.report import Report
+from autotune.measure.client import Unreachable
+from autotune.objective.ceilings import read_ceilings
+from autotune.objective.objective import objectives_of
+from autotune.objective.task import Task
+from autotune.space.assemble import check_names
+from autotune.space.catalog import read_catalog
+from autotune.spec import Spec
+from autotune.store.address import Address, database_at, holds_study
+from autotune.store.crew import Crew
+from autotune.store.store import SPEC, Store
+from autotune.study import folder as folders
+from autotune.study.budget import Budget
+from autotune.study.progress import Progress
+from autotune.study.run import Run
+from autotune.study.state import GIVEN, HINTS, SEARCHED
+from autotune.study.study_file import relocated
+from autotune.study.warm_start import winning_knobs
+from autotune.targets.target import Target
+from autotune.trial.lab import Lab
+
+
+def start(spec: Spec, progress: Progress, started: float) -> Report:
+    """Run a new study, whose budget counts from `started` on the monotonic clock."""
+    target = Target.of(spec)
+    _check_settings(spec, target)
+    hints = [knobs for other in spec.warm_start for knobs in winning_knobs(other)]
+    recipe = read_recipe(spec.recipe) if spec.recipe else None
+    if spec.storage:
+        database_at(spec.storage)
+    folder = folders.choose(spec)
+    with folders.tentative(folder), folders.hold(folder):
+        folders.require_unused(folder)
+        began = False
+        try:
+            with _resumable(folder), Lab(folder / folders.SCRATCH, target) as lab:
+                Store.create(folder, spec, HINTS.entry(hints) | GIVEN.entry(recipe))
+                with Store.open(folder, spec.storage) as store:
+                    _announce(folder, store, progress, shared=bool(spec.storage))
+                    began = True
+                    try:
+                        budget = Budget(spec.budget, started)
+                        return Run(folder, store, lab, budget, progress).to_the_end()
+                    except Exception as error:
+                        began = isinstance(error, Stalled | OSError) or bool(store.trials())
+                        raise
+        except Exception:
+            if not began:  # The corrected command can then use the same folder.
+                Store.discard(folder, spec.storage)
+            raise
+
+
+def go_on(folder: Path, changes: Mapping[str, Any], progress: Progress, started: float) -> Report:
+    """Resume a study, with those of its settings replaced that are not None in `changes`."""
+    folder, url = folder.expanduser().absolute(), changes.get("storage")
+    address = Address.of(folder, url)
+    with folders.hold(folder), _resumable(folder), Store.open(folder, url) as store:
+        before = store.spec
+        spec = relocated(before, changes)
+        Crew(store).require_vacant(folder)
+        if url:
+            address.point(folder)
+        if spec.trials != before.trials:
+            store.put(SEARCHED, None)
+        store.put(SPEC, spec.model_copy(update={"budget": before.budget}))
+        with Lab(folder / folders.SCRATCH, Target.of(spec)) as lab:
+            return Run(folder, store, lab, Budget(spec.budget, started), progress).to_the_end()
+
+
+def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Report:
+    """Publish one trial of the study in a folder into `out`."""
+    folder, out = (path.expanduser().absolute() for path in (folder, out))
+    Address.of(folder)  # Refuses a folder without a study, which `hold` would create.
+    folders.require_unused(out)
+    with folders.hold(folder), Store.open(folder) as store:
+        spec = store.spec
+        with Lab(folder / folders.SCRATCH, Target.of(spec)) as lab:
+            budget = Budget(spec.budget, time.monotonic())
+            return Run(folder, store, lab, budget, progress).export(number, out)
+
+
+def _check_settings(spec: Spec, target: Target) -> None:
+    """Read each setting that can be bad, before anything is written."""
+    check_document(target)
+    check_names(read_catalog(target.name, spec.space), spec)
+    objectives_of(spec)
+    read_ceilings(spec.limit)
+    Task.of(spec)
+    if (file := spec.save_calibration) and (
+        file.is_dir() or any(p.is_file() for p in file.parents)
+    ):
+        raise InputError(f"--save-calibration takes a file, and {file} cannot be one.")
+
+
+def _announce(folder: Path, store: Store, progress: Progress, *, shared: bool) -> None:
+    progress.say(f"Study folder: {folder}")
+    if shared:
+        words = ["autotune", "worker", "--storage", store.link.database.url, "--study", store.name]
+        progress.say(f"Others can join with: {quoted(words)}")
+
+
+@contextmanager
+def _resumable(folder: Path) -> Iterator[None]:
+    """Add the command that goes on to the errors that a study outlasts."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        if holds_study(folder):
+            raise Interrupted(folder) from None
+        raise
+    except Unreachable as error:
+        raise Unreachable(f"{error} Once it is back: {resume_command(folder)}") from None
+    except (Stalled, OSError) as error:
+        if isinstance(error, OSError) and not is_full(folder, error):
+            raise
+        cause = error if isinstance(error, Stalled) else f"The disk that holds {folder} is full."
+        then = f" No finished trial is lost. Once that is mended: {resume_command(folder)}"
+        raise Stalled(f"{cause}{then * holds_study(folder)}") from None
