@@ -54,6 +54,11 @@ class Trial:
         return self.gains[0] if self.gains else 0.0
 
     @property
+    def offload(self) -> float:
+        """The share of its arithmetic on the target; 0 if it was never placed."""
+        return self.result.placement.offload if self.result.placement else 0.0
+
+    @property
     def finished(self) -> bool:
         """Whether it counts toward `--trials`."""
         return self.result.status not in ("running", "interrupted")

@@ -1,7 +1,7 @@
 """Proposing recipes: the openings, then TPE in turn with single steps from the leader.
 
-A proposal is never one that was tried. TPE learns from a copy of the trials in memory, so the
-draws that are thrown away cost no storage.
+A proposal is never one that was finished. TPE learns from a copy of the trials in memory, so the
+draws that are thrown away cost no storage. The moves that follow a rule are in `moves.py`.
 """
 
 from __future__ import annotations
@@ -19,16 +19,15 @@ from optuna.trial import TrialState, create_trial
 from autotune.measure.deadline import Deadline
 from autotune.space.knob import Knob
 from autotune.space.recipe import Recipe
-from autotune.space.sites import ALL, SiteTimings
+from autotune.space.sites import SiteTimings
 from autotune.space.space import Space
 from autotune.spec import Value
 from autotune.store.records import Trial
+from autotune.study import moves
 from autotune.study.openings import Values
 from autotune.study.ranking import front, leader, promising
 
 QUEUED = "queued"
-# As a constraint value: a quarter of the limit. Errors on new feeds have a long tail.
-_NEAR_THE_LIMIT = -0.75
 _DRAWS = 40
 _RETRIES = 2
 _NOISE = 1.04
@@ -49,7 +48,7 @@ class Proposal:
 
 
 class Sampler:
-    """Proposes each distinct recipe of a space at most once."""
+    """Proposes each distinct recipe of a space once, and again only if it was interrupted."""
 
     def __init__(
         self,
@@ -79,7 +78,7 @@ class Sampler:
         self._put_off: dict[str, Values] = {}
         self._seen = {Recipe().key}
         self._tries: Counter[tuple[str, Value]] = Counter()
-        self._everything = self._enumerate({}, space.free)
+        self._everything = moves.everything(space, {}, space.free)
         self._turns = itertools.cycle(("step", "step", "tpe"))
         self.distributions = {knob.name: _distribution(knob) for knob in space.free}
 
@@ -91,12 +90,40 @@ class Sampler:
         *,
         baseline_fit: bool = True,
     ) -> Proposal | None:
-        """Return a recipe that was not tried, or None once there is none.
+        """Return a recipe that is new or was cut short, or None once there is none.
 
         `building` are the keys of the recipes that other processes are about to try.
         """
+        space, most = self._space, self._max_changes
         self._learn(trials)
         taken = {*building, *(trial.recipe.key for trial in trials if trial.running)}
+        if again := self._interrupted(trials, taken):
+            return Proposal(again.recipe, again.origin, self._params(again.recipe))
+        # If another process died over a build, its recipe is due again.
+        self._queue.extend(self._put_off.pop(key) for key in self._put_off.keys() - set(building))
+        start = self._start(trials, baseline_fit=baseline_fit)
+        sources = {
+            QUEUED: itertools.chain(self._follow_ups(trials), self._queued()),
+            "step": moves.steps(space, start, self._seeds, self._tries),
+            "tpe": self._draws(start),
+        }
+        if len(self._learned) >= _STEPS_ONLY and next(self._turns) == "tpe":
+            sources["step"] = sources.pop("step")
+        sweep = moves.around(space, start, most) if most else self._everything
+        for origin, source in (*sources.items(), ("sweep", sweep)):
+            for values in source:
+                # A sweep can pass very many values that all come to known recipes.
+                deadline.check()
+                recipe = space.recipe(moves.toward(space, start, values, most), self._timings)
+                if (key := recipe.key) in building:
+                    self._put_off[key] = values
+                elif key not in self._seen and key not in taken:
+                    self._seen.add(key)
+                    return Proposal(recipe, origin, self._params(recipe))
+        return None
+
+    def _interrupted(self, trials: Sequence[Trial], taken: Collection[str]) -> Trial | None:
+        """Find a trial that was cut short and is due again."""
         for trial in trials:
             if trial.result.status == "interrupted" and trial.number not in self._retried:
                 self._retried.add(trial.number)
@@ -104,28 +131,7 @@ class Sampler:
                 # A recipe that is cut short again and again may be what kills its worker.
                 due = len(alike) <= _RETRIES and not any(t.finished for t in alike)
                 if due and trial.recipe.key not in taken:
-                    return Proposal(trial.recipe, trial.origin, self._params(trial.recipe))
-        # If another process died over a build, its recipe is due again.
-        self._queue.extend(self._put_off.pop(key) for key in self._put_off.keys() - set(building))
-        start = self._start(trials, baseline_fit=baseline_fit)
-        sources = {
-            QUEUED: itertools.chain(self._safer(trials), self._closing(trials), self._queued()),
-            "step": self._steps(start),
-            "tpe": self._draws(start),
-        }
-        if len(self._learned) >= _STEPS_ONLY and next(self._turns) == "tpe":
-            sources["step"] = sources.pop("step")
-        sweep = self._around(start) if self._max_changes else self._everything
-        for origin, source in (*sources.items(), ("sweep", sweep)):
-            for values in source:
-                # A sweep can pass very many values that all come to known recipes.
-                deadline.check()
-                recipe = self._space.recipe(self._toward(start, values), self._timings)
-                if (key := recipe.key) in building:
-                    self._put_off[key] = values
-                elif key not in self._seen and key not in taken:
-                    self._seen.add(key)
-                    return Proposal(recipe, origin, self._params(recipe))
+                    return trial
         return None
 
     def _start(self, trials: Sequence[Trial], *, baseline_fit: bool) -> Values:
@@ -135,8 +141,8 @@ class Sampler:
         if len(points) > 1 and not self._max_changes and self._random.random() < 0.5:
             return self._random.choice(points).recipe.knobs
         # A model that is on the target but wrong is nearer the goal than one that is hardly on it.
-        furthest = max(trials, key=_offload, default=None)
-        if furthest and _offload(furthest) > 2 * (_offload(best) if best else 0) and self._placing:
+        furthest = max(trials, key=lambda trial: trial.offload, default=None)
+        if furthest and furthest.offload > 2 * (best.offload if best else 0) and self._placing:
             return furthest.recipe.knobs
         # Steps from a trial that gained nothing would all carry its useless settings.
         if best is None or (baseline_fit and not promising(best)):
@@ -150,54 +156,18 @@ class Sampler:
         ]
         return min(parts, key=lambda trial: len(trial.recipe.knobs)).recipe.knobs
 
+    def _follow_ups(self, trials: Sequence[Trial]) -> Iterator[Values]:
+        """Answer what the trials have shown, ahead of the next opening."""
+        last = next((trial for trial in reversed(trials) if trial.finished), None)
+        if last and last.origin == QUEUED:
+            yield from moves.safer(self._space, last)
+        yield from moves.closing(self._space, trials)
+
     def _queued(self) -> Iterator[Values]:
         """An opening stays until it gives nothing new: `--max-changes` may take it in parts."""
         while self._queue:
             yield self._queue[0]
             self._queue.popleft()
-
-    def _toward(self, start: Values, values: Values) -> Values:
-        """Make as many of the changes from `start` to `values` as `--max-changes` allows."""
-        if self._max_changes is None:
-            return values
-        space, reached = self._space, start
-        before, goal = space.changed(start), space.settled(values)
-        for name in goal:
-            after = space.changed(reached | {name: goal[name]})
-            changes = {name for name, _ in before.items() ^ after.items()}
-            if len(changes) <= self._max_changes:
-                reached = after
-        return reached
-
-    def _around(self, start: Values) -> Iterator[Values]:
-        for count in range(1, (self._max_changes or 0) + 1):
-            for knobs in itertools.combinations(self._space.free, count):
-                for values in itertools.product(*(knob.choices for knob in knobs)):
-                    yield start | {k.name: value for k, value in zip(knobs, values, strict=True)}
-
-    def _closing(self, trials: Sequence[Trial]) -> Iterator[Values]:
-        """Answer the gap of the best placed trial with the knobs that its operators call for."""
-        if (trial := _best_placed(trials)) is None or trial.result.placement is None:
-            return
-        now, left = trial.recipe.knobs, {gap.op_type for gap in trial.result.placement.gap}
-        called = [
-            knob
-            for knob in self._space.free
-            if knob.name not in now and left and {"*", *left}.intersection(knob.closes)
-        ]
-        moves = [self._switched_on(knob) for knob in called]
-        # Two changes may be needed before anything moves, so all that agree go first.
-        together = (m for k, m in zip(called, moves, strict=True) if not (k.kernel or k.lossy))
-        yield now | {name: value for move in together for name, value in move.items()}
-        yield from (now | move for move in moves)
-
-    def _switched_on(self, knob: Knob) -> Values:
-        """Switch a knob on; a kernel, at every site."""
-        own = [k for k in self._space.free if knob.kernel and k.kernel == knob.kernel]
-        widest = {k.name: ALL for k in own if ALL in k.choices}
-        smallest = {k.name: k.choices[0] for k in own if k.parameter == "min_size"}
-        other = [value for value in knob.choices if value != knob.default]
-        return {knob.name: other[-1] if knob.first is None else knob.first} | widest | smallest
 
     def _params(self, recipe: Recipe) -> Values:
         settled = self._space.settled(recipe.knobs)
@@ -222,49 +192,6 @@ class Sampler:
                 )
             )
 
-    def _safer(self, trials: Sequence[Trial]) -> Iterator[Values]:
-        """Follow an exact opening that was over the limit, or near it, with a safer form."""
-        last = next((trial for trial in reversed(trials) if trial.finished), None)
-        if last and last.origin == QUEUED and last.result.errors and not last.recipe.lossy:
-            now = self._space.settled(last.recipe.knobs)
-            for knob in self._space.free:
-                if knob.safer and knob.name in now and last.result.excess > _NEAR_THE_LIMIT:
-                    higher = (value for value in knob.choices if int(value) > int(now[knob.name]))
-                    yield from (now | {knob.name: value} for value in higher)
-
-    def _steps(self, start: Values) -> Iterator[Values]:
-        """Change one knob: first drop one of several kernels, then go to the least tried knob.
-
-        Kernels were timed alone, and beside its neighbours one of them can lose.
-        """
-        now = self._space.settled(start)
-        moves = [
-            (knob, value)
-            for knob in self._space.free
-            if knob.name in now
-            for value in _next_to(knob, now[knob.name])
-        ]
-        kernels = [k for k in self._space.free if k.kernel and now.get(k.name) is True]
-
-        def order(move: tuple[Knob, Value]) -> tuple[int, int, int]:
-            knob, value = move
-            if len(kernels) > 1 and knob in kernels:
-                return -1, 0, 0
-            elsewhere = sum(self._tries[knob.name, v] for v in knob.choices if v != now[knob.name])
-            return elsewhere, _rank(knob, value), self._tries[knob.name, value]
-
-        moves.sort(key=order)
-        for knob, value in moves:
-            # A kernel that is switched on starts from its calibrated values.
-            own = {k: v for k, v in self._seeds.items() if k not in now}
-            yield own | now | {knob.name: value}
-            if knob.kernel and value is True:
-                # Even if it won at no site alone: whole-model trials decide.
-                variants = (
-                    k for k in self._space.free if k.kernel == knob.kernel and ALL in k.choices
-                )
-                yield own | now | {knob.name: value} | {k.name: ALL for k in variants}
-
     def _draws(self, start: Values) -> Iterator[Values]:
         blank = create_trial(state=TrialState.RUNNING)
         for _ in range(_DRAWS):
@@ -279,34 +206,8 @@ class Sampler:
                     drawn = self._tpe.sample_independent(
                         self._memory, blank, knob.name, distribution
                     )
-                    values[knob.name] = _nearest(knob, drawn)
+                    values[knob.name] = moves.nearest(knob, drawn)
             yield values
-
-    def _enumerate(self, values: Values, knobs: Sequence[Knob]) -> Iterator[Values]:
-        """Walk the whole space, which is the only way to know that it is exhausted."""
-        if not knobs:
-            yield values
-            return
-        knob = knobs[0]
-        for value in knob.choices if knob.active(values | self._space.pinned) else [knob.default]:
-            yield from self._enumerate(values | {knob.name: value}, knobs[1:])
-
-
-def _offload(trial: Trial) -> float:
-    return trial.result.placement.offload if trial.result.placement else 0.0
-
-
-def _best_placed(trials: Sequence[Trial]) -> Trial | None:
-    """Prefer a trial that is right, then the most arithmetic on the target, then the earliest."""
-    placed = (trial for trial in trials if trial.result.placement)
-    return max(placed, key=lambda trial: (bool(trial.gains), _offload(trial)), default=None)
-
-
-def _rank(knob: Knob, value: Value) -> int:
-    """The graph before the session. Last come the details of kernels, which were calibrated."""
-    if knob.kernel and knob.parameter and value != ALL:
-        return 2
-    return int(knob.stage == "session")
 
 
 def _distribution(knob: Knob) -> BaseDistribution:
@@ -314,17 +215,3 @@ def _distribution(knob: Knob) -> BaseDistribution:
         return CategoricalDistribution(knob.choices)
     low, high = int(knob.choices[0]), int(knob.choices[-1])
     return IntDistribution(low, high, log=low >= 1)
-
-
-def _nearest(knob: Knob, drawn: Value) -> Value:
-    if knob.type != "int":
-        return drawn
-    return min(knob.choices, key=lambda value: abs(int(value) - int(drawn)))
-
-
-def _next_to(knob: Knob, value: Value) -> list[Value]:
-    """A number steps to its neighbours; anything else, to every other value."""
-    if knob.type != "int":
-        return [other for other in knob.choices if other != value]
-    index = knob.choices.index(_nearest(knob, value))
-    return [other for other in knob.choices[max(index - 1, 0) : index + 2] if other != value]
