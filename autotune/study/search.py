@@ -114,6 +114,57 @@ class Search:
             self._rules.took(time.monotonic() - start)
         return ["user"] if self._approval.stopped else []
 
+    def _try(self, proposal: Proposal, best: Trial | None) -> None:
+        """Run one trial: build it, claim it if it is new, measure it, and store the result."""
+        study, start = self._study, time.monotonic()
+        # The worker imports the runtime while the builder builds.
+        with study.bench.lab.worker() as worker:
+            try:
+                candidate = study.build(proposal.recipe)
+            except ChildError as error:
+                if (number := self._claim(proposal, "")) is not None:
+                    self._finish(number, failure(error, "in the build"))
+                return
+            built = time.monotonic() - start
+            if (number := self._claim(proposal, candidate.fingerprint)) is None:
+                return
+            result = self._measure(candidate, worker, best)
+        self._finish(number, replace(result, build_seconds=built))
+
+    def _claim(self, proposal: Proposal, fingerprint: str) -> int | None:
+        """Record the trial, unless it comes to the baseline or to an earlier trial."""
+        study, recipe, distributions = self._study, proposal.recipe, self._sampler.distributions
+
+        def record() -> int:
+            origin, params, owner = proposal.origin, proposal.params, self._crew.name
+            return study.store.claim(recipe, origin, params, distributions, owner, fingerprint)
+
+        if proposal.origin == _GIVEN:
+            return record()
+        if fingerprint == study.bench.default.fingerprint:
+            return None
+        return self._crew.claim(recipe, fingerprint, study.spec.trials, record)
+
+    def _measure(self, candidate: Candidate, worker: WorkerClient, best: Trial | None) -> Result:
+        """Check and time a candidate, and time a narrow lead once more."""
+        bench = self._study.bench
+        bar = merit(best.gain, best.recipe) if best else 0
+        result = bench.trial(candidate, worker, bar)
+        if result.status != "measured":
+            return result
+        if bar < merit(self._study.gains(result.readings)[0], candidate.recipe) < bar * _CLEAR_LEAD:
+            worker.close()
+            try:
+                return replace(result, readings=result.readings + bench.look(candidate))
+            except ChildError as error:
+                return failure(error, "while it was timed", candidate.fingerprint)
+        return result
+
+    def _finish(self, number: int, result: Result) -> None:
+        gains = self._study.gains(result.readings) if result.status == "measured" else None
+        self._study.store.finish(number, result, gains)
+        self.own_trials += 1
+
     def _catch_up(self) -> list[Trial]:
         """Read the trials, and tell the user and the stop rules of those that have ended."""
         study = self._study
@@ -141,55 +192,6 @@ class Search:
         if best and (promising(best) or study.bench.baseline.unfit):
             return costs.reserve(study.budget)
         return min(costs.essential, _LATE_SHARE * study.budget.seconds)
-
-    def _try(self, proposal: Proposal, best: Trial | None) -> None:
-        study, start = self._study, time.monotonic()
-        # The worker imports the runtime while the builder builds.
-        with study.bench.lab.worker() as worker:
-            try:
-                candidate = study.build(proposal.recipe)
-            except ChildError as error:
-                if (number := self._claim(proposal, "")) is not None:
-                    self._finish(number, failure(error, "in the build"))
-                return
-            built = time.monotonic() - start
-            if (number := self._claim(proposal, candidate.fingerprint)) is None:
-                return
-            result = self._measure(candidate, worker, best)
-        self._finish(number, replace(result, build_seconds=built))
-
-    def _measure(self, candidate: Candidate, worker: WorkerClient, best: Trial | None) -> Result:
-        bench = self._study.bench
-        bar = merit(best.gain, best.recipe) if best else 0
-        result = bench.trial(candidate, worker, bar)
-        if result.status != "measured":
-            return result
-        if bar < merit(self._study.gains(result.readings)[0], candidate.recipe) < bar * _CLEAR_LEAD:
-            worker.close()
-            try:
-                return replace(result, readings=result.readings + bench.look(candidate))
-            except ChildError as error:
-                return failure(error, "while it was timed", candidate.fingerprint)
-        return result
-
-    def _claim(self, proposal: Proposal, fingerprint: str) -> int | None:
-        """Record the trial, unless it comes to the baseline or to an earlier trial."""
-        study, recipe, distributions = self._study, proposal.recipe, self._sampler.distributions
-
-        def record() -> int:
-            origin, params, owner = proposal.origin, proposal.params, self._crew.name
-            return study.store.claim(recipe, origin, params, distributions, owner, fingerprint)
-
-        if proposal.origin == _GIVEN:
-            return record()
-        if fingerprint == study.bench.default.fingerprint:
-            return None
-        return self._crew.claim(recipe, fingerprint, study.spec.trials, record)
-
-    def _finish(self, number: int, result: Result) -> None:
-        gains = self._study.gains(result.readings) if result.status == "measured" else None
-        self._study.store.finish(number, result, gains)
-        self.own_trials += 1
 
 
 def _sampler(study: Context, seed: int) -> Sampler:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,7 +28,7 @@ from autotune.targets.readback import plain_error, telling_lines
 from autotune.trial.admission import Admission, refusal_log
 from autotune.trial.checker import Checker
 from autotune.trial.lab import Candidate, Lab
-from autotune.trial.loaded import Loaded
+from autotune.trial.loaded import Loaded, Loader
 from autotune.trial.placer import Placer
 from autotune.trial.scorer import Scorer
 from autotune.trial.timer import Timer
@@ -95,7 +94,10 @@ class Bench:
                 raise InputError(f"A limit on {ceiling.metric} means nothing on {emulator}.")
         self.placer = Placer(lab, model.file, feeds.typical)
         self._admission = Admission(lab.target, spec, self.placer)
+        counts_offload = any(objective.metric == "offload" for objective in self._objectives)
+        self._loader = Loader(lab, model.inputs, self.placer if counts_offload else None)
         self.checker = Checker(lab, worker, spec, model, feeds)
+
         self.default = self.opponent = lab.original(model, lab.target.plan())
         start = time.monotonic()
         standing = lab.worker()
@@ -106,25 +108,42 @@ class Bench:
             # It may have been the connection, and every verdict rests on the baseline.
             self.opponent, standing = self.default, lab.worker()
             self.baseline = self._try_baseline(standing)
+
         self.limits = replace(
             Limits.of(spec.quality, model, self.baseline.errors), losses=self.checker.rules.allowed
         )
         if self.baseline.errors:
             self.baseline = replace(self.baseline, fault=self.limits.breach(self.baseline.errors))
         self.scorer = self._scorer(Task.of(spec), spec.evaluator_folder or Path.cwd())
+
         if not standing.alive:
             standing = lab.worker()
             standing.open(self.opponent.file, self.opponent.plan.data())
         self.timer = self.final_timer = self._stand(standing, feeds.workload)
         if feeds.timed != feeds.workload:
             self.timer = self._stand(standing, feeds.timed)
-        self.final_timer = replace(self.final_timer, load=partial(self._load_next, feeds.relay()))
+        relayed = partial(self._loader.fresh_next, feeds.relay())
+        self.final_timer = replace(self.final_timer, load=relayed)
         if self.ceilings and self.baseline.runs and not self.baseline.over:
             readings = self.final_timer.fresh(self.default, self.default)
             self.baseline = replace(self.baseline, over=over_ceiling(self.ceilings, readings))
+
         step = self.baseline.load_seconds + self.final_timer.round_seconds
         floor = _COMPILER_FLOOR if lab.target.offloads else _LIMIT_FLOOR
         lab.limit = spec.trial_timeout or floor + _LIMIT_FACTOR * step
+
+    def trial(self, candidate: Candidate, worker: WorkerClient, bar: float) -> Result:
+        """Check a candidate and, only if it is right, time it. `bar` is the leader's gain."""
+        result = self.check(candidate, worker, bar)
+        if result.status != "measured":
+            return result
+        try:
+            readings = self._read(candidate, worker, bar)
+        except ChildError as error:
+            return failure(error, "while it was timed", candidate.fingerprint)
+        if reason := over_ceiling(self.ceilings, readings):
+            result = replace(result, status="rejected", reason=reason, excess=1.0)
+        return replace(result, readings=readings)
 
     def check(self, candidate: Candidate, worker: WorkerClient, bar: float = 0.0) -> Result:
         """Compile a candidate in the worker and hold it to the search's limits."""
@@ -168,19 +187,6 @@ class Bench:
             placement=placement,
         )
 
-    def trial(self, candidate: Candidate, worker: WorkerClient, bar: float) -> Result:
-        """Check a candidate and, only if it is right, time it. `bar` is the leader's gain."""
-        result = self.check(candidate, worker, bar)
-        if result.status != "measured":
-            return result
-        try:
-            readings = self._read(candidate, worker, bar)
-        except ChildError as error:
-            return failure(error, "while it was timed", candidate.fingerprint)
-        if reason := over_ceiling(self.ceilings, readings):
-            result = replace(result, status="rejected", reason=reason, excess=1.0)
-        return replace(result, readings=readings)
-
     def look(self, candidate: Candidate, opponent: Candidate | None = None) -> tuple[Reading, ...]:
         """Take the fewest readings in fresh processes, by default against the baseline."""
         count = max(1, *(objective.fresh_pairs for objective in self._objectives))
@@ -192,11 +198,11 @@ class Bench:
             return self.look(candidate)
         if not self._standing.worker.alive:  # A deadline or a hang has ended it.
             self._standing.worker.close()
-            self._standing = self._opened(self.lab.worker(), self.opponent, self.feeds.timed)
+            self._standing = self._loader.open(self.lab.worker(), self.opponent, self.feeds.timed)
         by_latency = [objective.metric for objective in self._objectives] == ["latency"]
         if not self.lab.target.emulated:
             self.placer.make_timeable(candidate, worker)
-        loaded = self._loaded(worker, candidate, self.feeds.timed)
+        loaded = self._loader.hold(worker, candidate, self.feeds.timed)
         return (self.timer.read(self._standing, loaded, bar * by_latency),)
 
     def _try_baseline(self, worker: WorkerClient) -> Baseline:
@@ -227,9 +233,9 @@ class Bench:
 
     def _stand(self, worker: WorkerClient, feeds: Sequence[Feed]) -> Timer[Candidate]:
         """Make the worker the opponent of all trials, and size a timer by its runs."""
-        self._standing = self._loaded(worker, self.opponent, feeds)
+        self._standing = self._loader.hold(worker, self.opponent, feeds)
         if self.lab.target.emulated:
-            return Timer(partial(self._load, feeds), (), 0.0)
+            return Timer(partial(self._loader.fresh, feeds), (), 0.0)
         counts = self.feeds.counts(feeds)
         warm = zip(feeds, self._standing.warm_seconds, strict=True)
         slots = [
@@ -242,32 +248,9 @@ class Bench:
         min_runs = max(objective.min_runs for objective in self._objectives)
         bursts = any(objective.metric == "throughput" for objective in self._objectives)
         turn = self.lab.turns.take
-        return Timer(partial(self._load, feeds), slots, round_seconds, min_runs, bursts, turn)
-
-    def _opened(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
-        worker.open(candidate.file, candidate.plan.data())
-        return self._loaded(worker, candidate, feeds)
-
-    def _loaded(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
-        counts = any(objective.metric == "offload" for objective in self._objectives)
-        offload = self.placer.of(candidate).offload if counts else 1.0
-        timed = () if self.lab.target.emulated else feeds
-        return Loaded(worker, candidate, timed, self.model.inputs, offload)
-
-    def _load_next(
-        self, relay: Iterator[Sequence[Feed]], candidates: Sequence[Candidate]
-    ) -> AbstractContextManager[list[Loaded]]:
-        return self._load(next(relay), candidates)
-
-    @contextmanager
-    def _load(
-        self, feeds: Sequence[Feed], candidates: Sequence[Candidate]
-    ) -> Iterator[list[Loaded]]:
-        with ExitStack() as stack:
-            workers = [stack.enter_context(self.lab.worker()) for _ in candidates]
-            for worker in workers:
-                worker.ready()
-            yield [self._opened(*pair, feeds) for pair in zip(workers, candidates, strict=True)]
+        return Timer(
+            partial(self._loader.fresh, feeds), slots, round_seconds, min_runs, bursts, turn
+        )
 
 
 def failure(error: ChildError, where: str, fingerprint: str = "") -> Result:

@@ -124,10 +124,8 @@ class Checker:
                     yield feed, expected
 
     def _compare(self, worker: WorkerClient, hopeless: float) -> Errors:
-        tally, known = (
-            Tally(self.rules),
-            zip(self._feeds.search, self._reference.outputs, strict=True),
-        )
+        tally = Tally(self.rules)
+        known = zip(self._feeds.search, self._reference.outputs, strict=True)
         for count, (feed, expected) in enumerate(_rationed(known, self._ration), 1):
             tally.add(feed, expected, worker.run(feed))
             if count % _LOOK_EVERY == 0 and tally.errors().error > hopeless:

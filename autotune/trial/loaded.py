@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 
 from autotune.measure.client import WorkerClient
@@ -10,7 +11,8 @@ from autotune.model.facts import Port
 from autotune.model.feeds import Feed
 from autotune.model.resize import batched
 from autotune.objective.metrics import Footprint
-from autotune.trial.lab import Candidate
+from autotune.trial.lab import Candidate, Lab
+from autotune.trial.placer import Placer
 
 
 class Loaded:
@@ -60,3 +62,40 @@ class Loaded:
         footprint = Footprint(self._size, compile=compile_seconds, offload=self._offload)
         footprint = replace(footprint, in_flight=self._batch * self._streams)
         return replace(footprint, memory=memory, startup=startup) if self._timed else footprint
+
+
+class Loader:
+    """Makes candidates ready to be timed. With a `placer`, their offload is counted too."""
+
+    def __init__(self, lab: Lab, inputs: Sequence[Port], placer: Placer | None) -> None:
+        self._lab = lab
+        self._inputs = inputs
+        self._placer = placer
+
+    def hold(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
+        """Hand the feeds to a worker that has the candidate open."""
+        offload = self._placer.of(candidate).offload if self._placer else 1.0
+        timed = () if self._lab.target.emulated else feeds
+        return Loaded(worker, candidate, timed, self._inputs, offload)
+
+    def open(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
+        """Open the candidate in a worker, and hand it the feeds."""
+        worker.open(candidate.file, candidate.plan.data())
+        return self.hold(worker, candidate, feeds)
+
+    @contextmanager
+    def fresh(
+        self, feeds: Sequence[Feed], candidates: Sequence[Candidate]
+    ) -> Iterator[list[Loaded]]:
+        """Open each candidate in a new process, in order."""
+        with ExitStack() as stack:
+            workers = [stack.enter_context(self._lab.worker()) for _ in candidates]
+            for worker in workers:
+                worker.ready()
+            yield [self.open(*pair, feeds) for pair in zip(workers, candidates, strict=True)]
+
+    def fresh_next(
+        self, relay: Iterator[Sequence[Feed]], candidates: Sequence[Candidate]
+    ) -> AbstractContextManager[list[Loaded]]:
+        """Do the same on the next feeds of a relay."""
+        return self.fresh(next(relay), candidates)
