@@ -284,6 +284,11 @@ def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     return result
 
 
+def as_given(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the flags or keywords that are not None, with paths read from the working folder."""
+    return anchored({k: v for k, v in settings.items() if v is not None}, Path.cwd())
+
+
 def seconds(name: str, given: object) -> float:
     """Validate a duration that is not part of a spec."""
     return float(_checked(Duration, name, given))

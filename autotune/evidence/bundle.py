@@ -28,7 +28,7 @@ from autotune.evidence.contents import (
     read,
 )
 from autotune.evidence.loader import loader_source
-from autotune.evidence.manifest import check_manifest, write_manifest
+from autotune.evidence.manifest import Problem, check_manifest, write_manifest
 from autotune.evidence.page import render_page
 from autotune.evidence.report import Report
 from autotune.model.calibration import CALIBRATION
@@ -62,8 +62,9 @@ def staging(folder: Path) -> Iterator[Path]:
         write_manifest(staged)
         if problems := check_manifest(staged):
             raise ReplayFailed(f"{problems[0]} just after it was written")
-        if (folder / BUNDLE).exists() and check_manifest(folder / BUNDLE):
-            retire(folder)  # Someone has worked in it.
+        # Asked at the last moment, since someone may work in it while the new one is replayed.
+        if alterations(folder):
+            retire(folder)
         (folder / HANDOFF).unlink(missing_ok=True)
         if (folder / BUNDLE).exists():
             (folder / BUNDLE).rename(folder / _REPLACED)
@@ -113,6 +114,11 @@ def write_champion(staged: Path, champion: Candidate, bench: Bench, spec: Spec) 
     (staged / SESSION).write_bytes(json_bytes(champion.plan.data() | {"libraries": [*libraries]}))
     (staged / RECIPE).write_bytes(json_bytes(asdict(champion.recipe)))
     (staged / "load.py").write_bytes(loader_source().encode())
+
+
+def alterations(folder: Path) -> list[Problem]:
+    """List what someone has changed in a folder's bundle, if it has one."""
+    return check_manifest(folder / BUNDLE) if (folder / BUNDLE).exists() else []
 
 
 def retire(folder: Path) -> Path | None:

@@ -21,7 +21,7 @@ from autotune.model.gather import gather_feeds
 from autotune.model.samples import INPUTS_MANIFEST
 from autotune.objective.objective import Objective
 from autotune.objective.task import Task
-from autotune.spec import Spec, anchored
+from autotune.spec import Spec, as_given
 from autotune.targets.readback import plain_error
 from autotune.targets.target import Target
 from autotune.trial.bench import Bench
@@ -85,7 +85,7 @@ def replay_bundle(path: Path, settings: Mapping[str, Any], *, validate_only: boo
         return Replay(passed=False, summary=summary, problems=tuple(problems))
     if validate_only:
         return Replay(passed=True, summary="Every file matches the manifest.")
-    given = anchored({k: v for k, v in settings.items() if v is not None}, Path.cwd())
+    given = as_given(settings)
     locked, lock = bundle_settings(bundle, given), read(Lock, bundle / LOCK)
     source = bundle / SOURCE / lock.model.name
     if not source.is_file() and lock.champion.sha256 == lock.model.sha256:

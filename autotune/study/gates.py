@@ -56,5 +56,4 @@ def _published(folder: Path) -> list[str] | None:
 
 
 def _data(store: Store, key: Key[Any]) -> Any:
-    value = store.get(key)
-    return None if value is None else key.adapter.dump_python(value, mode="json")
+    return key.entry(store.get(key))[key.name]

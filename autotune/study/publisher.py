@@ -11,7 +11,6 @@ from autotune.configs.exchange import write_config
 from autotune.evidence import bundle
 from autotune.evidence.contents import BUNDLE, LOCK, json_bytes
 from autotune.evidence.handoff import write_handoff
-from autotune.evidence.manifest import check_manifest
 from autotune.evidence.privacy import private_settings, scrubbed
 from autotune.evidence.rebuild import replay_staged
 from autotune.evidence.report import ConfigFile, Hotspots, Report, StopReason
@@ -62,7 +61,7 @@ class Publisher:
             if decision.verdict != "unconfirmed":
                 gates.seal(store, "performance")
         config = champion and write_config(spec, champion.recipe, champion.plan)
-        if (folder / BUNDLE).exists() and (problems := check_manifest(folder / BUNDLE)):
+        if problems := bundle.alterations(folder):
             self.narrator.notice(f"The earlier bundle is kept beside the new one: {problems[0]}.")
         if champion and (keys := private_settings(champion.plan.data())):
             self.narrator.notice(f"The bundle keeps {', '.join(keys)} as you gave it, paths too.")

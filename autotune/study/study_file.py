@@ -11,7 +11,7 @@ from autotune.documents import read_toml
 from autotune.errors import InputError
 from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile
-from autotune.spec import Spec, anchored
+from autotune.spec import Spec, anchored, as_given
 from autotune.targets.profile import target_name
 
 _TABLES = ("set", "shape", "ep_option", "measure", "mask", "limit")
@@ -24,7 +24,7 @@ def make_spec(source: Path | str, settings: Mapping[str, Any]) -> Spec:
     Paths in a file are relative to the file, and the others to the working folder.
     """
     path = Path(source).expanduser()
-    given = anchored({k: v for k, v in settings.items() if v is not None}, Path.cwd())
+    given = as_given(settings)
     if path.suffix.lower() != ".toml":
         return _combined({"model": find_model(source, Path.cwd())}, given)
     written = _keys_unified(read_toml(path), path)
@@ -50,7 +50,7 @@ def find_model(source: Path | str, folder: Path) -> Path:
 
 def relocated(spec: Spec, changes: Mapping[str, Any]) -> Spec:
     """Replace a stored study's settings with those that are not None, and require its files."""
-    given = anchored({k: v for k, v in changes.items() if v is not None}, Path.cwd())
+    given = as_given(changes)
     if "model" in given:
         given["model"] = find_model(changes["model"], Path.cwd())
     if given.keys() & set(_FEED_SOURCES):

@@ -6,16 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.evidence.contents import RECIPE, read_recipe
+from autotune.evidence.contents import BUNDLE, RECIPE, read_recipe
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE
 from autotune.space.space import Space
 from autotune.spec import Value
 from autotune.store.address import holds_study
 from autotune.store.store import Store
+from autotune.study.openings import Values
 from autotune.study.ranking import best, promising
 from autotune.study.state import REPORT
-
-Values = dict[str, Value]
 
 _WINNERS = 3
 
@@ -27,7 +26,7 @@ def winning_knobs(folder: Path) -> list[Values]:
             report, top = store.get(REPORT), best(filter(promising, store.trials()), _WINNERS)
         champion = {change.knob: change.value for change in report.changes} if report else {}
         return [*filter(None, [champion, *(trial.recipe.knobs for trial in top)])]
-    for path in (folder / RECIPE, folder / "bundle" / RECIPE):
+    for path in (folder / RECIPE, folder / BUNDLE / RECIPE):
         if path.is_file():
             return [*filter(None, [read_recipe(path).knobs])]
     raise InputError(f"--warm-start: {folder} is neither a study nor a bundle.")
