@@ -45,21 +45,22 @@ def start(spec: Spec, progress: Progress, started: float) -> Report:
     folder = folders.choose(spec)
     with folders.tentative(folder), folders.hold(folder):
         folders.require_unused(folder)
-        began = False
+        keep = False
         try:
             with _resumable(folder), Lab(folder / folders.SCRATCH, target) as lab:
                 Store.create(folder, spec, HINTS.entry(hints) | GIVEN.entry(recipe))
                 with Store.open(folder, spec.storage) as store:
                     _announce(folder, store, progress, shared=bool(spec.storage))
-                    began = True
+                    keep = True
                     try:
                         budget = Budget(spec.budget, started)
                         return Run(folder, store, lab, budget, progress).to_the_end()
                     except Exception as error:
-                        began = isinstance(error, Stalled | OSError) or bool(store.trials())
+                        may_pass = isinstance(error, Stalled | Unreachable | OSError)
+                        keep = may_pass or bool(store.trials())
                         raise
         except Exception:
-            if not began:  # The corrected command can then use the same folder.
+            if not keep:  # The corrected command can then use the same folder.
                 Store.discard(folder, spec.storage)
             raise
 
