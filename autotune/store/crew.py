@@ -73,7 +73,7 @@ class Crew:
     def joined(self, folder: Path | None = None) -> Iterator[None]:
         """Send heartbeats, and leave no trial running at the end. With a `folder`, publish."""
         self._own = replace(self._own, folder=str(folder.resolve()) if folder else "")
-        self._link.atomically(self._enter)
+        self.enter()
         stop = threading.Event()
         heart = threading.Thread(target=self._keep_beating, args=[stop], daemon=True)
         heart.start()
@@ -91,6 +91,10 @@ class Crew:
                 self._write(_MEMBER + self.name, None)
                 if folder:
                     self.close()
+
+    def enter(self) -> None:
+        """Become known in the store's study, which may be a new one of the same name."""
+        self._link.atomically(self._check_in)
 
     def others(self) -> dict[str, Member]:
         """List the other members that are alive."""
@@ -180,7 +184,7 @@ class Crew:
             if trial.running and whose(trial.owner):
                 self._store.finish(trial.number, Result("interrupted", reason))
 
-    def _enter(self) -> None:
+    def _check_in(self) -> None:
         if self._own.folder:
             self.require_vacant(Path(self._own.folder))
             self._write(_IN_CHARGE, self.name)

@@ -49,9 +49,9 @@ def start(spec: Spec, progress: Progress, started: float) -> Report:
         try:
             with _resumable(folder), Lab(folder / folders.SCRATCH, target) as lab:
                 Store.create(folder, spec, HINTS.entry(hints) | GIVEN.entry(recipe))
+                keep = True
                 with Store.open(folder, spec.storage) as store:
                     _announce(folder, store, progress, shared=bool(spec.storage))
-                    keep = True
                     try:
                         budget = Budget(spec.budget, started)
                         return Run(folder, store, lab, budget, progress).to_the_end()

@@ -162,6 +162,7 @@ class Run:
             self._crew.release("the study began again", everyone=True)
             given = GIVEN.entry(self._store.get(GIVEN))
             self._store.begin_again(given | INHERITANCE.entry(Inheritance(knobs)))
+            self._crew.enter()
             self._narrator.notice(
                 f"The {' and '.join(earlier.changed(identity))} changed, so the earlier trials "
                 "no longer count. A new study starts from their best recipes."

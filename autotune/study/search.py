@@ -33,6 +33,8 @@ from autotune.trial.lab import Candidate
 _CLEAR_LEAD = 1.1
 # Of the budget, kept back in case a finalist turns up in the last trials.
 _LATE_SHARE = 0.25
+# The first openings are worth more than simplifying the leader.
+_BEFORE_POLISH = 4
 _POLL = 0.3
 _GIVEN = "given"
 _OUT_OF_TIME = "the search's share of the budget ran out"
@@ -190,7 +192,8 @@ class Search:
         study = self._study
         costs = Costs.of(study.bench, best)
         if best and (promising(best) or study.bench.baseline.unfit):
-            return costs.reserve(study.budget)
+            polish = len(self._told) >= _BEFORE_POLISH
+            return costs.reserve(study.budget) if polish else costs.essential
         return min(costs.essential, _LATE_SHARE * study.budget.seconds)
 
 
