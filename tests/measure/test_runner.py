@@ -41,6 +41,7 @@ def test_a_model_and_its_weights_travel_once(remote, tmp_path):
     np.testing.assert_equal(outputs[0], outputs[2])
 
 
+@pytest.mark.slow
 def test_a_dropped_connection_costs_one_trial(remote, tmp_path, monkeypatch):
     trial, calls = Bench.trial, []
 

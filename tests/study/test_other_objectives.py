@@ -18,6 +18,8 @@ from tests.support import (
     save_feeds,
 )
 
+pytestmark = pytest.mark.slow
+
 ACCURACY = f"{resources.files('autotune.data.objectives') / 'accuracy.py'}:accuracy"
 
 

@@ -170,6 +170,7 @@ def test_a_budget_too_short_claims_nothing(tmp_path):
     assert (report.bundle / "champion.onnx").read_bytes() == (tmp_path / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_second_study_opens_with_the_first_ones_champion(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "cache"))
     model, settings = save(one_hot_model(), tmp_path), {"threads": 1, "trials": 1}
@@ -183,6 +184,7 @@ def test_a_second_study_opens_with_the_first_ones_champion(tmp_path, monkeypatch
     assert json.loads(survey.read_text())["version"] == 1
 
 
+@pytest.mark.slow
 def test_a_second_study_takes_its_kernel_timings_from_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "cache"))
     model, settings = (

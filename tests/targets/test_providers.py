@@ -14,6 +14,8 @@ from tests.nets import WIDTH, Net, plain_mlp, rows, tensor, wide_cnn
 from tests.providers import QNN, WEBGPU, need_target, openvino_runner
 from tests.support import run, run_json, save, save_feeds
 
+pytestmark = pytest.mark.slow
+
 OFFLOAD = {"objective": "offload", "quality": "close", "quiet": True}
 
 
