@@ -12,7 +12,7 @@ from pathlib import Path
 
 # A URL that went through `Path` has lost one of its slashes.
 _PASSWORD = re.compile(
-    r"(?i)(\b[a-z][a-z\d+]{2,20}:/+[^\s/:]*):(?!\d+/)[^@\n]*(?:@\S*)?@|(password=)[^\s&]+"
+    r"(?i)(\b[a-z][a-z\d+]{1,20}:/+[^\s/:]*):(?!\d+/)[^@\n]*(?:@\S*)?@|(password=)[^\s&]+"
 )
 
 

@@ -36,7 +36,7 @@ def print_status(status: Status, folder: Path) -> None:
     if leader := status.leader:
         figure = f"about {leader.search_gain:.2f}x in the search"
         rows.append(("Leader", f"#{leader.trial}, {figure}: {Recipe(leader.knobs)}"))
-    rows.append(("Gates", f"the first open one is {status.gate}" if status.gate else "all passed"))
+    rows.append(("Gates", f"{status.gate} is not shown yet" if status.gate else "all passed"))
     rows += [("Missing", f"{path}; `resume` takes its new place") for path in status.missing]
     if status.changed:
         what = " and ".join(status.changed)
@@ -54,7 +54,8 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
     if report.changes:
         yield from _amounts(report)
     if report.verdict != "failed":
-        yield "Quality", describe_quality(report.quality)
+        yield "Quality", describe_quality(report.quality) + " (your model)" * (not report.changes)
+    yield from (("Sizes", note) for note in report.notices if note.startswith("Guessed --shape"))
     for index, change in enumerate(report.changes):
         yield "" if index else "Changes", _change(change)
     if report.precision and report.precision.quantized_nodes:

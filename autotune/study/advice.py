@@ -77,7 +77,7 @@ def advice(report: Report, spec: Spec, bench: Bench, trials: Sequence[Trial]) ->
     if report.verdict == "unconfirmed":
         yield "Resume the study with a larger --budget."
     elif "budget" in report.stop_reasons and any(u.reason == NOT_REACHED for u in report.untried):
-        yield "Resume the study: it has knobs with evidence that no trial reached."
+        yield "The budget left some knobs untried: `autotune resume` goes on with them."
     if bench.feeds.made_up:
         yield "Give real feeds with --inputs, so that quality can be verified."
     elif report.quality.status == "provisional" and not (failed or target.emulated):

@@ -69,7 +69,7 @@ def _download(repo: str, revision: str, file: str) -> Path:
         errors.GatedRepoError: "the repository is gated. Accept its terms, and set HF_TOKEN",
         errors.RepositoryNotFoundError: "there is no such repository. A private one needs HF_TOKEN",
         errors.RevisionNotFoundError: f"it has no revision '{revision}'",
-        errors.LocalEntryNotFoundError: "the hub cannot be reached, or does not serve it",
+        errors.LocalEntryNotFoundError: "the hub cannot be reached",
         errors.EntryNotFoundError: "the repository has no such file",
     }
     try:
@@ -77,4 +77,6 @@ def _download(repo: str, revision: str, file: str) -> Path:
     except Exception as error:  # noqa: BLE001 - its HTTP library, and so its errors, vary by version
         said = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         reason = next((text for kind, text in reasons.items() if isinstance(error, kind)), said)
+        if status := getattr(getattr(error.__cause__, "response", None), "status_code", None):
+            reason = f"the hub answers with HTTP status {status}"
         raise InputError(f"Cannot fetch {file} from {repo}: {reason}.") from None

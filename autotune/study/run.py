@@ -120,6 +120,9 @@ class Run:
         if limit and sum(trial.finished for trial in self._store.trials()) >= limit:
             self._narrator.progress.say(f"The study has its {limit} trials; --trials raises that.")
         self._narrator.stage(f"Searching {len(study.space.free)} knobs")
+        self._narrator.progress.say(
+            "A trial's + and - are what it has and lacks beside the leader."
+        )
         reasons = Search(study).lead()
         self._store.put(SEARCHED, Searched(reasons))
         return reasons

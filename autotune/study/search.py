@@ -23,7 +23,7 @@ from autotune.study.diagnosis import diagnose
 from autotune.study.openings import openings, wants_time
 from autotune.study.ranking import leader, merit, promising
 from autotune.study.sampler import Proposal, Sampler
-from autotune.study.state import HINTS, INHERITANCE, Inheritance
+from autotune.study.state import HINTS, INHERITANCE, Inheritance, dropped
 from autotune.study.stopping import StopRules
 from autotune.study.warm_start import hints
 from autotune.trial.bench import failure
@@ -51,6 +51,7 @@ class Search:
         # With the same seed, a resumed sampler would draw its first recipes again.
         self._sampler = _sampler(study, study.spec.seed + len(trials) + seed)
         self._told = {trial.number: trial for trial in trials if not trial.running}
+        self._dropped = dropped(study.store)
         self._approval = Approval(study)
         self._rules = StopRules(study)
         self.own_trials = 0
@@ -62,7 +63,7 @@ class Search:
             while not reasons:
                 trials = self._catch_up()
                 best = leader(trials)
-                seconds = study.budget.left - self._reserve(best)
+                seconds = study.budget.left - self._reserve(trials)
                 self._crew.open(seconds)
                 with self._deadline.within(seconds):
                     diagnose(study, trials)
@@ -187,9 +188,9 @@ class Search:
             self._deadline.check()
             time.sleep(_POLL)
 
-    def _reserve(self, best: Trial | None) -> float:
+    def _reserve(self, trials: Sequence[Trial]) -> float:
         """Keep back what the finals need, or with no finalist in sight, a share for a late one."""
-        study = self._study
+        study, best = self._study, leader(t for t in trials if t.number not in self._dropped)
         costs = Costs.of(study.bench, best)
         if best and (promising(best) or study.bench.baseline.unfit):
             polish = len(self._told) >= _BEFORE_POLISH

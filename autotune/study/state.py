@@ -12,7 +12,7 @@ from autotune.objective.tally import Errors
 from autotune.space.recipe import Recipe, digest
 from autotune.space.space import Space
 from autotune.spec import Value
-from autotune.store.store import Key
+from autotune.store.store import Key, Store
 from autotune.targets.placement import Placement
 from autotune.trial.checker import Vetting
 from autotune.trial.divergence import Divergence
@@ -122,3 +122,8 @@ FINALISTS = Key("finalists", list[Finalist])
 ORIGINAL = Key("original", Vetting)
 ACTIVITY = Key("activity", Activity)
 REPORT = Key("report", Report)
+
+
+def dropped(store: Store) -> dict[int, str]:
+    """Say why each trial that failed as a finalist is out."""
+    return {f.trial: f.breach for f in store.get(FINALISTS) or () if f.breach}

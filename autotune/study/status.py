@@ -23,7 +23,7 @@ from autotune.store.crew import Crew
 from autotune.store.store import Store
 from autotune.study.gates import ORDER, Gate, passed
 from autotune.study.ranking import leader
-from autotune.study.state import ACTIVITY, IDENTITY, MODEL, REPORT, SEARCHED
+from autotune.study.state import ACTIVITY, IDENTITY, MODEL, REPORT, SEARCHED, dropped
 
 
 class Leader(BaseModel):
@@ -60,6 +60,7 @@ def status(folder: Path | str) -> Status:
     folder = Path(folder).expanduser()
     with Store.open(folder) as store:
         trials, report, activity = store.trials(), store.get(REPORT), store.get(ACTIVITY)
+        out = dropped(store)
         model, unpublished = store.spec.model, store.get(SEARCHED)
         members, now = Crew(store).others().values(), store.link.now()
         running = activity if any(member.folder for member in members) else None
@@ -69,7 +70,7 @@ def status(folder: Path | str) -> Status:
         changed = () if running or missing else _changed(store)
         done = {} if changed else passed(store, None if running else folder)
     current = report and sum(report.trials.values()) == len(trials) and not unpublished
-    best = leader(trials)
+    best = leader(trial for trial in trials if trial.number not in out)
     return Status(
         state="running" if running else "finished" if current else "interrupted",
         stage=running.stage if running else None,

@@ -16,7 +16,7 @@ from autotune.spec import Value
 from autotune.store.address import holds_study
 from autotune.store.store import Store
 from autotune.study.history import history
-from autotune.study.state import PROBED
+from autotune.study.state import PROBED, dropped
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -79,7 +79,10 @@ def read_table(folder: Path | str) -> Table:
     """Read the trials of a study, whether or not it is running."""
     with Store.open(Path(folder).expanduser(), read_only=True) as store:
         objectives, probed = tuple(store.spec.objective), store.get(PROBED)
-        rows = history(store.trials(), objectives)
+        out = {n: {"reason": f"dropped as a finalist: {why}"} for n, why in dropped(store).items()}
+        rows = tuple(
+            r.model_copy(update=out.get(r.trial)) for r in history(store.trials(), objectives)
+        )
     defaults = {knob.name: knob.default for knob in probed.space.knobs} if probed else {}
     return Table(objectives, defaults, rows)
 

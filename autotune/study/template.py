@@ -30,7 +30,7 @@ objective = "latency"
 budget = "5m"
 
 # The folder for the study and its bundle.
-# out = "study"
+out = "study"
 """
 _PINS = """
 # Pin knobs. `autotune inspect` lists those that act on this model.
@@ -74,12 +74,21 @@ def _lines(written: str, model: ModelFacts) -> Iterator[str]:
     yield "# Or samples stacked on axis 0:"
     yield '# dataset = "samples.npz"'
     yield _SETTINGS.format(targets=", ".join(profiles())).rstrip()
-    named = (axis for port in model.inputs for axis in port.shape or () if isinstance(axis, str))
-    leading = {port.shape[0] for port in model.inputs if port.shape}
-    if axes := dict.fromkeys(named):
-        yield "\n# The sizes of free axes, if the feeds are made up.\n# [shape]"
-        yield from (f"# {_text(axis)} = {1 if axis in leading else 64}" for axis in axes)
+    if sizes := _free_sizes(model):
+        yield "\n# If the feeds are made up, give the sizes that you deploy with.\n# [shape]"
+        yield from (f"# {_text(name)} = {size}" for name, size in sizes.items())
     yield _PINS
+
+
+def _free_sizes(model: ModelFacts) -> dict[str, object]:
+    """Give an example for each named axis, and for each input that has a nameless one."""
+    sizes: dict[str, object] = {}
+    for port in model.inputs:
+        axes = [(axis, 64 if index else 1) for index, axis in enumerate(port.shape or ())]
+        sizes |= {axis: size for axis, size in axes if isinstance(axis, str)}
+        if None in (port.shape or ()):
+            sizes[port.name] = _text("x".join(str(a if isinstance(a, int) else n) for a, n in axes))
+    return sizes
 
 
 def _text(words: str) -> str:

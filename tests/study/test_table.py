@@ -13,7 +13,8 @@ from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.records import Result
 from autotune.store.store import Store
-from autotune.study.state import PROBED, Probed
+from autotune.study.state import FINALISTS, PROBED, Finalist, Probed
+from autotune.study.status import status
 from autotune.study.table import inert, read_table, write_csv
 from tests.support import run, run_json
 
@@ -67,6 +68,16 @@ def test_only_what_could_run_is_changed():
     assert inert("a;=1") == "a;'=1"
     for cell in (-1, -0.5, True, None, "", "a = b - c; d"):
         assert inert(cell) == cell
+
+
+def test_a_trial_that_failed_as_a_finalist_says_so_and_does_not_lead(tmp_path):
+    Store.create(tmp_path, Spec(model=tmp_path / "model.onnx"))
+    with Store.open(tmp_path) as store:
+        for gain in (2.0, 1.5):
+            store.finish(store.claim(Recipe(), "tpe", {}, {}), Result("measured"), [gain])
+        store.put(FINALISTS, [Finalist(0, Recipe(), Errors(), {}, breach="too far off")])
+    assert list(autotune.trials(tmp_path).reason) == ["dropped as a finalist: too far off", ""]
+    assert status(tmp_path).leader.trial == 1
 
 
 def test_the_command_prints_and_exports(folder):

@@ -14,7 +14,7 @@ import pytest
 from autotune.transforms.base import Settings
 from autotune.transforms.lowering.split_operators import SPLITTABLE
 from autotune.transforms.pipeline import Pipeline
-from autotune.transforms.registry import FUSE, LOWER, REWRITE, STAGED
+from autotune.transforms.registry import FUSE, LOWER, PADDING, REWRITE, STAGED
 from autotune.transforms.shapes import sizes
 from tests.nets import FLOAT, INT64, Net, Shape, tensor
 from tests.transforms.graph_checks import (
@@ -87,7 +87,7 @@ def several(net: Net, op_type: str, count: int, *inputs: str, **attrs: Any) -> l
 
 
 def test_the_pipeline_freezes_first_and_lowers_last(tmp_path: Path) -> None:
-    assert list(STAGED) == ["freeze_shapes", *FUSE, *REWRITE, *LOWER]
+    assert list(STAGED) == ["freeze_shapes", *FUSE, *REWRITE, *PADDING, *LOWER]
     net = Net()
     original = finish(net, ["n", 6], *several(net, "Split", 2, "x", num_outputs=2))
     onnx.save(original, tmp_path / "model.onnx")
