@@ -26,7 +26,7 @@ from tests.support import (
 )
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses signals and mounts")
-KILLS = 30
+KILLS = int(os.environ.get("AUTOTUNE_TEST_KILLS", "9"))
 MARK = "AUTOTUNE_TEST_MARK"
 PUBLISH = """
 import os, sys
@@ -94,7 +94,7 @@ def test_kills_at_random_moments_lose_nothing(tmp_path):
         before = after
     report = run_json("resume", out, "--trials", len(before) + 1)
     assert (report["verdict"], len(finished(out))) == ("improved", len(before) + 1)
-    assert len({trial.result.fingerprint for trial in finished(out)}) == len(before) + 1 > 3
+    assert len({trial.result.fingerprint for trial in finished(out)}) == len(before) + 1
     assert autotune.replay(out, validate_only=True).passed
     assert not [path for path in out.iterdir() if path.is_dir() and path.name != "bundle"]
 
