@@ -158,7 +158,8 @@ def _survey(
             normalized = lab.run(Build(model, Recipe(), lab.scratch / "normalized.onnx")).file
             plan = lab.target.reference_plan().data()
             events = worker.profile(normalized, plan, feed, _PROFILED_RUNS)
-        normalized.path.unlink()
+        for name in (normalized.path.name, *normalized.weights):
+            (lab.scratch / name).unlink()
         shapes = {event.name: event.inputs[0] for event in events if event.inputs}
         survey = lab.run(SurveyKernels(model.file, shapes))
     except ChildError as error:
