@@ -77,6 +77,7 @@ def _download(repo: str, revision: str, file: str) -> Path:
     except Exception as error:  # noqa: BLE001 - its HTTP library, and so its errors, vary by version
         said = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
         reason = next((text for kind, text in reasons.items() if isinstance(error, kind)), said)
-        if status := getattr(getattr(error.__cause__, "response", None), "status_code", None):
+        status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+        if status and isinstance(error, errors.LocalEntryNotFoundError):
             reason = f"the hub answers with HTTP status {status}"
         raise InputError(f"Cannot fetch {file} from {repo}: {reason}.") from None
