@@ -5,12 +5,11 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-import tempfile
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.disk import cache_folder
+from autotune.disk import cache_folder, scratch_folder
 from autotune.errors import InputError
 from autotune.measure.deadline import Deadline
 from autotune.trial.builder import Builder
@@ -48,8 +47,8 @@ def fetch(address: str) -> Path:
     repo, revision, file = match[1], match[2] or match[3] or "main", match[4]
     model = _download(repo, revision, file)
     with (
-        tempfile.TemporaryDirectory() as folder,
-        closing(Builder(Path(folder), Deadline())) as child,
+        scratch_folder() as folder,
+        closing(Builder(folder, Deadline())) as child,
     ):
         names = child.run(NameWeightFiles(model), _PARSE_LIMIT)
     for name in names:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
 from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel
 
+from autotune.disk import scratch_folder
 from autotune.measure.client import WorkerClient
 from autotune.measure.deadline import Deadline
 from autotune.measure.replies import Runtime
@@ -48,8 +48,8 @@ def list_targets(runner: str | None = None) -> Targets:
     environment = {k: v for profile in known for k, v in profile.emulator_environment.items()}
     runner = anchored({"runner": runner}, Path.cwd())["runner"]
     with (
-        tempfile.TemporaryDirectory() as folder,
-        WorkerClient(Path(folder), Deadline(), _LIMIT, runner) as worker,
+        scratch_folder() as folder,
+        WorkerClient(folder, Deadline(), _LIMIT, runner) as worker,
     ):
         runtime = worker.describe(plugins, environment)
     found = sorted((_status(name, runtime) for name in profiles()), key=lambda t: not t.installed)
