@@ -1,4 +1,4 @@
-"""Finding the input that marks padding, from the feeds."""
+"""Finding the inputs that mark padding, from the feeds."""
 
 from __future__ import annotations
 
@@ -9,18 +9,24 @@ import numpy as np
 from autotune.model.facts import Port
 from autotune.model.feeds import Feed
 
-# With fewer padded feeds, a rewrite that relies on the mask would hardly be checked.
-_PADDED_SHARE = 0.5
+
+def padding_masks(inputs: Sequence[Port], feeds: Sequence[Feed]) -> tuple[str, ...]:
+    """Name the 2-D inputs of zeros and ones that look like padding masks in these feeds.
+
+    In some feed a row of a mask ends in zeros, and in every feed some row begins with a one,
+    which segment ids do not. Whether the model uses it as a mask is for the graph to show.
+    """
+    candidates, padded = [port.name for port in inputs], set()
+    for feed in feeds:
+        if not candidates:
+            break
+        arrays = feed.arrays
+        candidates = [name for name in candidates if _is_mask(arrays[name])]
+        padded |= {name for name in candidates if not arrays[name][:, -1].all()}
+    return tuple(name for name in candidates if name in padded)
 
 
-def padding_mask(inputs: Sequence[Port], feeds: Sequence[Feed]) -> str | None:
-    """Name an input of ones that most feeds end with columns of zeros."""
-    found = {}
-    for port in inputs:
-        masks = [feed.arrays[port.name] for feed in feeds]
-        if all(m.ndim == 2 and m.size and m.dtype.kind in "biuf" for m in masks):
-            flags = all(np.isin(mask, (0, 1)).all() and mask[:, 0].any() for mask in masks)
-            if flags and sum(not mask[:, -1].any() for mask in masks) >= _PADDED_SHARE * len(masks):
-                found[port.name] = sum(np.count_nonzero(mask) for mask in masks)
-    # Segment ids look much the same, with fewer ones.
-    return max(found, key=found.__getitem__, default=None)
+def _is_mask(array: np.ndarray) -> bool:
+    if array.ndim != 2 or not array.size or array.dtype.kind not in "biuf":
+        return False
+    return bool(np.isin(array, (0, 1)).all() and array[:, 0].any())

@@ -13,7 +13,7 @@ from autotune.measure.client import WorkerClient
 from autotune.model.binding import bound_shapes
 from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Feed, Feeds
-from autotune.model.padding import padding_mask
+from autotune.model.padding import padding_masks
 from autotune.objective.rules import Rules
 from autotune.space.assemble import assemble, wanted
 from autotune.space.catalog import Catalog
@@ -63,7 +63,8 @@ def probe(
     if any(knob.transform == FREEZE for knob in knobs):
         arguments[FREEZE] = {**bound_shapes(model.inputs, (*feeds.search, *feeds.held_out))}
     # A provider that compiles for fixed shapes cannot take a length that depends on values.
-    mask = None if lab.target.profile.compiles else padding_mask(model.inputs, feeds.search)
+    masks = () if lab.target.profile.compiles else padding_masks(model.inputs, feeds.search)
+    mask = next(iter(masks), None)
     if mask and any(knob.transform == TRIM for knob in knobs):
         ignored = sorted(y for y, x in Rules.of(spec, model).masks.items() if x == mask)
         if hides_padding(lab, model, feeds, mask, ignored):
