@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 import platformdirs
 from filelock import FileLock
@@ -41,6 +42,15 @@ def scratch_folder() -> Iterator[Path]:
         except OSError:  # The cache cannot be written.
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         yield folder
+
+
+def unnamed_file() -> IO[bytes]:
+    """Open a file that is gone once it is closed, or its process is killed."""
+    try:  # Not the system's temporary folder, which may be held in memory.
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryFile(dir=cache_folder())
+    except OSError:  # The cache cannot be written.
+        return tempfile.TemporaryFile()
 
 
 def _remove(folder: Path) -> None:

@@ -29,7 +29,7 @@ class InputError(AutotuneError):
 
 
 class Stalled(InputError):
-    """The disk is full or the database is away. That is no trial's fault, and it may pass."""
+    """The disk is full, or the database or a feed is away. No trial is at fault; it may pass."""
 
 
 class Interrupted(KeyboardInterrupt):
@@ -40,6 +40,12 @@ class Interrupted(KeyboardInterrupt):
             f"Interrupted. No finished trial is lost. Go on with: {resume_command(folder)}"
         )
         self.folder = folder
+
+
+def out_of_memory(error: MemoryError) -> str:
+    """Describe a lack of memory in this process, not in a session."""
+    detail = f" ({error})" if str(error) else ""
+    return f"autotune ran out of memory{detail}. Allow it more, or give smaller feeds."
 
 
 def resume_command(folder: Path) -> str:

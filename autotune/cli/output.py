@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 import typer
 
-from autotune.errors import AutotuneError, InputError, without_passwords
+from autotune.errors import AutotuneError, InputError, out_of_memory, without_passwords
 
 _INTERRUPTED = 130
 
@@ -24,6 +24,9 @@ def handled() -> Iterator[None]:
         raise typer.Exit(error.exit_status) from None
     except OSError as error:  # such as a full disk, or a folder that cannot be written
         print(without_passwords(f"Error: {error}"), file=sys.stderr)
+        raise typer.Exit(InputError.exit_status) from None
+    except MemoryError as error:
+        print(f"Error: {out_of_memory(error)}", file=sys.stderr)
         raise typer.Exit(InputError.exit_status) from None
     except KeyboardInterrupt as interrupt:
         print(f"\n{str(interrupt) or 'Interrupted.'}", file=sys.stderr)

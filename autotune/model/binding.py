@@ -12,7 +12,7 @@ def bound_shapes(inputs: Sequence[Port], feeds: Sequence[Feed]) -> dict[str, str
     """Write each input's shape, such as `1x?x80`: an axis on which feeds differ stays free."""
     shapes = {}
     for port in inputs:
-        seen = {feed.arrays[port.name].shape for feed in feeds}
+        seen = {feed.shapes[port.name] for feed in feeds}
         if len({len(shape) for shape in seen}) == 1:
             axes = zip(*seen, strict=True)
             shapes[port.name] = "x".join(str(a[0]) if len(set(a)) == 1 else "?" for a in axes)

@@ -2,20 +2,57 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from autotune.errors import InputError
-from autotune.model.array_files import feed_paths, read_arrays
+from autotune.disk import cache_folder, is_full, unnamed_file
+from autotune.errors import InputError, Stalled
+from autotune.model.array_files import SavedArray, feed_paths, open_arrays
 from autotune.model.facts import ModelFacts, Port
 from autotune.model.feeds import Arrays, Feed
+from autotune.model.stored_feeds import (
+    MAX_FEED_BYTES,
+    MAX_TOTAL_BYTES,
+    FeedCache,
+    StoredFeed,
+    require_within,
+)
 
 MAX_FEEDS = 256
 T = TypeVar("T")
+
+
+class _Batches:
+    """A copy of the batches in use. A compressed dataset can only be read from its start."""
+
+    def __init__(self) -> None:
+        self._file = unnamed_file()
+        self._offsets: dict[tuple[int, str], int] = {}
+        weakref.finalize(self, self._file.close)
+
+    def put(self, start: int, name: str, array: NDArray[Any]) -> None:
+        self._offsets[start, name] = self._file.tell()
+        try:
+            np.lib.format.write_array(self._file, array, allow_pickle=False)
+            self._file.flush()
+        except OSError as error:
+            if not is_full(cache_folder(), error):
+                raise
+            raise Stalled(
+                f"The disk is full: {cache_folder()} has no room for the dataset's batches."
+            ) from None
+
+    def get(self, start: int, name: str) -> NDArray[Any]:
+        self._file.seek(self._offsets[start, name])
+        return np.lib.format.read_array(self._file, allow_pickle=False)
 
 
 class FeedReader:
@@ -24,6 +61,7 @@ class FeedReader:
     def __init__(self, facts: ModelFacts) -> None:
         self._facts = facts
         self._notices: dict[str, None] = {}
+        self._cache = FeedCache()
 
     @property
     def notices(self) -> list[str]:
@@ -32,38 +70,60 @@ class FeedReader:
 
     def inputs(self, path: Path) -> list[Feed]:
         """Read complete feeds: one file, or a folder with one in each file."""
-        files = feed_paths(path)
-        return [self._fit(Feed(file.name, self._read(file)), file) for file in self._some(files)]
+        return self._stored(
+            [(file.name, file, None) for file in self._some(feed_paths(path))], path
+        )
 
-    def adopt(self, feeds: Sequence[Feed], origin: Path) -> list[Feed]:
-        """Fit feeds that were read elsewhere, perhaps for another model."""
-        return [self._fit(Feed(f.name, self._chosen(f.arrays, origin)), origin) for f in feeds]
+    def samples(self, file: Path, members: Mapping[str, Mapping[str, str]]) -> list[Feed]:
+        """Read feeds from one file. `members` gives each feed's arrays, by their input's name."""
+        return self._stored([(name, file, each) for name, each in members.items()], file)
 
     def dataset(self, path: Path, batch_size: int | None) -> list[Feed]:
         """Cut samples that are stacked on axis 0 into batches."""
         if path.is_dir():
             raise InputError(f"{path} is a folder. Give a folder of feeds to --inputs.")
-        arrays = self._read(path)
-        stacked = [p for p in self._facts.inputs if arrays[p.name].ndim]
-        counts = {port.name: len(arrays[port.name]) for port in stacked}
-        if not stacked:
+        batches = _Batches()
+        with self._open(path) as saved:
+            advice = f"Give fewer samples: at most {MAX_FEEDS} batches are used."
+            require_within(MAX_TOTAL_BYTES, self._bytes(saved), f"The samples in {path}", advice)
+            shapes = {name: array.header.shape for name, array in saved.items()}
+            stacked = [port for port in self._facts.inputs if shapes[port.name]]
+            # An array with one axis more than its input stacks whole tensors, not rows.
+            batched = [p for p in stacked if p.shape is None or len(p.shape) >= len(shapes[p.name])]
+            counts = {port.name: shapes[port.name][0] for port in stacked}
+            starts, size = self._batch_starts(path, counts, batched, batch_size)
+            rows = {port.name: size if port in batched else 1 for port in stacked}
+            advice = "Give a smaller --batch-size, or smaller samples."
+            require_within(MAX_FEED_BYTES, self._bytes(saved, rows), f"A batch of {path}", advice)
+            whole = {name: array.read() for name, array in saved.items() if name not in rows}
+            for port in stacked:
+                pieces = saved[port.name].slices(starts, rows[port.name])
+                for start, piece in zip(starts, pieces, strict=True):
+                    batches.put(start, port.name, piece if port in batched else piece[0, ...])
+
+        def read(start: int) -> Arrays:
+            arrays = {n: whole[n] if n in whole else batches.get(start, n) for n in shapes}
+            return self._fit(arrays, path)
+
+        return [
+            StoredFeed(f"{path.name}[{start}]", partial(read, start), path, self._cache)
+            for start in starts
+        ]
+
+    def _batch_starts(
+        self, path: Path, counts: dict[str, int], batched: Sequence[Port], asked: int | None
+    ) -> tuple[list[int], int]:
+        """Give the first sample of each batch to use, and the size of a batch."""
+        if not counts:
             raise InputError(f"{path} stacks no samples: it is one feed. Give it to --inputs.")
         if len(set(counts.values())) != 1:
             raise InputError(f"The arrays in {path} must stack equally many samples: {counts}.")
-        batched = [p for p in stacked if p.shape is None or len(p.shape) >= arrays[p.name].ndim]
-        size = _batch_size(batched, batch_size)
-        total = counts[stacked[0].name]
+        size, total = _batch_size(batched, asked), max(counts.values())
         if total < size:
             raise InputError(f"{path} holds {total} samples, too few for one batch of {size}.")
         if total % size:
             self._note(f"Left out the last {total % size} samples, which do not fill a batch.")
-        feeds = []
-        for start in self._some(range(0, total - size + 1, size)):
-            # An array with one axis more than its input stacks whole tensors, not rows.
-            cut = {p.name: arrays[p.name][start, ...] for p in stacked}
-            cut |= {p.name: arrays[p.name][start : start + size] for p in batched}
-            feeds.append(self._fit(Feed(f"{path.name}[{start}]", arrays | cut), path))
-        return feeds
+        return self._some(range(0, total - size + 1, size)), size
 
     def _note(self, notice: str) -> None:
         self._notices[notice] = None
@@ -74,10 +134,52 @@ class FeedReader:
             self._note(f"Using {count} of the {len(items)} feeds, evenly spaced.")
         return [items[i * len(items) // count] for i in range(count)]
 
-    def _read(self, file: Path) -> Arrays:
-        return self._chosen(read_arrays(file, [port.name for port in self._facts.inputs]), file)
+    def _stored(
+        self, places: Sequence[tuple[str, Path, Mapping[str, str] | None]], origin: Path
+    ) -> list[Feed]:
+        """Read each feed once, but none before all headers are known to be within the limits."""
+        total = 0
+        for _, file, members in places:
+            with self._open(file, members) as saved:
+                total += self._feed_bytes(saved, file)
+        require_within(MAX_TOTAL_BYTES, total, f"The feeds in {origin}", "Give fewer of them.")
+        return [
+            StoredFeed(name, partial(self._read, file, members), file, self._cache)
+            for name, file, members in places
+        ]
 
-    def _chosen(self, arrays: Arrays, file: Path) -> Arrays:
+    def _read(self, file: Path, members: Mapping[str, str] | None) -> Arrays:
+        with self._open(file, members) as saved:
+            self._feed_bytes(saved, file)
+            return self._fit({name: array.read() for name, array in saved.items()}, file)
+
+    def _feed_bytes(self, saved: Mapping[str, SavedArray], file: Path) -> int:
+        advice = "Give smaller feeds. For samples stacked on axis 0, use --dataset."
+        require_within(MAX_FEED_BYTES, size := self._bytes(saved), f"The feed in {file}", advice)
+        return size
+
+    def _bytes(self, saved: Mapping[str, SavedArray], rows: Mapping[str, int] = {}) -> int:
+        """Size arrays, or some of their `rows`, in the wider of their type and their input's."""
+        wanted = {port.name: np.dtype(port.dtype).itemsize for port in self._facts.inputs}
+        total = 0
+        for name, array in saved.items():
+            shape, _, dtype, _ = array.header
+            count = math.prod((rows[name], *shape[1:]) if name in rows else shape)
+            total += count * max(dtype.itemsize, wanted.get(name, 0), 1)
+        return total
+
+    @contextmanager
+    def _open(
+        self, file: Path, members: Mapping[str, str] | None = None
+    ) -> Iterator[dict[str, SavedArray]]:
+        """Open the arrays of a file that the model takes."""
+        with open_arrays(file, [port.name for port in self._facts.inputs]) as saved:
+            if members is None:
+                yield self._chosen(saved, file)
+            else:
+                yield self._chosen({n: saved[m] for n, m in members.items() if m in saved}, file)
+
+    def _chosen(self, arrays: dict[str, SavedArray], file: Path) -> dict[str, SavedArray]:
         names = [port.name for port in self._facts.inputs]
         if len(names) == 1 and list(arrays) == ["arr_0"]:
             return {names[0]: arrays["arr_0"]}
@@ -92,12 +194,11 @@ class FeedReader:
             self._note(f"Ignored arrays that are not inputs of the model: {', '.join(extra)}.")
         return {name: arrays[name] for name in kept}
 
-    def _fit(self, feed: Feed, file: Path) -> Feed:
-        arrays = dict(feed.arrays)
+    def _fit(self, arrays: Arrays, file: Path) -> Arrays:
         for port in self._facts.inputs:
             array = self._fit_shape(self._fit_type(arrays[port.name], port, file), port, file)
-            arrays[port.name] = np.array(array, order="C")
-        return Feed(feed.name, arrays)
+            arrays[port.name] = np.asarray(array, order="C")
+        return arrays
 
     def _fit_type(self, array: NDArray[Any], port: Port, file: Path) -> NDArray[Any]:
         wanted = np.dtype(port.dtype)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,28 +20,43 @@ _TIMED_SHAPES = 8
 _TIMED_OF_ONE_SHAPE = 4
 
 
-@dataclass(frozen=True, eq=False)
 class Feed:
-    """One complete set of inputs, with a name for messages."""
+    """One complete set of inputs, with a name for messages.
 
-    name: str
-    arrays: Arrays
+    `arrays` may have to be read from disk, so hold those of one feed at a time. All else is known
+    without reading: `shapes`, `dtypes` and the number of bytes in all, `nbytes`.
+    """
+
+    def __init__(self, name: str, arrays: Arrays) -> None:
+        self.name = name
+        self.shapes: dict[str, tuple[int, ...]] = {key: a.shape for key, a in arrays.items()}
+        self.dtypes: dict[str, np.dtype[Any]] = {key: a.dtype for key, a in arrays.items()}
+        self.nbytes = sum(array.nbytes for array in arrays.values())
+        self._arrays = arrays
+
+    def __repr__(self) -> str:
+        return f"<Feed {self.name}: {self.shape}>"
 
     @property
+    def arrays(self) -> Arrays:
+        """The values, by the name of their input. Do not change them in place."""
+        return self._arrays
+
+    @cached_property
     def shape(self) -> str:
         """The shapes of all inputs, such as `ids=1x64 mask=1x64`."""
-        sizes = {key: "x".join(map(str, a.shape)) or "scalar" for key, a in self.arrays.items()}
+        sizes = {key: "x".join(map(str, shape)) or "scalar" for key, shape in self.shapes.items()}
         return " ".join(f"{key}={size}" for key, size in sizes.items())
 
     @property
     def size(self) -> int:
         """The number of values in all inputs."""
-        return sum(array.size for array in self.arrays.values())
+        return sum(map(math.prod, self.shapes.values()))
 
     def digest(self) -> str:
         """Hash the contents, whatever file they came from."""
         digest = hashlib.sha256()
-        for key, array in sorted(self.arrays.items()):
+        for key, array in sorted(self._arrays.items()):
             digest.update(f"{key}|{array.dtype.str}|{array.shape}".encode())
             digest.update(array.tobytes())
         return digest.hexdigest()

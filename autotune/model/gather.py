@@ -36,8 +36,8 @@ def gather_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
     reader, made_up = FeedReader(facts), not (spec.inputs or spec.dataset)
     seen: set[str] = set()
     if spec.inputs and (spec.inputs / INPUTS_MANIFEST).is_file():
-        samples, seen, made_up = read_samples(spec.inputs)
-        feeds, notices = reader.adopt(samples, spec.inputs), reader.notices
+        feeds, seen, made_up = read_samples(spec.inputs, reader)
+        notices = reader.notices
     elif spec.inputs:
         feeds, notices = reader.inputs(spec.inputs), reader.notices
         if len(feeds) == 1:

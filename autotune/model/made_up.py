@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 
 from autotune.errors import InputError, unknown_name
 from autotune.model.facts import ModelFacts, Port
-from autotune.model.feeds import Feed
+from autotune.model.feeds import Arrays, Feed
+from autotune.model.stored_feeds import MAX_FEED_BYTES, FeedCache, StoredFeed, require_within
 from autotune.spec import Spec
 
 Shape = tuple[int, ...]
@@ -35,8 +37,10 @@ def make_up(facts: ModelFacts, spec: Spec) -> tuple[list[Feed], list[str]]:
             raise InputError(
                 f"'{name}' would be {list(shape)}, too large to make up. Check --shape."
             )
+    size = sum(math.prod(shapes[p.name]) * np.dtype(p.dtype).itemsize for p in facts.inputs)
+    require_within(MAX_FEED_BYTES, size, "A made-up feed", "Check --shape.")
     length = _length(facts, shapes)
-    rng = np.random.default_rng(spec.seed)
+    rng, cache = np.random.default_rng(spec.seed), FeedCache()
 
     def values(port: Port) -> NDArray[Any]:
         if spec.distribution == "uniform" and np.dtype(port.dtype).kind == "f":
@@ -44,8 +48,13 @@ def make_up(facts: ModelFacts, spec: Spec) -> tuple[list[Feed], list[str]]:
         limit = facts.index_limits.get(port.name)
         return np.asarray(_values(rng, port, shapes[port.name], limit, length), port.dtype)
 
-    feeds = [
-        Feed(f"made-up feed {index}", {port.name: values(port) for port in facts.inputs})
+    def draw(state: Mapping[str, Any]) -> Arrays:
+        """Large feeds are not kept, but drawn again from the generator's state."""
+        rng.bit_generator.state = state
+        return {port.name: values(port) for port in facts.inputs}
+
+    feeds: list[Feed] = [
+        StoredFeed(f"made-up feed {index}", partial(draw, rng.bit_generator.state), "", cache)
         for index in range(_COUNT)
     ]
     made_up = "No --inputs or --dataset: the feeds are made up, so quality is only provisional."

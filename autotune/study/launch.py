@@ -10,7 +10,7 @@ from typing import Any
 
 from autotune.configs.exchange import check_document
 from autotune.disk import is_full
-from autotune.errors import InputError, Interrupted, Stalled, quoted, resume_command
+from autotune.errors import InputError, Interrupted, Stalled, out_of_memory, quoted, resume_command
 from autotune.evidence.contents import read_recipe
 from autotune.evidence.report import Report
 from autotune.measure.client import Unreachable
@@ -56,7 +56,7 @@ def start(spec: Spec, progress: Progress, started: float) -> Report:
                         budget = Budget(spec.budget, started)
                         return Run(folder, store, lab, budget, progress).to_the_end()
                     except Exception as error:
-                        may_pass = isinstance(error, Stalled | Unreachable | OSError)
+                        may_pass = isinstance(error, Stalled | Unreachable | OSError | MemoryError)
                         keep = may_pass or bool(store.trials())
                         raise
         except Exception:
@@ -125,9 +125,13 @@ def _resumable(folder: Path) -> Iterator[None]:
         raise
     except Unreachable as error:
         raise Unreachable(f"{error} Once it is back: {resume_command(folder)}") from None
-    except (Stalled, OSError) as error:
+    except (Stalled, OSError, MemoryError) as error:
         if isinstance(error, OSError) and not is_full(folder, error):
             raise
-        cause = error if isinstance(error, Stalled) else f"The disk that holds {folder} is full."
+        cause = (
+            str(error) if isinstance(error, Stalled) else f"The disk that holds {folder} is full."
+        )
+        if isinstance(error, MemoryError):
+            cause = out_of_memory(error)
         then = f" No finished trial is lost. Once that is mended: {resume_command(folder)}"
         raise Stalled(f"{cause}{then * holds_study(folder)}") from None
