@@ -1,0 +1,75 @@
+"""The assumptions that remain in a champion: neither proved from its graph nor guarded in it.
+
+docs/assumptions.md lists every assumption, these included.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from autotune.space.precision import QUANTIZE
+from autotune.space.recipe import FREEZE, Recipe
+
+_EXTREME = "a NaN, an infinity or a huge value such as 1e20"
+_OF_CHANGE = {
+    FREEZE: "The inputs' sizes are frozen, so the champion refuses inputs of other sizes.",
+    "freeze_weights": "The weights are frozen, so they can no longer be fed as inputs.",
+    "toom_cook": (
+        f"A Toom-Cook tile spreads {_EXTREME} to the other outputs of its tile, "
+        "within the same sample."
+    ),
+    "strassen": (
+        f"Strassen's product spreads {_EXTREME} from one row to the row beside it, "
+        "within the same sample."
+    ),
+    "drop_nan_guards": (
+        "Guards against NaN and infinity were removed, so such a value, as from a row that is "
+        "masked entirely, reaches the outputs where the original replaced it."
+    ),
+    "clamp_masks": (
+        "Attention masks were raised to a finite floor, so a row that is masked entirely, or "
+        "whose scores differ by nearly as much as that floor, comes out differently."
+    ),
+}
+_SUBPIXEL = (
+    f"The subpixel form of a ConvTranspose can spread {_EXTREME} to nearby outputs "
+    "of the same sample."
+)
+_ATTENTION = (
+    "The runtime's fused attention takes only masks of 0 and 1, with one row for each sample "
+    "and one column for each position."
+)
+_FIXED_RANGES = (
+    "Quantization ranges are fixed from the calibration feeds, so larger values are clipped, "
+    "and a NaN becomes a number."
+)
+_SHARED_SCALE = (
+    "Dynamic quantization takes a scale from a whole tensor, so the samples of a batch change "
+    "each other's rounding, and a NaN, an infinity or a huge value in one can spoil the others."
+)
+_SMOOTHED = (
+    "Quantization was fitted to the channels of the calibration feeds, so its error can be "
+    "larger on inputs unlike them."
+)
+_HALF = "Nodes that compute in float16 overflow on values beyond 65504."
+
+
+def caveats(recipe: Recipe, changed: Mapping[str, int]) -> tuple[str, ...]:
+    """Give a sentence for each one; `changed` counts the sites of each transform and kernel."""
+    acted = {name for name, sites in changed.items() if sites}
+    found = [sentence for name, sentence in _OF_CHANGE.items() if name in acted]
+    if "subpixel" in acted:
+        found.append(_SUBPIXEL)
+    if "transformer" in acted and recipe.transforms.get("transformer", {}).get("attention"):
+        found.append(_ATTENTION)
+    if QUANTIZE in acted:
+        found += _of_quantization(recipe)
+    return tuple(found)
+
+
+def _of_quantization(recipe: Recipe) -> list[str]:
+    mode = str(recipe.transforms.get(QUANTIZE, {}).get("mode", "dynamic"))
+    if mode.startswith("static"):
+        return [_FIXED_RANGES]
+    own = {"dynamic": [_SHARED_SCALE], "float16": [_HALF]}.get(mode, [])
+    return own + [_SMOOTHED] * (recipe.calibration is not None)
