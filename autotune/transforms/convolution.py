@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from autotune.model.case import Attribute, Case
+from autotune.transforms import proved
 from autotune.transforms.emit import Array, Emitter, array
 from autotune.transforms.indices import Ints, sizes_of
 
@@ -132,8 +133,8 @@ def channels_last(emit: Emitter, rank: int) -> Image:
     assert x is not None
     moved = emit.transpose(x, 0, *range(2, rank + 2), 1)
     # Free sizes are read after the move, so that nothing keeps the other layout alive.
-    known = x.shape is not None and len(x.shape) == rank + 2
-    shape = ir.Shape([x.shape[0], *x.shape[2:], x.shape[1]]) if x.shape and known else None
+    known = proved.sizes(x) or []
+    shape = ir.Shape([known[0], *known[2:], known[1]]) if len(known) == rank + 2 else None
     return Image(moved, sizes_of(emit, moved, range(1, rank + 1), shape))
 
 

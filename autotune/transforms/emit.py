@@ -9,6 +9,8 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from autotune.transforms.proved import copy_type
+
 Array = NDArray[Any]
 
 
@@ -87,7 +89,8 @@ class Emitter:
                 # A value from elsewhere keeps its own name.
                 new = self.op("Identity", new)
             name, old.name = old.name, self._name()
-            new.name, new.type, new.shape = name, old.type, old.shape
+            new.name = name
+            copy_type(old, new)
             old.replace_all_uses_with(new, replace_graph_outputs=True)
         remove(self.anchor)
 

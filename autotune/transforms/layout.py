@@ -17,6 +17,7 @@ from autotune.transforms import relayout
 from autotune.transforms.cases import is_weight
 from autotune.transforms.emit import Emitter, array, names_in, remove
 from autotune.transforms.mincut import smallest_side
+from autotune.transforms.proved import sizes
 
 FIRST, LAST = "channels first", "channels last"
 
@@ -47,8 +48,8 @@ def _groups(graph: ir.Graph, movable: dict[ir.Node, list[ir.Value]]) -> Iterator
     values = {value: None for node, data in movable.items() for value in (*data, *node.outputs)}
     for value in values:
         rank = relayout.rank_of(value)
-        assert value.shape is not None
-        if value.shape[1] == 1 or all(size == 1 for size in value.shape[2:]):
+        shape = sizes(value) or []
+        if shape[1] == 1 or all(size == 1 for size in shape[2:]):
             continue  # The two layouts hold the same bytes.
         producer = value.producer()
         group: list[Hashable] = [FIRST] if value.is_graph_output() else []
@@ -113,10 +114,9 @@ def _shield_pooling(graph: ir.Graph) -> None:
         rank = relayout.rank_of(x)
         if x is None or rank not in (3, 4) or _perm(x.producer()) != relayout.to_first(rank):
             continue
-        assert x.shape is not None
         reduced = set((array(axes).ravel() % rank).tolist()) if is_weight(axes) else set()
         kept = set(range(2, rank)) - reduced
-        if reduced and min(reduced) >= 2 and all(x.shape[axis] == 1 for axis in kept):
+        if reduced and min(reduced) >= 2 and all((sizes(x) or [])[axis] == 1 for axis in kept):
             emit = Emitter(node, "last")
             y = emit.op(node.op_type, emit.op("Flatten", x, axis=2), emit.ints(1))
             ones = [1] * (rank - 2 if node.attributes.get_int("keepdims", 1) else len(kept))

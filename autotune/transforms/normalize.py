@@ -14,7 +14,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from autotune.transforms import shapes
+from autotune.transforms import proved, shapes
 
 OPSET = 18
 
@@ -48,6 +48,8 @@ def _normalize(model: ir.Model) -> None:
         if model.opset_imports[""] < 13 and _has_softmax(model):
             # Without ranks the converter wraps every Softmax in Flatten and Reshape.
             shapes.infer(model)
+        else:
+            proved.forget_declarations(model)
         _upgrade(model)
         _settle(model)
     refresh(model)
@@ -139,7 +141,7 @@ def _make_unique(items: Iterable[tuple[ir.Node | ir.Value, str]]) -> None:
 def _upgrade(model: ir.Model) -> None:
     """Convert the opset on a copy without its weights, which may be too large to serialize."""
     old = model.opset_imports[""]
-    skeleton = model.clone()
+    skeleton = proved.proved_copy(model)
     weights = {}
     for name, value in list(skeleton.graph.initializers.items()):
         tensor = value.const_value
@@ -181,6 +183,6 @@ def _take_graph(model: ir.Model, result: ir.Model) -> None:
         theirs.clear()
         for value in mine:
             twin = by_name.get(value.name) or ir.Value(name=value.name)
-            twin.type, twin.shape = value.type, value.shape
+            proved.copy_type(value, twin)
             theirs.append(twin)
     model.graph = new

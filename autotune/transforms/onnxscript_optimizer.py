@@ -9,6 +9,7 @@ from autotune.model.facts import DRAWS
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.cases import OPERATORS
 from autotune.transforms.normalize import adopt, prune, quiet
+from autotune.transforms.proved import proved_copy
 
 _SITE = "autotune.site"
 # Some of the rules take quadratic time, so a larger graph goes without them.
@@ -22,7 +23,7 @@ def onnxscript_optimizer(model: ir.Model, settings: Settings, /) -> Outcome:
     if any(value.is_graph_input() for value in model.graph.outputs):
         return Outcome(declined="ONNX Script's optimizer would rename an input that is an output")
     before = list(model.graph.all_nodes())
-    result = model.clone()
+    result = proved_copy(model)
     # Rules that rebuild a node merge the metadata of the nodes it replaces, but not their names.
     for node in result.graph.all_nodes():
         if node.op_type in OPERATORS:

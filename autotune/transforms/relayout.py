@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from autotune.transforms.cases import is_weight
 from autotune.transforms.emit import Emitter, array
+from autotune.transforms.proved import sizes
 
 _STANDARD = """
     Abs Add Cast Ceil Celu Clip Cos Div Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity
@@ -35,7 +36,7 @@ def rank_of(value: ir.Value | None) -> int:
     """Give a value's rank, or -1 if it is not known."""
     if value is None:
         return -1
-    shape = value.const_value.shape if value.const_value is not None else value.shape
+    shape = value.const_value.shape if value.const_value is not None else sizes(value)
     return -1 if shape is None else len(shape)
 
 

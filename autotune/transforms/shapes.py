@@ -2,7 +2,8 @@
 
 ONNX infers each node; this module adds what ONNX loses on models with free axes. It follows
 sizes through Shape, Slice, Concat and the like into Reshape and Expand, and it names every
-unknown axis, so that two axes with one name are known to be equal.
+unknown axis, so that two axes with one name are known to be equal. It starts from the inputs'
+ranks and fixed sizes alone; `proved` says why, and `equalities` what else the graph forces.
 """
 
 from __future__ import annotations
@@ -15,35 +16,30 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from autotune.transforms import folding
+from autotune.transforms import folding, proved, runtime_shapes
+from autotune.transforms.equalities import Equalities
+from autotune.transforms.equalities import Size as Size
 from autotune.transforms.folding import Array
+from autotune.transforms.proved import axis_name, set_sizes
+from autotune.transforms.proved import sizes as sizes
 
-Size = int | str | None
+# Nodes of this domain are hidden from transforms for a while. Their outputs keep the shapes that
+# were inferred before, so nothing may change the shapes of their inputs.
+KEPT_DOMAIN = "autotune.kept"
 # Inference reads the contents of constants no larger than this.
 SMALL = 64
 # Folding may make a constant this large; the runtime folds larger ones when it loads.
 FOLD_LIMIT = 1 << 22
 # Exporters write "to the end" as a Slice that ends here or later.
 OPEN_END = 10**9
-# Exporters give these names to axes that have nothing to do with each other.
-_ANONYMOUS = ("", "?", "-1", "None", "unk", "dynamic")
 
 # Folding these on a large scale would make the file larger.
 _GROWING = ("Cast", "ConstantOfShape", "Expand", "Range")
 _LOOPS = ("Loop", "Scan")
-# Fused operators of the runtime, unknown to ONNX, whose first output is shaped like their input.
-_LIKE_INPUT = (
-    "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "SimplifiedLayerNormalization",
-    "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
+_BROADCASTING = (
+    "Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max",
+    "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor",
 )  # fmt: skip
-
-
-def sizes(value: ir.Value | None) -> list[Size] | None:
-    """List a value's axes as sizes or names; None if even its rank is unknown."""
-    if value is None or value.shape is None:
-        return None
-    found = [d if isinstance(d, int) else d.value for d in value.shape]
-    return [None if d in _ANONYMOUS or (isinstance(d, int) and d < 0) else d for d in found]
 
 
 def infer(model: ir.Model) -> dict[ir.Value, Array]:
@@ -63,6 +59,12 @@ class _Inference:
         # Axes of size min(n, free axis) with n > 1, as when a table of positions is cut to length.
         self.capped: dict[Size, Size] = {}
         self.declared = set(model.graph.outputs)
+        self.facts = Equalities()
+        # Equalities are worked out to win back what shared names only claimed.
+        self.solving = proved.name_input_axes(model.graph)
+        for value in model.graph.inputs:
+            for size in sizes(value) or ():
+                self.facts.find(size)
 
     def visit(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
@@ -74,16 +76,43 @@ class _Inference:
         for node in graph:
             bodies = [a.as_graph() for a in node.attributes.values() if _is_graph(a)]
             for body in bodies:
-                self.visit(body)
+                self._visit_body(node, body)
+            if node.domain == KEPT_DOMAIN:
+                continue
             if node.op_type == "If" and not node.domain:
                 self._join(node, bodies)
             elif bodies:
                 # The body of a Loop has one more output than the node: its condition.
                 for value, end in zip(node.outputs[::-1], bodies[0].outputs[::-1], strict=False):
                     value.type = value.type or (end.type if node.op_type in _LOOPS else None)
+                for value in node.outputs:
+                    set_sizes(value, None, declare=False)
             else:
                 self._describe(node)
                 self._fold(node, graph)
+        if self.solving:
+            self._conclude(graph)
+
+    def _visit_body(self, node: ir.Node, body: ir.Graph) -> None:
+        for index, value in enumerate(body.inputs):
+            # The runtime makes a Loop's counter to suit the body; other inputs are not checked.
+            counter = node.op_type == "Loop" and index == 0
+            set_sizes(value, proved.declared_sizes(value) if counter else None, declare=False)
+        outer, self.facts = self.facts, self.facts.copy()
+        self.visit(body)
+        self.facts = outer
+
+    def _conclude(self, graph: ir.Graph) -> None:
+        """Give one name to the axes that the graph forces to be equal."""
+        self.facts.solve()
+        inner = ir.traversal.RecursiveGraphIterator(graph)
+        for value in (*graph.inputs, *(value for node in inner for value in node.outputs)):
+            shape = sizes(value) or []
+            if (found := [self.facts.find(size) for size in shape]) != shape:
+                proved.rename_sizes(value, found)
+            if (held := self.contents.get(value)) is not None:
+                found = [self.facts.find(size) for size in held.flat]
+                self.contents[value] = np.array(found, object).reshape(held.shape)
 
     def _known(self, value: ir.Value | None, limit: int) -> Array | None:
         if value is None or value.const_value is None or value.is_graph_input():
@@ -93,10 +122,11 @@ class _Inference:
             return None
         return tensor.numpy()
 
-    def _set(self, value: ir.Value, shape: Sequence[Size]) -> None:
-        if value not in self.declared:
-            named = [f"{value.name}:{i}" if d is None else d for i, d in enumerate(shape)]
-            value.shape = ir.Shape(named)
+    def _set(self, value: ir.Value, shape: Sequence[Size] | None, *, opaque: bool = False) -> None:
+        if shape is not None:
+            named = [axis_name(value, i) if d is None else d for i, d in enumerate(shape)]
+            shape = [self.facts.find(size) for size in named]
+        set_sizes(value, shape, declare=not opaque and value not in self.declared)
 
     def _join(self, node: ir.Node, branches: list[ir.Graph]) -> None:
         for value, *ends in zip(node.outputs, *(b.outputs for b in branches), strict=True):
@@ -104,23 +134,51 @@ class _Inference:
             a, b = map(sizes, ends)
             if a is not None and b is not None and len(a) == len(b):
                 self._set(value, [p if p == q else None for p, q in zip(a, b, strict=True)])
+            else:
+                self._set(value, None, opaque=True)
 
     def _describe(self, node: ir.Node) -> None:
-        if node.op_type in _LIKE_INPUT and node.inputs[0] is not None:
+        fused = node.domain in ("", runtime_shapes.RUNTIME_DOMAIN) and node.inputs
+        if fused and node.op_type in runtime_shapes.LIKE_INPUT and node.inputs[0] is not None:
             types = {str(node.outputs[0].name): _type_proto(node.inputs[0])}
         else:
             types = self._ask_onnx(node)
-        for value in node.outputs:
+        for index, value in enumerate(node.outputs):
             proto = types.get(value.name or "")
-            if proto is None or value in self.declared:
+            if proto is None:
+                given = [sizes(x) for x in node.inputs]
+                shape = None if index else runtime_shapes.first_output(node, given)
+                self._set(value, shape, opaque=True)
                 continue
-            value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
-            value.shape = ir.serde.deserialize_type_proto_for_shape(proto)
-            shape = self._follow_sizes(node)
-            if shape is None:
-                shape = sizes(value)
-            if shape is not None:
-                self._set(value, shape)
+            if value not in self.declared:
+                value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
+            inferred = sizes(ir.Value(shape=ir.serde.deserialize_type_proto_for_shape(proto)))
+            shape = self._follow_sizes(node, inferred)
+            self._set(value, inferred if shape is None else shape)
+        if self.solving and not node.domain:
+            self._learn(node)
+
+    def _learn(self, node: ir.Node) -> None:
+        """Note the sizes without which the node would fail."""
+        if node.op_type not in ("Concat", "MatMul", "Reshape"):
+            return
+        shapes, result = [sizes(value) for value in node.inputs], sizes(node.outputs[0])
+        if node.op_type == "Reshape" and shapes[0] is not None and result is not None:
+            self.facts.equate_products(shapes[0], result)
+        elif node.op_type == "MatMul" and shapes[0] and shapes[1]:
+            self.facts.equate(shapes[0][-1], shapes[1][-2:][0])
+        elif node.op_type == "Concat" and result:
+            axis = node.attributes["axis"].as_int() % len(result)
+            # The runtime lets an empty operand have any shape, as an empty cache may.
+            for shape in shapes:
+                if (
+                    shape
+                    and len(shape) == len(result)
+                    and isinstance(shape[axis], int)
+                    and shape[axis]
+                ):
+                    for i in set(range(len(result))) - {axis}:
+                        self.facts.equate(shape[i], result[i])
 
     def _ask_onnx(self, node: ir.Node) -> dict[str, onnx.TypeProto]:
         types, data = {}, {}
@@ -133,10 +191,18 @@ class _Inference:
                 data[str(value.name)] = onnx.numpy_helper.from_array(array)
         imports = [onnx.helper.make_opsetid(*item) for item in self.model.opset_imports.items()]
         try:
-            version = self.model.opset_imports.get(node.domain, 1)
-            schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+            domain, op_type = node.domain, node.op_type
+            if standard := runtime_shapes.standard_form(node):
+                domain, op_type = "", standard[0]
+            version = self.model.opset_imports.get(domain, 1)
+            schema = onnx.defs.get_schema(op_type, version, domain)
+            proto = ir.serde.serialize_node(node)
+            if standard:
+                passed = [a for a in proto.attribute if a.name in standard[1]]
+                proto = onnx.helper.make_node(op_type, proto.input[:3], proto.output)
+                proto.attribute.extend(passed)
             return onnx.shape_inference.infer_node_outputs(
-                schema, ir.serde.serialize_node(node), types, data, opset_imports=imports
+                schema, proto, types, data, opset_imports=imports
             )
         except (
             onnx.defs.SchemaError,
@@ -144,22 +210,28 @@ class _Inference:
             onnx.shape_inference.InferenceError,
             ValueError,
         ):
-            # Custom operators keep what the file or the rewrite that made them declared.
             return {}
 
-    def _follow_sizes(self, node: ir.Node) -> list[Size] | None:
+    def _follow_sizes(self, node: ir.Node, inferred: list[Size] | None) -> list[Size] | None:
         """Work out the shapes that depend on the contents of a tensor."""
-        if node.op_type == "Add" and not node.domain:
-            return self._added(node)
+        if node.domain:
+            return None
+        if node.op_type == "Add" or (self.solving and node.op_type in _BROADCASTING):
+            return self._broadcast(node, [sizes(value) for value in node.inputs])
+        if node.op_type == "MatMul" and self.solving:
+            a, b = map(sizes, node.inputs)
+            if a is None or b is None or min(len(a), len(b)) < 2:
+                return None
+            return [*(self._broadcast(node, [a[:-2], b[:-2]]) or ()), a[-2], b[-1]]
         if node.op_type == "Range":
             start, limit, step = (self._known(value, 1) for value in node.inputs)
             counts = start == 0 and step == 1 and limit is not None and limit.dtype == object
             return [limit.item()] if counts and limit is not None else None
-        if node.domain or node.op_type not in ("Reshape", "Expand", "ConstantOfShape", "Slice"):
+        if node.op_type not in ("Reshape", "Expand", "ConstantOfShape", "Slice"):
             return None
         source = sizes(node.inputs[0])
         if node.op_type == "Slice":
-            return self._sliced(node, source)
+            return self._sliced(node, source, inferred)
         contents = self._known(node.inputs[-1], SMALL)
         length = sizes(node.inputs[-1])
         if contents is not None and contents.ndim == 1:
@@ -169,17 +241,19 @@ class _Inference:
         else:
             return None
         if node.op_type == "Reshape":
-            return _reshaped(source, target, bool(node.attributes.get_int("allowzero", 0)))
+            return self._reshaped(node, source, target)
         if node.op_type == "Expand":
-            return None if source is None else broadcast(source, target)
+            return self._broadcast(node, [source, target])
         return list(target)
 
-    def _sliced(self, node: ir.Node, source: list[Size] | None) -> list[Size] | None:
+    def _sliced(
+        self, node: ir.Node, source: list[Size] | None, inferred: list[Size] | None
+    ) -> list[Size] | None:
         given = [self._known(value, SMALL) for value in node.inputs[1:]]
         starts, ends, axes, steps = (*given, None, None, None, None)[:4]
         if source is None or axes is None or axes.dtype == object:
             return None
-        shape = sizes(node.outputs[0]) or [None] * len(source)
+        shape = inferred or [None] * len(source)
         cut = [axis % len(source) for axis in axes.tolist()]
         if starts is not None and ends is not None and (len(given) < 4 or steps is not None):
             for i, axis in enumerate(list(cut)):
@@ -187,23 +261,54 @@ class _Inference:
                 if starts[i] == 0 and to_end and (steps is None or steps[i] == 1):
                     cut.remove(axis)
                 elif starts[i] == 0 and isinstance(end, str) and (steps is None or steps[i] == 1):
-                    self._cap(f"{node.outputs[0].name}:{axis}", source[axis], end)
+                    self._cap(axis_name(node.outputs[0], axis), source[axis], end)
         return [shape[i] if i in cut else size for i, size in enumerate(source)]
 
     def _cap(self, name: str, limit: Size, free: str) -> None:
         if isinstance(limit, int) and limit > 1:
             self.capped[name] = free
 
-    def _added(self, node: ir.Node) -> list[Size] | None:
-        """A capped axis that broadcasts with its free axis is equal to it."""
-        a, b = map(sizes, node.inputs)
-        if a is None or b is None:
+    def _broadcast(self, node: ir.Node, shapes: list[list[Size] | None]) -> list[Size] | None:
+        known = [shape for shape in shapes if shape is not None]
+        if len(known) < len(shapes):
             return None
+        rank = max(map(len, known))
+        result: list[Size] = []
+        for axis, column in enumerate(
+            zip(*([1] * (rank - len(s)) + s for s in known), strict=True)
+        ):
+            size = column[0]
+            for other in column[1:]:
+                # Only the whole column's broadcast may take the name of the result's axis.
+                name = axis_name(node.outputs[0], axis) if len(set(column) - {1}) < 3 else None
+                size = self._meet(size, other, name)
+            result.append(size)
+        return result
+
+    def _meet(self, a: Size, b: Size, name: str | None) -> Size:
+        a, b = self.facts.find(a), self.facts.find(b)
+        if not isinstance(a, str) or not isinstance(b, str):
+            return broadcast([a], [b])[0]
         for mine, other in ((a, b), (b, a)):
-            for i in range(-min(len(a), len(b)), 0):
-                if mine[i] in self.capped and self.capped[mine[i]] == other[i]:
-                    mine[i] = other[i]
-        return broadcast(a, b)
+            # A capped axis that broadcasts with its free axis is equal to it.
+            if mine == other or (
+                mine in self.capped and self.facts.covers(other, self.capped[mine])
+            ):
+                return other
+        return self.facts.broadcast(a, b, name) if self.solving and name else None
+
+    def _reshaped(self, node: ir.Node, source: list[Size] | None, target: list[Size]) -> list[Size]:
+        literal = node.attributes.get_int("allowzero", 0)
+        shape = [
+            size if size != 0 or literal else source[i] if source and i < len(source) else None
+            for i, size in enumerate(target)
+        ]
+        if -1 in shape:
+            axis, others = shape.index(-1), [size for size in shape if size != -1]
+            shape[axis] = None if source is None else _quotient(source, others)
+            if self.solving and source is not None and shape[axis] is None:
+                shape[axis] = self.facts.quotient(source, others, axis_name(node.outputs[0], axis))
+        return shape
 
     def _fold(self, node: ir.Node, graph: ir.Graph) -> None:
         value = node.outputs[0]
@@ -262,17 +367,6 @@ def broadcast(a: Sequence[Size], b: Sequence[Size]) -> list[Size]:
     ]
 
 
-def _reshaped(source: list[Size] | None, target: list[Size], literal: bool) -> list[Size]:
-    shape = [
-        size if size != 0 or literal else source[i] if source and i < len(source) else None
-        for i, size in enumerate(target)
-    ]
-    if -1 in shape:
-        others = [size for size in shape if size != -1]
-        shape[shape.index(-1)] = None if source is None else _quotient(source, others)
-    return shape
-
-
 def _quotient(whole: list[Size], part: list[Size]) -> Size:
     if None in whole or None in part:
         return None
@@ -301,4 +395,4 @@ def _is_short_list(value: ir.Value) -> bool:
 def _type_proto(value: ir.Value) -> onnx.TypeProto:
     if isinstance(value.type, ir.TensorType):
         return onnx.helper.make_tensor_type_proto(int(value.type.dtype), sizes(value))
-    return ir.serde.serialize_value(value).type
+    return ir.serde.serialize_value(ir.Value(name=value.name, type=value.type)).type

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.normalize import adopt, quiet
+from autotune.transforms.proved import proved_copy
 from autotune.transforms.rewrites.sweep import RUNTIME_DOMAIN
 
 # For each setting: the operators it makes, and those of which the model needs one to match.
@@ -40,7 +41,7 @@ def transformer_fusion(model: ir.Model, settings: Settings, /) -> Outcome:
         return Outcome(declined="the runtime's transformer fusion cannot hold a model near 2 GB")
     with quiet():
         try:
-            proto = _fuse(ir.to_proto(ir.external_data.load_to_model(model.clone())), chosen)
+            proto = _fuse(ir.to_proto(ir.external_data.load_to_model(proved_copy(model))), chosen)
         except Exception as error:  # noqa: BLE001 - the matchers fail in any way on other graphs
             return Outcome(declined=f"the runtime's transformer fusion failed: {error!r}")
     result = ir.from_proto(proto)

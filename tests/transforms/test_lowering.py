@@ -14,6 +14,7 @@ import pytest
 from autotune.transforms.base import Settings
 from autotune.transforms.lowering.split_operators import SPLITTABLE
 from autotune.transforms.pipeline import Pipeline
+from autotune.transforms.proved import declared_sizes
 from autotune.transforms.registry import FUSE, LOWER, PADDING, REWRITE, STAGED
 from autotune.transforms.shapes import sizes
 from tests.nets import FLOAT, INT64, Net, Shape, tensor
@@ -130,10 +131,10 @@ def test_freezing_leaves_what_was_not_named_or_cannot_be_known() -> None:
     settings = {"x": "2x?", "unread": "4x0", "other": ""}
     model = applied("freeze_shapes", net.model(inputs, outputs), given, settings)
     assert list(map(sizes, model.graph.inputs)) == [[2, "m"], [4, 0], ["k"]]
-    assert list(map(sizes, model.graph.outputs)) == [[4, "m"], [2, "n"], [2, "m"]]
+    assert list(map(declared_sizes, model.graph.outputs)) == [[4, "m"], [2, "n"], [2, "m"]]
 
 
-def test_freezing_passes_an_unknown_operator_by_the_names_of_its_axes() -> None:
+def test_freezing_passes_a_fused_operator_of_the_runtime() -> None:
     net = Net()
     product = net.op("FusedMatMul", "x", net.matrix(4, 6), domain=MS)
     net.op("Relu", product, out="y")

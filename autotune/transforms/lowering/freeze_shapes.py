@@ -6,6 +6,7 @@ This changes the deployment contract: the model then takes only those sizes.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +16,7 @@ import onnx_ir as ir
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.emit import Array, Emitter
 from autotune.transforms.normalize import prune, refresh
+from autotune.transforms.proved import declared_sizes, set_sizes
 from autotune.transforms.rewrites.sweep import constant, kind, scalar
 from autotune.transforms.shapes import SMALL, Size, sizes
 
@@ -33,18 +35,12 @@ def freeze_shapes(model: ir.Model, settings: Settings, /) -> Outcome:
         for value in model.graph.inputs
         if (text := settings.get(str(value.name), "")) != ""
     }
-    changed = {value: shape for value, shape in wanted.items() if shape != sizes(value)}
+    changed = {value: shape for value, shape in wanted.items() if shape != declared_sizes(value)}
     if not changed:
         return Outcome(declined="no free axis of an input was given a size")
-    named = _named_sizes(model, changed)
     for value, shape in changed.items():
         value.shape = ir.Shape(shape) if value.shape is None else _filled(value.shape, shape)
     with _inferred_outputs(model):
-        for graph in model.graphs():
-            inner = [] if graph is model.graph else list(graph.inputs)
-            for value in (*inner, *(value for node in graph for value in node.outputs)):
-                if value.shape is not None:
-                    value.shape = _filled(value.shape, [named.get(d) for d in sizes(value) or []])
         refresh(model)
         while _fold(model):
             refresh(model)
@@ -59,7 +55,7 @@ def _bound(value: ir.Value, text: str) -> list[Size]:
         raise ValueError(f"'{text}' is no shape for input '{value.name}'; write it like 1x?x80")
     if not isinstance(value.type, ir.TensorType):
         raise ValueError(f"input '{value.name}' is not a tensor, so it has no shape to freeze")
-    declared = sizes(value)
+    declared = declared_sizes(value)
     shape: list[Size] = [None] * len(parts) if declared is None else declared
     if len(shape) != len(parts):
         raise ValueError(f"input '{value.name}' has {len(shape)} axes, but {text} has {len(parts)}")
@@ -70,17 +66,6 @@ def _bound(value: ir.Value, text: str) -> list[Size]:
             raise ValueError(f"axis {axis} of input '{value.name}' is fixed at {size}, not {part}")
         shape[axis] = int(part)
     return shape
-
-
-def _named_sizes(model: ir.Model, changed: dict[ir.Value, list[Size]]) -> dict[Size, Size]:
-    """Find the names of axes that now have one size on every input that uses them."""
-    found: dict[Size, set[Size]] = {}
-    for value in model.graph.inputs:
-        before = sizes(value) or []
-        for name, size in zip(before, changed.get(value, before), strict=False):
-            if isinstance(name, str):
-                found.setdefault(name, set()).add(size)
-    return {name: given.pop() for name, given in found.items() if len(given) == 1}
 
 
 def _filled(shape: ir.Shape, known: list[Size]) -> ir.Shape:
@@ -106,7 +91,7 @@ def _inferred_outputs(model: ir.Model) -> Iterator[None]:
             copies.append((copy, value.type, value.shape))
             graph.append(copy)
             _swap_output(graph, value, copy.outputs[0])
-            if (shape := sizes(value)) is not None:
+            if (shape := declared_sizes(value)) is not None:
                 value.shape = ir.Shape([d if isinstance(d, int) else None for d in shape])
     yield
     for copy, declared_type, declared in copies:
@@ -124,6 +109,7 @@ def _inferred_outputs(model: ir.Model) -> Iterator[None]:
         if declared is not None and found is not None and len(found) == len(declared):
             declared = _filled(declared, found)
         result.type, result.shape = declared_type, declared
+        set_sizes(result, found, declare=False)
 
 
 def _swap_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
@@ -197,6 +183,6 @@ def _evaluate(node: ir.Node, model: ir.Model) -> list[Array]:
 
 
 def _is_small(value: ir.Value) -> bool:
-    shape = value.shape
-    static = value.dtype is not None and shape is not None and shape.is_static()
-    return static and shape is not None and bool(np.prod(shape.numpy()) <= SMALL)
+    shape = sizes(value)
+    fixed = [size for size in shape or () if isinstance(size, int)]
+    return value.dtype is not None and fixed == shape and math.prod(fixed) <= SMALL

@@ -28,6 +28,7 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
+from autotune.transforms.shapes import sizes
 
 
 @dataclass(frozen=True)
@@ -135,9 +136,10 @@ def _chain_before(node: ir.Node, channels: int) -> tuple[ir.Value, _Affine]:
     while only_reader(value) and (maker := value.producer()):
         source = next((v for v in maker.inputs if v is not None and not is_weight(v)), None)
         # The constant must not be what broadcasts the input to its full shape.
-        if source is None or source.shape is None or rank(source) != count:
+        if source is None or rank(source) != count:
             break
-        step = _affine(maker, source, node, channels) if source.shape[axis] == channels else None
+        full = (sizes(source) or [])[axis] == channels
+        step = _affine(maker, source, node, channels) if full else None
         if step is None or (step.shift.any() and not _takes_shift(node)):
             break
         value, total = source, step.then(total)

@@ -20,6 +20,7 @@ import onnx_ir as ir
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.cases import is_weight
 from autotune.transforms.emit import Emitter, array
+from autotune.transforms.proved import set_sizes
 from autotune.transforms.rewrites.sweep import (
     ELEMENTWISE,
     constant,
@@ -194,7 +195,7 @@ def _apply(
         if node.op_type == "Reshape":
             _retarget(node, axis, emit)
         # A later Slice must not plan with the old size.
-        node.outputs[0].shape = None
+        set_sizes(node.outputs[0], None, declare=True)
     emit.anchor = root
     result = operand(root)
     if root.op_type == "Gather" and at.ndim == 0:

@@ -23,6 +23,7 @@ from autotune.model.case import Case
 from autotune.transforms import convolution
 from autotune.transforms.emit import Array, Emitter, array
 from autotune.transforms.indices import Ints, vector
+from autotune.transforms.proved import sizes
 
 
 def decline(case: Case) -> str:
@@ -83,9 +84,9 @@ def _multiply(emit: Emitter, x: ir.Value, weight: Array, bias: Array | None) -> 
 
 
 def _rows(emit: Emitter, leading: ir.Value, depth: int) -> Ints:
-    x = emit.anchor.inputs[0]
-    if x is not None and x.shape is not None and x.shape.is_static():
-        return Ints(emit, math.prod(x.shape.numpy()) // depth)
+    shape = sizes(emit.anchor.inputs[0])
+    if (fixed := [size for size in shape or () if isinstance(size, int)]) == shape:
+        return Ints(emit, math.prod(fixed) // depth)
     return Ints(emit, emit.op("ReduceProd", leading))
 
 

@@ -10,6 +10,7 @@ from autotune.transforms.base import Outcome
 from autotune.transforms.cases import is_weight
 from autotune.transforms.emit import Array, Emitter, array
 from autotune.transforms.normalize import refresh
+from autotune.transforms.proved import copy_type
 from autotune.transforms.shapes import sizes
 
 # Each output element depends only on the elements that broadcast to its position.
@@ -58,10 +59,11 @@ def substitute(old: ir.Value, new: ir.Value) -> None:
     node = old.producer()
     assert node is not None and node.graph is not None
     if new.type is None:
-        new.type, new.shape = old.type, old.shape
+        copy_type(old, new)
     if old.is_graph_output():
         # The old value is dead from here on, and is pruned before its name could clash.
-        new_output = ir.Value(name=old.name, type=old.type, shape=old.shape)
+        new_output = ir.Value(name=old.name)
+        copy_type(old, new_output)
         copy = ir.node("Identity", [new], outputs=[new_output], name=f"{node.name}/{old.name}")
         node.graph.insert_after(node, copy)
         old.replace_all_uses_with(new_output, replace_graph_outputs=True)
@@ -122,7 +124,8 @@ def scalar(value: ir.Value | None) -> float | None:
 
 def rank(value: ir.Value | None) -> int:
     """Count a value's axes; -1 if unknown."""
-    return -1 if value is None or value.shape is None else len(value.shape)
+    shape = sizes(value)
+    return -1 if shape is None else len(shape)
 
 
 def same_shape(a: ir.Value, b: ir.Value) -> bool:

@@ -17,8 +17,8 @@ import onnx_ir as ir
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.emit import Emitter
 from autotune.transforms.normalize import refresh
+from autotune.transforms.proved import declared_sizes as sizes
 from autotune.transforms.rewrites.attention import live_columns
-from autotune.transforms.shapes import sizes
 
 
 def trim_padding(model: ir.Model, settings: Settings, /) -> Outcome:
