@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -19,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from autotune.disk import require_utf8
 from autotune.errors import InputError, quoted, unknown_name, without_passwords
 
 Value = bool | int | float | str
@@ -33,6 +36,10 @@ _PATHS = {
     *("model", "out", "inputs", "dataset", "config", "recipe", "evaluator_folder"),
     *("load_calibration", "save_calibration"),
 }
+# The first word of a runner's command, where that is a path.
+_PROGRAM = re.compile(r"""'([^']*/[^']*)'(?!\S)|"([^"]*[/\\][^"]*)"(?!\S)|([\w.~-]*/\S*)""")
+# How Python reads the bytes of a command line that are not UTF-8.
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _DURATION_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
 
 
@@ -49,8 +56,8 @@ def _duration(given: object) -> object:
 
 
 def _bytes(given: object) -> object:
-    if isinstance(given, int) and given >= BYTES["mb"]:
-        return given
+    if str(given).strip().isdecimal() and int(str(given)) >= BYTES["mb"]:
+        return int(str(given))
     match = re.fullmatch(r"(\d*\.?\d+)\s*([kmg]i?)b?", str(given).strip().lower())
     if not match:
         raise ValueError("write an amount with its unit, such as 800MB or 4GB")
@@ -121,7 +128,14 @@ def _factor(given: object) -> object:
 
 
 def _whole(given: object) -> object:
-    return int(given) if isinstance(given, Integral) and not isinstance(given, bool) else given
+    if isinstance(given, bool):
+        raise ValueError("write a whole number")
+    return int(given) if isinstance(given, Integral) else given
+
+
+def _utf8_path(_: str, path: str) -> str:
+    require_utf8(path)
+    return path
 
 
 def _evaluator(given: object) -> object:
@@ -138,7 +152,7 @@ def _drop(given: object) -> object:
 
 
 Duration = Annotated[float, BeforeValidator(_duration), Field(gt=0, allow_inf_nan=False)]
-Count = Annotated[int, Field(ge=1, strict=True), BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
 Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
 Paths = Annotated[tuple[Path, ...], BeforeValidator(_listed)]
 Assignments = Annotated[dict[str, Value], BeforeValidator(_assignments)]
@@ -248,40 +262,68 @@ class Spec(BaseModel):
         for name in settings:
             if name not in cls.model_fields:
                 raise unknown_name("setting", name, cls.model_fields)
+        map_paths(settings, _utf8_path)
+        for name, value in settings.items():
+            if _SURROGATE.search(json.dumps(value, ensure_ascii=False, default=str, skipkeys=True)):
+                raise InputError(f"The value of '{name}' is not UTF-8 text.")
         try:
             return cls.model_validate(settings)
         except ValidationError as error:
             raise InputError(explain(error)) from None
 
 
-def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """Make the paths among the settings absolute, reading relative ones from `folder`."""
+def map_paths(settings: Mapping[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
+    """Put `change(setting, path)` in place of every path among the settings."""
 
-    def anchor(path: object) -> object:
-        if not isinstance(path, str | Path):
-            return path
-        if "\0" in str(path):
-            raise InputError(f"The path {str(path)!r} holds a null character.")
-        whole = folder / os.path.expanduser(path)  # noqa: PTH111 - Path raises on an unknown user
-        # A link to a model keeps its name: in a hub's cache, its weights are beside the link.
-        return str(whole.parent.resolve() / whole.name if whole.is_file() else whole.resolve())
+    def one(name: str, path: object) -> object:
+        return change(name, str(path)) if isinstance(path, str | Path) else path
 
     result = dict(settings)
-    for name in result.keys() & _PATHS:
-        result[name] = anchor(result[name])
+    for name in [name for name in result if name in _PATHS]:
+        result[name] = one(name, result[name])
     for name in ("warm_start", "custom_ops"):
         if isinstance(paths := _listed(result.get(name)), list):
-            result[name] = [*map(anchor, paths)]
-    # Not resolved: an environment's Python is a link to one that lacks its packages.
-    if isinstance(runner := result.get("runner"), str) and re.match(r"[\w.~-]+/", runner):
-        program, _, rest = runner.partition(" ")
-        result["runner"] = f"{quoted([str(folder / Path(program).expanduser())])} {rest}".strip()
+            result[name] = [one(name, path) for path in paths]
+    if isinstance(runner := result.get("runner"), str) and (found := _PROGRAM.match(runner)):
+        program = found[1] or found[2] or found[3]
+        if (changed := change("runner", program)) != program:
+            result["runner"] = quoted([changed]) + runner[found.end() :]
     if isinstance(evaluator := result.get("evaluator"), str) and ".py:" in evaluator:
         file, _, function = evaluator.rpartition(":")
-        result["evaluator"] = f"{anchor(file)}:{function}"
+        result["evaluator"] = f"{change('evaluator', file)}:{function}"
     if isinstance(spaces := _listed(result.get("space")), list):
-        result["space"] = [anchor(s) if s.lower().endswith(".toml") else s for s in spaces]
+        result["space"] = [one("space", s) if s.lower().endswith(".toml") else s for s in spaces]
     return result
+
+
+def anchored(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Make the paths among the settings absolute, reading relative ones from `folder`."""
+    return map_paths(settings, partial(_anchor, folder))
+
+
+def absolute_paths(settings: Mapping[str, Any]) -> list[str]:
+    """List the paths among the settings that the user wrote as absolute, as a spec holds them."""
+    found = []
+
+    def note(name: str, path: str) -> str:
+        if path.startswith("~") or Path(path).is_absolute():
+            found.append(_anchor(Path(), name, path))
+        return path
+
+    map_paths(settings, note)
+    return found
+
+
+def _anchor(folder: Path, name: str, path: str) -> str:
+    if "\0" in path:
+        raise InputError(f"The path {path!r} holds a null character.")
+    whole = folder / os.path.expanduser(path)  # noqa: PTH111 - Path raises on an unknown user
+    # An environment's Python is a link to one that lacks its packages. A link to a model keeps its
+    # name too: in a hub's cache, its weights are beside the link.
+    if name != "runner":
+        whole = whole.parent.resolve() / whole.name if whole.is_file() else whole.resolve()
+    require_utf8(whole)
+    return str(whole)
 
 
 def as_given(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -43,6 +43,16 @@ def test_bad_settings_name_their_cause(settings, named):
         parse(**settings)
 
 
+def test_numbers_and_booleans_may_be_quoted():
+    plain = {"threads": 1, "batch_size": 2, "trials": 3, "patience": 4, "max_changes": 5, "seed": 6}
+    plain |= {"memory_limit": 10**9, "goal": 1.5, "budget": 60, "quality": 0.01}
+    plain |= {"approve": False, "freeze_shapes": True, "require_offload": True}
+    assert parse(**{name: str(value) for name, value in plain.items()}) == parse(**plain)
+    for wrong in (True, "1.5", "one"):
+        with pytest.raises(InputError, match="threads"):
+            parse(threads=wrong)
+
+
 def test_flags_and_tables_give_one_spec():
     flags = parse(shape=["n=8", "x=1x3"], set=["toom_cook.tile=4"], quality="CLOSE", space="flags")
     tables = parse(

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import io
-import signal
-import sys
 from typing import Annotated
 
 import typer
 
 from autotune.cli import evidence, inspect, kernels, placement, review, study, worker
-from autotune.errors import without_passwords
+from autotune.cli.process import guard_streams, stop_on_signals
 
 app = typer.Typer(
     help="Find the fastest form of an ONNX model that is still right, and prove it.",
@@ -53,24 +50,8 @@ def _options(
     pass
 
 
-class _Discreet(io.TextIOWrapper):
-    def write(self, text: str) -> int:
-        written = super().write(without_passwords(text) if isinstance(text, str) else text)
-        self.flush()
-        return written
-
-
 def main() -> None:
     """Run the command line."""
-    # A scheduler's SIGTERM deserves the same clean stop as Ctrl-C.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
-    for stream in (sys.stdout, sys.stderr):
-        # Names from a model can hold characters that the terminal's encoding lacks.
-        stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    if any(without_passwords(word) != word for word in sys.argv):
-        # A usage error repeats the words that it did not expect.
-        sys.stderr = _Discreet(
-            sys.stderr.buffer, sys.stderr.encoding, "replace", write_through=True
-        )
+    stop_on_signals()
+    guard_streams()
     app(prog_name="autotune")

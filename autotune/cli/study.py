@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -96,16 +97,17 @@ def tune(
 ) -> None:
     """Search for a faster form of a model, confirm it, and write it to DIR/bundle."""
     with handled():
-        from autotune.study.study_file import make_spec
+        from autotune.study.study_file import given_as_absolute, make_spec
 
-        spec = make_spec(source, options.settings(invocation))
+        settings = options.settings(invocation)
+        spec = make_spec(source, settings)
         started = time.monotonic()  # A download is not the study's doing.
 
         from autotune.cli.live import shown_progress
         from autotune.study.launch import start
 
         with shown_progress() as progress:
-            report = start(spec, progress, started)
+            report = start(spec, progress, started, given_as_absolute(source, settings))
         _finish(report, json=json)
 
 
@@ -143,6 +145,8 @@ def status(folder: options.Folder, json: options.Json = False) -> None:
         from autotune.study.status import status
 
         found = status(folder)
+        for notice in found.notices:
+            print(f"Note: {notice}", file=sys.stderr)
         if json:
             print_json(found)
         else:

@@ -80,7 +80,15 @@ class Profile:
     @property
     def calibrated(self) -> bool:
         """Whether its threshold is settled: it has one, or the whole ladder gave none."""
+        rungs = self.crossover.rungs if self.crossover else ()
+        if MIN_SIZE not in self.chosen and not all(r.speedup or r.refuted for r in rungs):
+            return False
         return MIN_SIZE in self.values or bool(self.crossover and self.crossover.complete)
+
+    def without_failures(self) -> Profile:
+        """Drop the speed-ups of 0, which may stand for a crash, so that they are measured again."""
+        sites = {label: {v: s for v, s in each.items() if s} for label, each in self.sites.items()}
+        return replace(self, sites={label: each for label, each in sites.items() if each})
 
     def merged(self, update: Profile) -> Profile:
         """Lay a partial profile over this one."""

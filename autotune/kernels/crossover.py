@@ -14,10 +14,14 @@ STABLE_RUN = 2
 
 @dataclass(frozen=True)
 class Rung:
-    """The best variant's speed-up over the stock kernel at one size; None if none was right."""
+    """The best variant's speed-up over the stock kernel at one size; None if none was right.
+
+    Only `refuted` says that they were found wrong: release 0.1.0 stored None for a crash too.
+    """
 
     size: int
     speedup: float | None
+    refuted: bool = False
 
     @property
     def won(self) -> bool:

@@ -51,14 +51,14 @@ def time_variant(stopwatch: Stopwatch, kernel: str, case: Case, variant: str) ->
 
 
 def climb(stopwatch: Stopwatch, kernel: str, host: Host) -> Profile:
-    """Measure until the wins are stable, or the ladder, the time or the memory ends."""
+    """Measure until the wins are stable, or the ladder, the time, the memory or a worker ends."""
     rungs: list[Rung] = []
     complete = False
     try:
         for site in ladder(stopwatch.lab, kernel):
-            if not stopwatch.fits(site.case):
+            if not stopwatch.fits(site.case) or not (rung := _rung(stopwatch, kernel, site)):
                 break
-            rungs.append(_rung(stopwatch, kernel, site))
+            rungs.append(rung)
             if find_crossover(rungs).threshold:
                 break
         else:
@@ -71,11 +71,13 @@ def climb(stopwatch: Stopwatch, kernel: str, host: Host) -> Profile:
     return Profile(kernel, host, {MIN_SIZE: crossover.threshold}, crossover=crossover)
 
 
-def _rung(stopwatch: Stopwatch, kernel: str, site: Site) -> Rung:
-    rung = Rung(site.size, None)
+def _rung(stopwatch: Stopwatch, kernel: str, site: Site) -> Rung | None:
+    """Return None if a crash leaves open whether the kernel wins at this size."""
+    rung, crashed = Rung(site.size, None), False
     for variant in site.variants:
-        speedup = time_variant(stopwatch, kernel, site.case, variant).speedup
-        rung = Rung(site.size, max(speedup, rung.speedup or 0) or None)
+        timing = time_variant(stopwatch, kernel, site.case, variant)
+        best = max(timing.speedup, rung.speedup or 0)
+        rung, crashed = Rung(site.size, best or None, not best), crashed or timing.crashed
         if rung.won:
-            break
-    return rung
+            return rung
+    return None if crashed else rung

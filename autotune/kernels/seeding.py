@@ -54,7 +54,9 @@ class Seeder:
         off = {name for name, value in space.pinned.items() if value is False}
         switches = [k for k in space.knobs if k.kernel and not k.parameter and k.name not in off]
         self._kernels = [str(knob.kernel) for knob in switches]
-        self._profiles = {k: contents.profile(k, host) for k in (*self._kernels, *THREADED)}
+        self._profiles = {
+            k: contents.profile(k, host).without_failures() for k in (*self._kernels, *THREADED)
+        }
         self._updates: list[Profile] = []
         self._shares: dict[Case, float] = defaultdict(float)
         for site in {s.id: s for sites in space.sites.values() for s in sites}.values():
@@ -102,7 +104,10 @@ class Seeder:
         if not known and not (first and first < _HOPELESS) and stopwatch.fits(site.case):
             hot = self._shares[site.case] >= _HOT_SHARE
             speedup = stopwatch.kernel(site.case, kernel, variant, precise=hot).speedup
-            self._record(Profile(kernel, self._host, sites={site.case.label: {variant: speedup}}))
+            update = Profile(kernel, self._host, sites={site.case.label: {variant: speedup}})
+            self._profiles[kernel] = self._profiles[kernel].merged(update)
+            if speedup:  # A failure counts for this study only.
+                self._updates.append(update)
 
     def _ladders(self) -> Iterator[str]:
         """A threshold matters where a site won, or could not be measured."""

@@ -11,7 +11,7 @@ from typing import Self
 import numpy as np
 
 from autotune.kernels.jobs import BuildCase
-from autotune.measure.child import ChildError
+from autotune.measure.child import ChildError, Refused
 from autotune.measure.client import WorkerClient
 from autotune.measure.paired import Pair, Slot, rounds
 from autotune.measure.stats import pair_ratio, typical_ratio
@@ -37,11 +37,21 @@ _NO_SPIN_AFTER_RUN = Setting("config", "session.force_spinning_stop")
 
 @dataclass(frozen=True)
 class Timing:
-    """How an alternative did. `failure` says why it has no speed-up."""
+    """How an alternative did. `failure` says why it has no speed-up.
+
+    A process that `crashed` may have been killed or short of memory, whatever the kernel.
+    """
 
     stock_seconds: float = 0.0
     speedup: float = 0.0
     failure: str = ""
+    crashed: bool = False
+
+    @classmethod
+    def failed(cls, error: ChildError) -> Timing:
+        """Describe a request that got no answer."""
+        crashed = not isinstance(error, Refused) or error.kind == "MemoryError"
+        return cls(failure=plain_error(str(error)), crashed=crashed)
 
     @property
     def seconds(self) -> float:
@@ -98,7 +108,7 @@ class Stopwatch:
                     self._workers[0].block(0, slot.runs, slot.warm_up) for _ in range(_ROUNDS)
                 ]
         except ChildError as error:
-            return Timing(failure=plain_error(str(error)))
+            return Timing.failed(error)
         return Timing(median(map(median, blocks)), 1.0)
 
     def _time(self, job: BuildCase, stock_threads: int, count: int) -> Timing:
@@ -120,7 +130,7 @@ class Stopwatch:
                     if max(map(pair_ratio, pairs)) < (0.9 if len(pairs) < 6 else WIN):
                         break
         except ChildError as error:
-            return Timing(failure=plain_error(str(error)))
+            return Timing.failed(error)
         seconds = median(median(pair.baseline) for pair in pairs)
         return Timing(seconds, round(typical_ratio([*map(pair_ratio, pairs)]), 3))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -71,7 +72,7 @@ class FeedReader:
     def inputs(self, path: Path) -> list[Feed]:
         """Read complete feeds: one file, or a folder with one in each file."""
         return self._stored(
-            [(file.name, file, None) for file in self._some(feed_paths(path))], path
+            [(_name(file), file, None) for file in self._some(feed_paths(path))], path
         )
 
     def samples(self, file: Path, members: Mapping[str, Mapping[str, str]]) -> list[Feed]:
@@ -234,6 +235,11 @@ class FeedReader:
             f"'{port.name}' in {file} has the shape {list(shape)}, but the model takes "
             f"{port}.{advice}"
         )
+
+
+def _name(file: Path) -> str:
+    """Give a file's name as text that a report can hold, even if it is not UTF-8."""
+    return os.fsencode(file.name).decode(errors="backslashreplace")
 
 
 def _fits(shape: Sequence[int], port: Port, *, pad: bool = False) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import json
+import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.disk import write_whole
+from autotune.disk import require_utf8, write_whole
 from autotune.errors import InputError
 from autotune.store.database import Database, NoStudy
 from autotune.store.sqlite import SQLite
@@ -27,6 +29,7 @@ class Address:
     @classmethod
     def of(cls, folder: Path, url: str | None = None) -> Address:
         """Find a folder's study. A `url` stands in for the one that it points to."""
+        require_utf8(folder.resolve())
         if (folder / DATABASE).is_file():
             if url:
                 raise InputError(f"This study is in its own {DATABASE}. Leave --storage out.")
@@ -37,6 +40,9 @@ class Address:
             pointer = json.loads((folder / POINTER).read_bytes())
             if pointer["version"] != 1:
                 raise InputError(f"{folder / POINTER} is of a later version. Upgrade autotune.")
+            # A copied project has its own copy of a database file.
+            if not url and (own := folder.resolve() / pointer.get("file", "")).is_file():
+                return cls(SQLite(own.resolve()), str(pointer["study"]))
             return cls(database_at(url or str(pointer["url"])), str(pointer["study"]))
         except (ValueError, KeyError, TypeError):
             raise InputError(f"{folder / POINTER} is not as autotune writes it.") from None
@@ -44,6 +50,9 @@ class Address:
     def point(self, folder: Path) -> None:
         """Make this the folder's study."""
         pointer = {"version": 1, "url": self.database.url, "study": self.name}
+        if isinstance(self.database, SQLite):
+            with suppress(ValueError):  # They may be on different drives.
+                pointer["file"] = os.path.relpath(self.database.path.resolve(), folder.resolve())
         write_whole(folder / POINTER, json.dumps(pointer, indent=2).encode() + b"\n")
 
 

@@ -14,6 +14,25 @@ from autotune.errors import InputError
 Storage = TypeVar("Storage", bound=RDBStorage)
 # Optuna wraps most of the driver's errors, but not all.
 FAILURES = (optuna.exceptions.StorageInternalError, sqlalchemy.exc.DBAPIError)
+# What reading a record raises when the database holds something else than was written.
+UNREADABLE = (
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    AssertionError,
+    sqlalchemy.exc.InvalidRequestError,
+)
+
+
+class Damaged(InputError):
+    """The database does not hold what was written, and nobody can say how much is lost."""
+
+    def __init__(self, database: object, problem: str) -> None:
+        super().__init__(
+            f"{database} is damaged: {problem:.200}. Restore it from a backup, or tune again with "
+            "another --out. A bundle does not need it, and `autotune replay` checks one."
+        )
 
 
 class NoStudy(InputError):
@@ -40,12 +59,17 @@ class Database(Protocol):
     def now(self, storage: RDBStorage) -> float:
         """Read the one clock that all its users share, in seconds."""
 
-    def trouble(self, error: Exception) -> str:
+    def trouble(self, error: Exception) -> InputError:
         """Say what one of the `FAILURES` means to the user."""
+
+
+def root_cause(error: BaseException) -> BaseException:
+    """Give the driver's own error."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return error
 
 
 def cause(error: BaseException) -> str:
     """Give the driver's own words for a failure, without the statement and its values."""
-    while error.__cause__ is not None:
-        error = error.__cause__
-    return str(error).strip().partition("\n")[0].rstrip(".")
+    return str(root_cause(error)).strip().partition("\n")[0].rstrip(".")

@@ -10,7 +10,6 @@ from typing import TypeVar
 
 from optuna.storages import RDBStorage
 
-from autotune.errors import Stalled
 from autotune.store.database import FAILURES, Database
 
 T = TypeVar("T")
@@ -49,7 +48,7 @@ class Link:
                     self.last_failure = time.monotonic()
                     if self.last_failure >= give_up:
                         self.stop_waiting()
-                        raise Stalled(self.database.trouble(error)) from None
+                        raise self.database.trouble(error) from None
                     time.sleep(_PAUSE)
         except KeyboardInterrupt:
             self.stop_waiting()

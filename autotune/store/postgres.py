@@ -82,8 +82,8 @@ class Postgres:
                 connection.exec_driver_sql("SELECT extract(epoch FROM now())").scalar_one()
             )
 
-    def trouble(self, error: Exception) -> str:
-        return f"The database {self.url} has stopped answering: {self._said(error)}."
+    def trouble(self, error: Exception) -> InputError:
+        return Stalled(f"The database {self.url} has stopped answering: {self._said(error)}.")
 
     def _said(self, error: Exception) -> str:
         return cause(error).removeprefix("connection failed: ")

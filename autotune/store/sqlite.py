@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -12,11 +13,22 @@ from urllib.parse import quote
 from filelock import FileLock, Timeout
 from optuna.storages import RDBStorage
 
-from autotune.disk import is_full
-from autotune.errors import Stalled
-from autotune.store.database import FAILURES, NoStudy, Storage, cause
+from autotune.disk import is_full, require_utf8
+from autotune.errors import InputError, Stalled
+from autotune.store.database import (
+    FAILURES,
+    UNREADABLE,
+    Damaged,
+    NoStudy,
+    Storage,
+    cause,
+    root_cause,
+)
 
 _BUSY_SECONDS = 30
+_LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
+_NO_ACCESS = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM)
+_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, *_NO_ACCESS)
 
 
 class SQLite:
@@ -25,6 +37,7 @@ class SQLite:
     patience = 0.0
 
     def __init__(self, path: Path) -> None:
+        require_utf8(path)
         self.path = path
         self.url = f"sqlite:///{path}"
 
@@ -33,7 +46,7 @@ class SQLite:
         self, kind: type[Storage], *, create: bool = False, read_only: bool = False
     ) -> Iterator[Storage]:
         def opened() -> sqlite3.Connection:
-            connection = sqlite3.connect(self.path, _BUSY_SECONDS, check_same_thread=False)
+            connection = self._open()
             if create:  # Readers then never block the study, and a commit costs less.
                 connection.execute("PRAGMA journal_mode=WAL")
             connection.execute("PRAGMA synchronous=NORMAL")
@@ -42,12 +55,15 @@ class SQLite:
             return connection
 
         if not create:
-            self._check()
+            self._check(read_only=read_only)
         label = f"sqlite:///{quote(self.path.name)}"  # `opened` is what opens the file.
         try:
             storage = kind(label, {"creator": opened}, skip_table_creation=not create)
         except FAILURES as error:
-            raise Stalled(self.trouble(error)) from None
+            raise self.trouble(error) from None
+        except (*UNREADABLE, RuntimeError) as error:
+            problem = f"its tables are not those of this version of Optuna ({cause(error)})"
+            raise Damaged(self.path, problem) from None
         try:
             yield storage
         finally:
@@ -65,16 +81,58 @@ class SQLite:
     def now(self, storage: RDBStorage) -> float:
         return time.time()
 
-    def trouble(self, error: Exception) -> str:
-        if is_full(self.path.parent, cause(error)):
-            return f"The disk is full: {self.path} cannot be written."
-        return f"{self.path} cannot be used as a study: {cause(error)}."
+    def trouble(self, error: Exception) -> InputError:
+        """Only a full disk and a lock are known to leave the trials as they were."""
+        code = getattr(root_cause(error), "sqlite_errorcode", 0) & 0xFF
+        if code in _NO_ROOM and is_full(self.path.parent, cause(error)) and self._writable:
+            return Stalled(f"The disk is full: {self.path} cannot be written.")
+        if code in _LOCKED:
+            return Stalled(f"Another program keeps {self.path} locked.")
+        if code in _NO_ROOM:
+            return InputError(f"{self.path} cannot be used as a study: {cause(error)}.")
+        return Damaged(self.path, cause(error))
 
-    def _check(self) -> None:
+    @property
+    def _writable(self) -> bool:
+        there = (path for path in (self.path, self.path.parent) if path.exists())
+        return all(os.access(path, os.W_OK) for path in there)
+
+    def _open(self) -> sqlite3.Connection:
+        """A reader creates the journal's files, so one that cannot has to do without them."""
+        if self._writable:
+            return sqlite3.connect(self.path, _BUSY_SECONDS, check_same_thread=False)
+        journal, index = (Path(f"{self.path}-{end}").exists() for end in ("wal", "shm"))
+        how = "immutable=1" if not journal else "mode=ro" if index else "mode=ro&vfs=unix-none"
+        uri = f"{self.path.absolute().as_uri()}?{how}"
+        connection = sqlite3.connect(uri, _BUSY_SECONDS, check_same_thread=False, uri=True)
+        if journal and not index:  # This keeps the journal's index in memory.
+            connection.execute("PRAGMA locking_mode=EXCLUSIVE")
+        return connection
+
+    def _check(self, *, read_only: bool) -> None:
         if not self.path.is_file():
             raise NoStudy(f"The database {self.path} is missing.")
+        if not (read_only or self._writable):
+            raise InputError(f"{self.path} is read-only. Copy the study's folder to go on with it.")
         try:
-            with closing(sqlite3.connect(self.path, _BUSY_SECONDS)) as connection:
-                connection.execute("SELECT count(*) FROM studies")
-        except sqlite3.DatabaseError as error:
-            raise Stalled(self.trouble(error)) from None
+            with closing(self._open()) as connection:
+                problem = self._problem(connection)
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            raise self.trouble(error) from None
+        if problem:
+            raise Damaged(self.path, problem)
+
+    def _problem(self, connection: sqlite3.Connection) -> str:
+        def answer(question: str) -> str:
+            return str(connection.execute(question).fetchone()[0])
+
+        # SQLite reads the missing end of a page as zeros.
+        if self.path.stat().st_size % int(answer("PRAGMA page_size")):
+            return "its end is cut off"
+        if (found := answer("PRAGMA integrity_check(1)")) != "ok":
+            return found.splitlines()[-1]
+        # Optuna would fill these tables, and so change the file.
+        for table in ("version_info", "alembic_version"):
+            if answer(f"SELECT count(*) FROM {table}") != "1":
+                return f"its table {table} is not as Optuna writes it"
+        return ""

@@ -19,12 +19,15 @@ from optuna.trial import FrozenTrial, TrialState
 from pydantic import TypeAdapter
 
 from autotune.errors import InputError, unknown_name
+from autotune.model.facts import ModelFacts
 from autotune.objective.objective import Objective
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec, Value
+from autotune.store import checksums
 from autotune.store.address import DATABASE, OWN_NAME, POINTER, Address, database_at
-from autotune.store.database import NoStudy
+from autotune.store.database import UNREADABLE, Damaged, NoStudy, cause
 from autotune.store.link import Link
+from autotune.store.location import Located, locate
 from autotune.store.records import Result, Trial
 from autotune.store.sqlite import SQLite
 
@@ -34,6 +37,8 @@ T = TypeVar("T")
 _RECIPE = TypeAdapter(Recipe)
 _RESULT = TypeAdapter(Result)
 _STATES = {"measured": TrialState.COMPLETE, "rejected": TrialState.PRUNED}
+# Every key that has been declared, so that a study can be read in full before it is changed.
+_KEYS: dict[str, Key[Any]] = {}
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,9 @@ class Key(Generic[T]):
 
     name: str
     type: type[T]
+
+    def __post_init__(self) -> None:
+        _KEYS[self.name] = self
 
     @cached_property
     def adapter(self) -> TypeAdapter[T]:
@@ -54,19 +62,28 @@ class Key(Generic[T]):
 
 
 SPEC = Key("spec", Spec)
+# The paths in the spec that the user wrote as absolute.
+ABSOLUTE = Key("absolute_paths", list[str])
+_MODEL = Key("model", ModelFacts)
 
 
 class Store:
-    """The newest Optuna study of one name. Older ones had another identity."""
+    """The newest Optuna study of one name. Older ones had another identity.
 
-    def __init__(self, link: Link, name: str) -> None:
+    `folder` is where the study is, which tells whether its files have moved.
+    """
+
+    def __init__(self, link: Link, name: str, folder: Path | None = None) -> None:
         self.link = link
         self.name = name
+        self._folder = folder
+        self._located: tuple[Spec, Located] | None = None
         self.refresh()
 
     @classmethod
     def create(cls, folder: Path, spec: Spec, attributes: Mapping[str, Any] | None = None) -> None:
         """Begin a folder's study, whole or not at all. `attributes` are entries of keys."""
+        spec = spec.model_copy(update={"out": folder.resolve()})
         draft = folder / f"{DATABASE}.new"
         for stale in folder.glob(f"{draft.name}*"):
             stale.unlink()
@@ -89,7 +106,13 @@ class Store:
         """Open a folder's study, at `url` if that is given."""
         address = Address.of(folder, url)
         with connected(address, read_only=read_only) as link:
-            yield cls(link, address.name)
+            try:
+                store = cls(link, address.name, folder)
+                store._read_all()
+            except UNREADABLE as error:
+                problem = f"a record cannot be read ({cause(error)})"
+                raise Damaged(link.database.url.removeprefix("sqlite:///"), problem) from None
+            yield store
 
     @classmethod
     def discard(cls, folder: Path, url: str | None) -> None:
@@ -103,9 +126,19 @@ class Store:
     @property
     def spec(self) -> Spec:
         """The study's settings."""
-        spec = self.get(SPEC)
-        assert spec is not None
-        return spec
+        return self.located.spec
+
+    @property
+    def located(self) -> Located:
+        """Its settings, with the paths that hold from its folder."""
+        stored = self.get(SPEC)
+        assert stored is not None
+        if self._folder is None:
+            return Located(stored)
+        if self._located is None or self._located[0] != stored:
+            absolute, model = self.get(ABSOLUTE) or (), self.get(_MODEL)
+            self._located = stored, locate(stored, self._folder, absolute, model and model.file)
+        return self._located[1]
 
     def refresh(self) -> None:
         """Move on to the newest study of this name."""
@@ -128,8 +161,8 @@ class Store:
 
     def begin_again(self, attributes: Mapping[str, Any]) -> None:
         """Start an empty study with the same settings; the old one stays in the storage."""
-        spec = self.spec
-        self.link.persist(lambda: _begin(self.link.storage, self.name, spec, attributes))
+        spec, kept = self.spec, {**ABSOLUTE.entry(self.get(ABSOLUTE)), **attributes}
+        self.link.persist(lambda: _begin(self.link.storage, self.name, spec, kept))
         self.refresh()
 
     def get(self, key: Key[T]) -> T | None:
@@ -140,7 +173,7 @@ class Store:
     def put(self, key: Key[T], value: T | None) -> None:
         """Write a study attribute."""
         data = key.entry(value)[key.name]
-        self.link.persist(lambda: self._study.set_user_attr(key.name, data))
+        self.link.persist(lambda: checksums.write(self.link.storage, self.study_id, key.name, data))
 
     def trials(self) -> list[Trial]:
         """Return every trial, in order."""
@@ -182,10 +215,11 @@ class Store:
         def write() -> None:
             storage = self.link.storage
             own = storage.get_trial_id_from_study_id_trial_number(self.study_id, number)
-            if storage.get_trial(own).state.is_finished():
+            if (claimed := storage.get_trial(own)).state.is_finished():
                 return
-            trial = optuna.Trial(self._study, own)
-            trial.set_user_attr("result", _RESULT.dump_python(result, mode="json"))
+            trial, data = optuna.Trial(self._study, own), _RESULT.dump_python(result, mode="json")
+            trial.set_user_attr("result", data)
+            checksums.write_trial(trial, claimed.user_attrs | {"result": data}, gains)
             if result.reason:
                 trial.set_user_attr("reason", result.reason)
             with warnings.catch_warnings():
@@ -195,6 +229,18 @@ class Store:
             storage.set_trial_state_values(own, _STATES.get(result.status, TrialState.FAIL), gains)
 
         self.link.atomically(write)
+
+    def _read_all(self) -> None:
+        """Find damage now, before anything is shown or written."""
+        attributes, storage = self._attributes(), self.link.storage
+        system = self.link.persist(lambda: storage.get_study_system_attrs(self.study_id))
+        checksums.check(attributes, system)
+        for name, data in attributes.items():
+            if name in _KEYS and data is not None:
+                _KEYS[name].adapter.validate_python(data)
+        for frozen in self.link.persist(lambda: self._study.get_trials(deepcopy=False)):
+            checksums.check_trial(frozen)
+        self.trials()
 
     def _attributes(self) -> dict[str, Any]:
         return self.link.persist(lambda: self.link.storage.get_study_user_attrs(self.study_id))
@@ -224,8 +270,10 @@ def _begin(storage: RDBStorage, name: str, spec: Spec, attributes: Mapping[str, 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
         study.set_metric_names([f"times {Objective.named(n).better}" for n in spec.objective])
-    for key, value in {"format": FORMAT, **attributes, **SPEC.entry(spec)}.items():
-        study.set_user_attr(key, value)
+    study_id = storage.get_study_id_from_name(study.study_name)
+    study.set_user_attr("format", FORMAT)
+    for key, value in {**attributes, **SPEC.entry(spec)}.items():
+        checksums.write(storage, study_id, key, value)
 
 
 def parse_trial(frozen: FrozenTrial) -> Trial:

@@ -15,7 +15,7 @@ from autotune.evidence.report import Report
 from autotune.evidence.validate import validate_models
 from autotune.study.launch import export_trial, go_on, start
 from autotune.study.progress import Progress
-from autotune.study.study_file import build_spec, find_model, make_spec
+from autotune.study.study_file import build_spec, find_model, given_as_absolute, make_spec
 
 _PLACES = ("model", "inputs", "dataset", "custom_ops", "runner")
 _RESUMABLE = (*_PLACES, "budget", "trials", "leave_out", "storage", "memory_limit")
@@ -33,7 +33,8 @@ def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report:
 
     Bad input raises `InputError`. Progress goes to standard error unless `quiet`.
     """
-    return start(make_spec(model, settings), Progress(quiet=quiet), time.monotonic())
+    spec = make_spec(model, settings)
+    return start(spec, Progress(quiet=quiet), time.monotonic(), given_as_absolute(model, settings))
 
 
 def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> Report:
@@ -51,7 +52,8 @@ def build(model: Path | str, recipe: Path | str, *, quiet: bool = False, **setti
 
     `recipe` is a recipe.json, or a bundle, whose settings and feeds are then the defaults.
     """
-    return start(build_spec(model, recipe, settings), Progress(quiet=quiet), time.monotonic())
+    spec = build_spec(model, recipe, settings)
+    return start(spec, Progress(quiet=quiet), time.monotonic(), given_as_absolute(model, settings))
 
 
 def validate(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from autotune.disk import require_utf8
 from autotune.errors import InputError, resume_command
 from autotune.evidence.contents import BUNDLE
 from autotune.spec import Spec
@@ -41,6 +43,7 @@ def require_unused(folder: Path) -> None:
 @contextmanager
 def hold(folder: Path) -> Iterator[None]:
     """Take the folder's lock, which the system releases even after `kill -9`."""
+    require_utf8(folder.resolve())
     lock = FileLock(folder / LOCK, timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -48,7 +51,9 @@ def hold(folder: Path) -> Iterator[None]:
     except Timeout:
         raise InputError(f"Another autotune command is working in {folder}.") from None
     except OSError as error:
-        raise InputError(f"Cannot write to {folder}: {error.strerror}.") from None
+        denied = error.errno in (errno.EROFS, errno.EACCES, errno.EPERM) and holds_study(folder)
+        advice = " The study is read-only: copy its folder to go on with it." * denied
+        raise InputError(f"Cannot write to {folder}: {error.strerror}.{advice}") from None
     try:
         yield
     finally:

@@ -55,6 +55,7 @@ def work(
         _await_search(store, crew, give_up)
         if store.get(PROBED) is None:
             raise _nobody_leads(store)
+        progress.note(*store.located.notices(changes))
         spec = relocated(store.spec, changes)
         if spec.approve or not spec.searches:
             raise InputError(

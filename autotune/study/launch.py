@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from autotune.configs.exchange import check_document
-from autotune.disk import is_full
+from autotune.disk import cache_folder, is_full, require_utf8
 from autotune.errors import InputError, Interrupted, Stalled, out_of_memory, quoted, resume_command
 from autotune.evidence.contents import read_recipe
 from autotune.evidence.report import Report
@@ -19,10 +19,10 @@ from autotune.objective.objective import objectives_of
 from autotune.objective.task import Task
 from autotune.space.assemble import check_names
 from autotune.space.catalog import read_catalog
-from autotune.spec import Spec
+from autotune.spec import Spec, absolute_paths
 from autotune.store.address import Address, database_at, holds_study
 from autotune.store.crew import Crew
-from autotune.store.store import SPEC, Store
+from autotune.store.store import ABSOLUTE, SPEC, Store
 from autotune.study import folder as folders
 from autotune.study.budget import Budget
 from autotune.study.progress import Progress
@@ -34,8 +34,12 @@ from autotune.targets.target import Target
 from autotune.trial.lab import Lab
 
 
-def start(spec: Spec, progress: Progress, started: float) -> Report:
-    """Run a new study, whose budget counts from `started` on the monotonic clock."""
+def start(spec: Spec, progress: Progress, started: float, absolute: Sequence[str] = ()) -> Report:
+    """Run a new study, whose budget counts from `started` on the monotonic clock.
+
+    The user wrote the paths in `absolute` as such, so they do not follow a copy of the study.
+    """
+    cache_folder()  # Refuses a cache that the runtime could not read.
     target = Target.of(spec)
     _check_settings(spec, target)
     hints = [knobs for other in spec.warm_start for knobs in winning_knobs(other)]
@@ -48,7 +52,8 @@ def start(spec: Spec, progress: Progress, started: float) -> Report:
         keep = False
         try:
             with _resumable(folder), Lab(folder / folders.SCRATCH, target) as lab:
-                Store.create(folder, spec, HINTS.entry(hints) | GIVEN.entry(recipe))
+                attributes = HINTS.entry(hints) | GIVEN.entry(recipe) | ABSOLUTE.entry([*absolute])
+                Store.create(folder, spec, attributes)
                 keep = True
                 with Store.open(folder, spec.storage) as store:
                     _announce(folder, store, progress, shared=bool(spec.storage))
@@ -69,14 +74,18 @@ def go_on(folder: Path, changes: Mapping[str, Any], progress: Progress, started:
     """Resume a study, with those of its settings replaced that are not None in `changes`."""
     folder, url = folder.expanduser().absolute(), changes.get("storage")
     address = Address.of(folder, url)
+    cache_folder()  # Refuses a cache that the runtime could not read.
     with folders.hold(folder), _resumable(folder), Store.open(folder, url) as store:
         before = store.spec
+        given = {name: value for name, value in changes.items() if value is not None}
+        progress.note(*store.located.notices(given))
         spec = relocated(before, changes)
         Crew(store).require_vacant(folder)
         if url:
             address.point(folder)
         if spec.trials != before.trials:
             store.put(SEARCHED, None)
+        store.put(ABSOLUTE, sorted({*(store.get(ABSOLUTE) or ()), *absolute_paths(given)}))
         store.put(SPEC, spec.model_copy(update={"budget": before.budget}))
         with Lab(folder / folders.SCRATCH, Target.of(spec)) as lab:
             return Run(folder, store, lab, Budget(spec.budget, started), progress).to_the_end()
@@ -86,9 +95,11 @@ def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Re
     """Publish one trial of the study in a folder into `out`."""
     folder, out = (path.expanduser().absolute() for path in (folder, out))
     Address.of(folder)  # Refuses a folder without a study, which `hold` would create.
+    require_utf8(out.resolve())
     folders.require_unused(out)
     with folders.hold(folder), Store.open(folder) as store:
         spec = store.spec
+        progress.note(*store.located.notices())
         with Lab(folder / folders.SCRATCH, Target.of(spec)) as lab:
             budget = Budget(spec.budget, time.monotonic())
             return Run(folder, store, lab, budget, progress).export(number, out)

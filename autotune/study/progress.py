@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import suppress
 
 from autotune.store.records import Trial
 from autotune.targets.placement import percent
@@ -19,7 +20,13 @@ class Progress:
     def say(self, line: str) -> None:
         """Show a line that stays."""
         if not self._quiet:
-            print(line, file=sys.stderr, flush=True)
+            with suppress(BrokenPipeError):  # A study goes on when nobody reads along.
+                print(line, file=sys.stderr, flush=True)
+
+    def note(self, *notices: str) -> None:
+        """Show notices that do not belong in the report."""
+        for notice in notices:
+            self.say(f"Note: {notice}")
 
     def ask(self, question: str) -> str | None:
         """Wait for a line from the user, even when quiet. None means that input has ended."""

@@ -38,7 +38,8 @@ class Status(BaseModel):
     """`report` is the last one published; `finished` means that nothing came after it.
 
     `gate` is the first that is open, and `changed` names what no longer is as the study found it.
-    `missing` are files that cannot be compared, as after a move.
+    `missing` are files that cannot be compared, as after a move. `notices` say which files a
+    study uses that was moved or copied.
     """
 
     version: Literal[1] = 1
@@ -53,14 +54,15 @@ class Status(BaseModel):
     changed: tuple[str, ...]
     missing: tuple[Path, ...]
     report: Report | None
+    notices: tuple[str, ...] = ()
 
 
 def status(folder: Path | str) -> Status:
     """Describe the study in a folder, whether or not it is running."""
     folder = Path(folder).expanduser()
-    with Store.open(folder) as store:
+    with Store.open(folder, read_only=True) as store:
         trials, report, activity = store.trials(), store.get(REPORT), store.get(ACTIVITY)
-        out = dropped(store)
+        out, notices = dropped(store), store.located.notices()
         model, unpublished = store.spec.model, store.get(SEARCHED)
         members, now = Crew(store).others().values(), store.link.now()
         running = activity if any(member.folder for member in members) else None
@@ -83,6 +85,7 @@ def status(folder: Path | str) -> Status:
         changed=changed,
         missing=missing,
         report=report,
+        notices=tuple(notices),
     )
 
 

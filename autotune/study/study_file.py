@@ -11,7 +11,7 @@ from autotune.documents import read_toml
 from autotune.errors import InputError
 from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile
-from autotune.spec import Spec, anchored, as_given
+from autotune.spec import Spec, absolute_paths, anchored, as_given
 from autotune.targets.profile import target_name
 
 _TABLES = ("set", "shape", "ep_option", "measure", "mask", "limit")
@@ -36,6 +36,14 @@ def make_spec(source: Path | str, settings: Mapping[str, Any]) -> Spec:
     if given.keys() & set(_FEED_SOURCES):
         own = {key: value for key, value in own.items() if key not in _FEED_SOURCES}
     return _combined(own | {"model": find_model(written["model"], path.absolute().parent)}, given)
+
+
+def given_as_absolute(source: Path | str, settings: Mapping[str, Any]) -> list[str]:
+    """List the absolute paths among the arguments of `make_spec`. A copied study keeps those."""
+    path = Path(source).expanduser()
+    own = _keys_unified(read_toml(path), path) if path.suffix.lower() == ".toml" else None
+    given = {name: value for name, value in settings.items() if value is not None}
+    return absolute_paths((own or {"model": source}) | given)
 
 
 def find_model(source: Path | str, folder: Path) -> Path:

@@ -22,7 +22,7 @@ _WINNERS = 3
 def winning_knobs(folder: Path) -> list[Values]:
     """Read a bundle's recipe, or a study's champion and best trials."""
     if holds_study(folder):
-        with Store.open(folder) as store:
+        with Store.open(folder, read_only=True) as store:
             report, top = store.get(REPORT), best(filter(promising, store.trials()), _WINNERS)
         champion = {change.knob: change.value for change in report.changes} if report else {}
         return [*filter(None, [champion, *(trial.recipe.knobs for trial in top)])]
