@@ -10,11 +10,11 @@ import logging
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from autotune.transforms import proved, shapes
+from autotune.transforms.upgrade import SOFTMAXES, upgraded
 
 OPSET = 18
 
@@ -50,7 +50,7 @@ def _normalize(model: ir.Model) -> None:
             shapes.infer(model)
         else:
             proved.forget_declarations(model)
-        _upgrade(model)
+        _take_graph(model, upgraded(model, OPSET))
         _settle(model)
     refresh(model)
 
@@ -98,7 +98,7 @@ def quiet() -> Iterator[None]:
 
 
 def _has_softmax(model: ir.Model) -> bool:
-    return any(node.op_type.endswith(("Softmax", "Hardmax")) for node in model.graph.all_nodes())
+    return any(node.op_type in SOFTMAXES for node in model.graph.all_nodes())
 
 
 def _settle(model: ir.Model) -> None:
@@ -136,44 +136,6 @@ def _make_unique(items: Iterable[tuple[ir.Node | ir.Value, str]]) -> None:
             count += 1
         item.name = name
         taken.add(name)
-
-
-def _upgrade(model: ir.Model) -> None:
-    """Convert the opset on a copy without its weights, which may be too large to serialize."""
-    old = model.opset_imports[""]
-    skeleton = proved.proved_copy(model)
-    weights = {}
-    for name, value in list(skeleton.graph.initializers.items()):
-        tensor = value.const_value
-        if tensor is not None and (tensor.size > shapes.SMALL or value.is_graph_input()):
-            weights[name] = tensor
-            del skeleton.graph.initializers[name]
-            value.const_value = None
-            if not value.is_graph_input():
-                value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
-                skeleton.graph.inputs.append(value)
-    try:
-        converted = onnx.version_converter.convert_version(ir.to_proto(skeleton), OPSET)
-    except (
-        RuntimeError,
-        onnx.version_converter.ConvertError,
-        onnx.shape_inference.InferenceError,
-    ) as error:
-        raise NormalizeError(f"opset {old} cannot be converted to {OPSET}: {error}") from error
-    result = ir.from_proto(converted)
-    inputs = list(result.graph.inputs)
-    result.graph.inputs.clear()
-    result.graph.inputs.extend(inputs[: len(model.graph.inputs)])
-    for value in inputs:
-        if value.name in weights:
-            value.const_value = weights[value.name]
-            result.graph.register_initializer(value)
-    _take_graph(model, result)
-    for node in model.graph.all_nodes():
-        if old < 11 and node.op_type == "Resize" and not node.domain:
-            # The converter leaves the new defaults, which sample other points.
-            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
-            node.attributes.add(ir.AttrString("nearest_mode", "floor"))
 
 
 def _take_graph(model: ir.Model, result: ir.Model) -> None:
