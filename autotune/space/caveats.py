@@ -16,7 +16,15 @@ _OF_CHANGE = {
     "freeze_weights": "The weights are frozen, so they can no longer be fed as inputs.",
     "toom_cook": (
         f"A Toom-Cook tile spreads {_EXTREME} to the other outputs of its tile, "
-        "within the same sample."
+        "within the same sample, and rounds relative to the largest input of the tile."
+    ),
+    "subpixel": (
+        f"The subpixel form of a ConvTranspose can spread {_EXTREME} to nearby outputs "
+        "of the same sample."
+    ),
+    "pool_first": (
+        "A maximum is taken before its activation, so a NaN among the pooled values, which the "
+        "runtime sometimes skips, may reach that sample's output where it did not, or the reverse."
     ),
     "strassen": (
         f"Strassen's product spreads {_EXTREME} from one row to the row beside it, "
@@ -31,13 +39,9 @@ _OF_CHANGE = {
         "whose scores differ by nearly as much as that floor, comes out differently."
     ),
 }
-_SUBPIXEL = (
-    f"The subpixel form of a ConvTranspose can spread {_EXTREME} to nearby outputs "
-    "of the same sample."
-)
 _ATTENTION = (
-    "The runtime's fused attention takes only masks of 0 and 1, with one row for each sample "
-    "and one column for each position."
+    "The runtime's fused attention takes masks of 0 and 1, with no more rows than there are "
+    "samples; a row that is masked entirely may come out differently."
 )
 _FIXED_RANGES = (
     "Quantization ranges are fixed from the calibration feeds, so larger values are clipped, "
@@ -58,8 +62,6 @@ def caveats(recipe: Recipe, changed: Mapping[str, int]) -> tuple[str, ...]:
     """Give a sentence for each one; `changed` counts the sites of each transform and kernel."""
     acted = {name for name, sites in changed.items() if sites}
     found = [sentence for name, sentence in _OF_CHANGE.items() if name in acted]
-    if "subpixel" in acted:
-        found.append(_SUBPIXEL)
     if "transformer" in acted and recipe.transforms.get("transformer", {}).get("attention"):
         found.append(_ATTENTION)
     if QUANTIZE in acted:

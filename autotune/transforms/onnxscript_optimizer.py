@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import onnx_ir as ir
 from onnx_ir.passes import common
 
@@ -10,8 +14,11 @@ from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.cases import OPERATORS
 from autotune.transforms.normalize import adopt, prune, quiet
 from autotune.transforms.proved import proved_copy
+from autotune.transforms.rewrites.sweep import kind, scalar
 
 _SITE = "autotune.site"
+_HIDDEN = "autotune.hidden"
+_NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0}
 # Some of the rules take quadratic time, so a larger graph goes without them.
 _MAX_RULE_NODES = 1500
 
@@ -28,7 +35,7 @@ def onnxscript_optimizer(model: ir.Model, settings: Settings, /) -> Outcome:
     for node in result.graph.all_nodes():
         if node.op_type in OPERATORS:
             node.metadata_props[_SITE] = str(node.name)
-    with quiet():
+    with quiet(), _epsilons_hidden(result):
         try:
             if len(before) <= _MAX_RULE_NODES:
                 optimizer.optimize(result)
@@ -47,6 +54,22 @@ def onnxscript_optimizer(model: ir.Model, settings: Settings, /) -> Outcome:
     _restore_names(before, result)
     adopt(model, result)
     return Outcome(sites)
+
+
+@contextmanager
+def _epsilons_hidden(model: ir.Model) -> Iterator[None]:
+    """The rules take x + 1e-9 for x + 0, and would drop what guards a Log or a Div against 0."""
+    for node in model.graph.all_nodes():
+        if (neutral := _NEUTRAL.get(kind(node))) is not None:
+            numbers = [n for n in map(scalar, node.inputs) if n is not None and n != neutral]
+            if any(math.isclose(n, neutral, rel_tol=1e-5, abs_tol=1e-8) for n in numbers):
+                node.domain = _HIDDEN
+                model.opset_imports[_HIDDEN] = 1
+    yield
+    model.opset_imports.pop(_HIDDEN, None)
+    for node in model.graph.all_nodes():
+        if node.domain == _HIDDEN:
+            node.domain = ""
 
 
 def _draws(model: ir.Model) -> int:

@@ -12,7 +12,7 @@ from autotune.model.calibration import Ranges
 from autotune.model.load import load
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.cases import case_of
-from autotune.transforms.kernels import KERNELS
+from autotune.transforms.kernels import KERNELS, declined
 from autotune.transforms.layout import settle_layout
 from autotune.transforms.normalize import normalize, prune
 from autotune.transforms.quantization.stage import quantize
@@ -115,7 +115,7 @@ def replace_sites(model: ir.Model, choices: Choices) -> Outcomes:
         site = str(node.name)
         name, variant, shape = choices[site]
         kernel, case = KERNELS[name], case_of(node, shape)
-        if case and not kernel.decline(case):
+        if case and not declined(name, model, node, case):
             kernel.replace(node, variant)
             replaced[name].append(site)
     if any(replaced.values()):

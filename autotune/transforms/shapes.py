@@ -36,7 +36,7 @@ OPEN_END = 10**9
 # Folding these on a large scale would make the file larger.
 _GROWING = ("Cast", "ConstantOfShape", "Expand", "Range")
 _LOOPS = ("Loop", "Scan")
-_BROADCASTING = (
+BROADCASTING = (
     "Add", "And", "Div", "Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual", "Max",
     "Mean", "Min", "Mod", "Mul", "Or", "Pow", "Sub", "Sum", "Where", "Xor",
 )  # fmt: skip
@@ -169,16 +169,10 @@ class _Inference:
             self.facts.equate(shapes[0][-1], shapes[1][-2:][0])
         elif node.op_type == "Concat" and result:
             axis = node.attributes["axis"].as_int() % len(result)
-            # The runtime lets an empty operand have any shape, as an empty cache may.
-            for shape in shapes:
-                if (
-                    shape
-                    and len(shape) == len(result)
-                    and isinstance(shape[axis], int)
-                    and shape[axis]
-                ):
-                    for i in set(range(len(result))) - {axis}:
-                        self.facts.equate(shape[i], result[i])
+            for shape in _filled_operands(node):
+                for i, (size, joined) in enumerate(zip(shape, result, strict=False)):
+                    if i != axis:
+                        self.facts.equate(size, joined)
 
     def _ask_onnx(self, node: ir.Node) -> dict[str, onnx.TypeProto]:
         types, data = {}, {}
@@ -213,16 +207,22 @@ class _Inference:
             return {}
 
     def _follow_sizes(self, node: ir.Node, inferred: list[Size] | None) -> list[Size] | None:
-        """Work out the shapes that depend on the contents of a tensor."""
+        """Work out what ONNX does not: None leaves the shape that it `inferred`."""
         if node.domain:
             return None
-        if node.op_type == "Add" or (self.solving and node.op_type in _BROADCASTING):
+        if node.op_type == "Add" or (self.solving and node.op_type in BROADCASTING):
             return self._broadcast(node, [sizes(value) for value in node.inputs])
         if node.op_type == "MatMul" and self.solving:
             a, b = map(sizes, node.inputs)
             if a is None or b is None or min(len(a), len(b)) < 2:
                 return None
             return [*(self._broadcast(node, [a[:-2], b[:-2]]) or ()), a[-2], b[-1]]
+        if node.op_type == "Concat" and inferred:
+            return _concatenated(node, inferred)
+        return self._follow_contents(node, inferred)
+
+    def _follow_contents(self, node: ir.Node, inferred: list[Size] | None) -> list[Size] | None:
+        """Work out the shapes that depend on the contents of a tensor."""
         if node.op_type == "Range":
             start, limit, step = (self._known(value, 1) for value in node.inputs)
             counts = start == 0 and step == 1 and limit is not None and limit.dtype == object
@@ -365,6 +365,25 @@ def broadcast(a: Sequence[Size], b: Sequence[Size]) -> list[Size]:
         else None
         for p, q in pairs
     ]
+
+
+def _concatenated(node: ir.Node, inferred: list[Size]) -> list[Size]:
+    """The runtime lets an empty operand have any shape, as an empty cache may."""
+    axis = node.attributes["axis"].as_int() % len(inferred)
+    shapes = _filled_operands(node) or [sizes(x) or [None] * len(inferred) for x in node.inputs]
+    for i, size in enumerate(inferred):
+        names = {shape[i] for shape in shapes}
+        if i != axis and isinstance(size, str) and names != {size}:
+            named = [shape[i] for shape in _filled_operands(node) if shape[i] is not None]
+            inferred[i] = named[0] if named else None
+    return inferred
+
+
+def _filled_operands(concat: ir.Node) -> list[list[Size]]:
+    """List the shapes of the operands that have a fixed size, not 0, along the joined axis."""
+    axis = concat.attributes["axis"].as_int()
+    shapes = [s for s in map(sizes, concat.inputs) if s and -len(s) <= axis < len(s)]
+    return [shape for shape in shapes if isinstance(shape[axis], int) and shape[axis]]
 
 
 def _quotient(whole: list[Size], part: list[Size]) -> Size:

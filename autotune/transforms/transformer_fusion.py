@@ -10,6 +10,7 @@ import onnx
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
+from autotune.transforms.fusion_guards import guard_fusions
 from autotune.transforms.normalize import adopt, quiet
 from autotune.transforms.proved import proved_copy
 from autotune.transforms.rewrites.sweep import RUNTIME_DOMAIN
@@ -56,6 +57,7 @@ def transformer_fusion(model: ir.Model, settings: Settings, /) -> Outcome:
         return Outcome(declined=f"no pattern of the runtime matches for {', '.join(chosen)}")
     result.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
     adopt(model, result)
+    guard_fusions(model, {str(node.name) for _, node in made})
     return Outcome(tuple(f"{setting}:{node.name}" for setting, node in made))
 
 

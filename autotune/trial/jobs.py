@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -174,21 +173,22 @@ class SurveyKernels:
 
     def run(self) -> Survey:
         from autotune.transforms.cases import case_of
-        from autotune.transforms.kernels import KERNELS
+        from autotune.transforms.kernels import KERNELS, declined, none_fits
 
-        nodes = pipeline_of(self.source).build({}, {})[0].graph.all_nodes()
-        seen = {str(node.name): node for node in nodes if node.name in self.shapes}
+        model = pipeline_of(self.source).build({}, {})[0]
+        seen = {
+            str(node.name): node for node in model.graph.all_nodes() if node.name in self.shapes
+        }
         cases = {site: c for site, node in seen.items() if (c := case_of(node, self.shapes[site]))}
         survey = Survey()
         for name, kernel in KERNELS.items():
-            declined = {site: kernel.decline(case) for site, case in cases.items()}
+            reasons = {site: declined(name, model, seen[site], c) for site, c in cases.items()}
             survey.sites[name] = tuple(
                 Site(site, case, kernel.size(case), tuple(kernel.variants(case)))
                 for site, case in cases.items()
-                if not declined[site]
+                if not reasons[site]
             )
-            reasons = Counter(declined.values()).most_common(1)
-            reason = f"no node fits: {reasons[0][0]}" if reasons else "no node fits"
+            reason = none_fits(name, model, reasons)
             survey.findings[name] = _counted(len(survey.sites[name]), reason)
         return survey
 

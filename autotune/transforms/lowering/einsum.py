@@ -1,6 +1,6 @@
 """An Einsum of two operands that sums over one shared axis is a MatMul between transposes.
 
-Axes that only one operand has are broadcast over the other, so no size has to be known.
+Axes that only one operand has are broadcast over the other, so their sizes need not be known.
 """
 
 from __future__ import annotations
@@ -26,7 +26,8 @@ def einsum(node: ir.Node, emit: Emitter) -> list[ir.Value] | None:
         return None
     inner, a, b = summed.pop(), operand(node), operand(node, 1)
     # Einsum broadcasts the summed axis too, which MatMul does not.
-    if ((sizes(a) or [])[left.index(inner)] == 1) != ((sizes(b) or [])[right.index(inner)] == 1):
+    depth = (sizes(a) or [])[left.index(inner)]
+    if depth is None or depth != (sizes(b) or [])[right.index(inner)]:
         return None
     row = next((label for label in result[::-1] if label not in right), _NO_ROW)
     column = next((label for label in result[::-1] if label not in left), _NO_COLUMN)

@@ -1,7 +1,8 @@
 """Formulas for operators that have no body in ONNX, or one that does not suit an accelerator.
 
 The bodies of Softplus and ReduceLogSumExp overflow or compute in float64, and that of
-LayerNormalization computes shapes and subtracts nearly equal squares.
+LayerNormalization computes shapes and, like MeanVarianceNormalization's, subtracts nearly equal
+squares.
 
 A formula gives a value for each output that is read, or None before it has emitted anything.
 """
@@ -138,6 +139,12 @@ def _layer_norm(node: ir.Node, emit: Emitter) -> Results:
     return [_plus(emit, _scaled(emit, unit, operand(node, 1)), optional(node, 2))]
 
 
+def _mean_variance(node: ir.Node, emit: Emitter) -> Results:
+    x, axes = operand(node), emit.ints(*node.attributes.get_ints("axes", (0, 2, 3)))
+    x = emit.op("Sub", x, emit.op("ReduceMean", x, axes))
+    return [emit.op("Div", x, emit.op("Sqrt", emit.op("ReduceMean", emit.op("Mul", x, x), axes)))]
+
+
 def _skip_norm(node: ir.Node, emit: Emitter) -> Results:
     if _any_read(node.outputs[1:3]):
         return None
@@ -230,6 +237,7 @@ FORMULAS: dict[tuple[str, str], Callable[[ir.Node, Emitter], Results]] = {
     ("", "LayerNormalization"): _layer_norm,
     ("", "Max"): _pairwise,
     ("", "Mean"): _pairwise,
+    ("", "MeanVarianceNormalization"): _mean_variance,
     ("", "Min"): _pairwise,
     ("", "Reciprocal"): _reciprocal,
     ("", "ReduceLogSumExp"): _log_sum_exp,

@@ -5,6 +5,8 @@ Before it:  W (s * x + t) + b  =  (W s) x + (W t + b)
 
 BatchNormalization, and Mul, Div, Add or Sub with a constant, all have this form. A shift does
 not fold from before a Conv that pads, whose zeros would be shifted too, or a ConvTranspose.
+Nor does a large one: it takes a large offset off x, and W x + W t would lose the digits that
+x + t kept.
 """
 
 from __future__ import annotations
@@ -29,6 +31,9 @@ from autotune.transforms.rewrites.sweep import (
     sweep,
 )
 from autotune.transforms.shapes import sizes
+
+# With inputs of about unit size after the shift, this keeps the rounding near 1e-5.
+_MAX_SHIFT = 256
 
 
 @dataclass(frozen=True)
@@ -133,6 +138,7 @@ def _chain_after(node: ir.Node, channels: int) -> tuple[ir.Value, _Affine]:
 def _chain_before(node: ir.Node, channels: int) -> tuple[ir.Value, _Affine]:
     value, total = operand(node), _Affine(np.ones(channels), np.zeros(channels), 0)
     count, axis = _layout(node)
+    safe = value, total
     while only_reader(value) and (maker := value.producer()):
         source = next((v for v in maker.inputs if v is not None and not is_weight(v)), None)
         # The constant must not be what broadcasts the input to its full shape.
@@ -143,6 +149,9 @@ def _chain_before(node: ir.Node, channels: int) -> tuple[ir.Value, _Affine]:
         if step is None or (step.shift.any() and not _takes_shift(node)):
             break
         value, total = source, step.then(total)
+        if np.abs(total.shift).max() <= _MAX_SHIFT:
+            safe = value, total
+    value, total = safe
     if made_by(value, "Mul", "Div"):
         # This may be the tail of a GELU or a normalization, which the runtime fuses only whole.
         return operand(node), _Affine(np.ones(channels), np.zeros(channels), 0)

@@ -6,6 +6,10 @@
 The kernels work on the last axis, so another axis is transposed there and back; the runtime
 cancels such a Transpose against its neighbour where it can. The spelling that PyTorch exports
 over the last axis is left alone, because the runtime fuses that itself.
+
+Where the graph squares x - E[x], that difference stays and only the rest is fused, as an RMS
+normalization of it. At a large mean, the rounding of E[x] shows in every output, and the kernel
+would round it differently.
 """
 
 from __future__ import annotations
@@ -64,7 +68,7 @@ def _rewrite(root: ir.Node, emit: Emitter) -> bool:
         ):
             norm = _Norm(x, axes[0], root)
             if norm.match():
-                return not norm.runtime_fuses() and norm.replace(emit)
+                return not norm.runtime_fuses() and norm.replace(emit, norm.difference(above))
     return False
 
 
@@ -106,7 +110,16 @@ class _Norm:
         divides = kind(only_reader(self.root.outputs[0])) == "Div"
         return bool(square) and divides and self.gain is not None and self._is_last()
 
-    def replace(self, emit: Emitter) -> bool:
+    def difference(self, values: list[ir.Value]) -> ir.Value | None:
+        """Find x - E[x] among the values that the variance is computed from."""
+        gain = self.gain
+        found = [v for v in values if polynomial.equal(self._expand(v), {"x": 1.0, "m": -1.0})]
+        self.gain = gain
+        return next((v for v in found if self.centred and rank(v) == len(self.shape)), None)
+
+    def replace(self, emit: Emitter, difference: ir.Value | None) -> bool:
+        if difference is not None:
+            self.x, self.centred = difference, False
         gain, shift = self._per_position(self.gain), None
         result, reader = self.result, only_reader(self.result)
         if self.centred and reader is not None and kind(reader) == "Add":

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
@@ -28,6 +29,7 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
+from autotune.transforms.shapes import sizes
 
 _RISING = ("Erf", "Exp", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")
 _VALLEYS = ("Abs", "FastGelu", "Gelu", "HardSwish", "Mish")
@@ -55,6 +57,9 @@ def pool_first(model: ir.Model, settings: Settings, /) -> Outcome:
             y = _pool(operand(maker), axes, lambda v: _repeat(maker, v, emit), emit, valley=valley)
         else:
             return False
+        shape = sizes(operand(node)) or []
+        if node.op_type == "ReduceMax" and not all(isinstance(shape[a], int) for a in axes):
+            y = _unless_empty(y, emit)
         if not node.attributes.get_int("keepdims", 1):
             y = emit.op("Squeeze", y, emit.ints(*axes))
         substitute(node.outputs[0], y)
@@ -74,6 +79,16 @@ def _pooled_axes(node: ir.Node) -> list[int] | None:
 def _pool(x: ir.Value, axes: list[int], f: _Activation, emit: Emitter, *, valley: bool) -> ir.Value:
     top = f(_extreme("ReduceMax", x, axes, emit))
     return emit.op("Max", top, f(_extreme("ReduceMin", x, axes, emit))) if valley else top
+
+
+def _unless_empty(y: ir.Value, emit: Emitter) -> ir.Value:
+    """The maximum over an empty axis is minus infinity, whatever the activation makes of that."""
+    reduction = y.producer()
+    while reduction is not None and reduction.op_type != "ReduceMax":
+        reduction = operand(reduction).producer()
+    assert reduction is not None
+    empty = emit.op("Equal", emit.op("Size", reduction.inputs[0]), emit.const(0, np.int64))
+    return emit.op("Where", empty, emit.const(-np.inf), y)
 
 
 def _repeat(node: ir.Node, x: ir.Value, emit: Emitter) -> ir.Value:

@@ -47,6 +47,8 @@ class _Rows:
     axis: int
     # The first or last row is there even when an operand broadcasts along the axis.
     at_edge: bool
+    # A Slice of a short axis can select nothing.
+    may_be_none: bool = False
 
 
 def push_slice(model: ir.Model, settings: Settings, /) -> Outcome:
@@ -79,7 +81,10 @@ def _rows(node: ir.Node) -> _Rows | None:
         return None
     if optional(node, 4) is not None and scalar(node.inputs[4]) != 1:
         return None
-    return _Rows(int(named) % count, (start, end) == (0, 1) or (start == -1 and end >= OPEN_END))
+    at_edge = (start, end) == (0, 1) or (start == -1 and end >= OPEN_END)
+    some = (start == 0 and end > 0) or (start < 0 and end >= OPEN_END)
+    fixed = isinstance((sizes(node.inputs[0]) or [])[int(named) % count], int)
+    return _Rows(int(named) % count, at_edge, may_be_none=not (some or fixed))
 
 
 def _plan(
@@ -126,6 +131,11 @@ def _cuts(node: ir.Node, axis: int, rows: _Rows) -> _Cuts | None:
         return {index: axis - count + rank(node.inputs[index])}
     if name == "Transpose":
         return {0: node.attributes.get_ints("perm", range(count)[::-1])[axis]}
+    if name == "Reshape" and rows.may_be_none:
+        # A target's -1 has no solution once there are no rows.
+        target = constant(node.inputs[1])
+        if target is None or -1 in np.delete(target, axis):
+            return None
     return {0: axis} if _keeps_axis(node, axis, count) else None
 
 

@@ -9,6 +9,8 @@ Cut into 2x2 blocks, the product takes seven half-size products instead of eight
 
 The sums of B are constants. The halves of A are its even and odd rows, so one Split cuts the
 blocks and one Concat joins them. A 1x1 Conv is the same product, channels last.
+
+The two rows of a pair change each other's rounding and share a NaN, so both are of one sample.
 """
 
 from __future__ import annotations
@@ -35,6 +37,8 @@ def decline(case: Case) -> str:
             return "not a plain 1x1 Conv"
     elif case.op_type != "MatMul" or len(case.weight_shape) != 2 or len(case.input_shape) < 2:
         return "not a product of rows and a matrix"
+    elif math.prod(case.input_shape[1:-1]) < 2:
+        return "each row is a sample of its own, and must not change another"
     return "a side of the weight is odd" if any(n % 2 for n in case.weight_shape[:2]) else ""
 
 
@@ -51,7 +55,7 @@ def variants(case: Case) -> Sequence[str]:
 
 def ladder() -> Sequence[Case]:
     """List square products of growing size."""
-    return [Case("MatMul", (n, n), (n, n)) for n in (128, 256, 384, 512, 640, 768, 1024)]
+    return [Case("MatMul", (1, n, n), (n, n)) for n in (128, 256, 384, 512, 640, 768, 1024)]
 
 
 def replace(node: ir.Node, variant: str) -> None:
@@ -70,7 +74,36 @@ def replace(node: ir.Node, variant: str) -> None:
 def _multiply(emit: Emitter, x: ir.Value, weight: Array, bias: Array | None) -> ir.Value:
     depth, width = weight.shape
     leading = emit.op("Shape", x, end=-1)
-    rows = _rows(emit, leading, depth)
+    if not _pairs_lie_within_samples(emit.anchor):
+        c = _multiply_by_sample(emit, x, weight)
+    else:
+        c = _multiply_all(emit, x, _rows(emit, leading, depth), weight)
+    y = emit.op("Reshape", c, emit.op("Concat", leading, emit.ints(width), axis=0), allowzero=1)
+    return y if bias is None else emit.op("Add", y, emit.const(bias))
+
+
+def _pairs_lie_within_samples(node: ir.Node) -> bool:
+    """Tell whether there is one sample, or each has an even number of rows."""
+    shape = sizes(node.inputs[0]) or [None]
+    rows = shape[2:] if node.op_type == "Conv" else shape[1:-1]
+    return shape[0] == 1 or any(isinstance(size, int) and size % 2 == 0 for size in rows)
+
+
+def _multiply_by_sample(emit: Emitter, x: ir.Value, weight: Array) -> ir.Value:
+    """Pad each sample to an even number of rows."""
+    depth, width = weight.shape
+    batch = Ints(emit, emit.op("Shape", x, end=1))
+    rows = Ints(emit, emit.op("ReduceProd", emit.op("Shape", x, start=1, end=-1)))
+    even = rows.ceil_div(2) * 2
+    a = emit.op("Reshape", x, vector(emit, batch, rows, depth), allowzero=1)
+    a = emit.op("Pad", a, vector(emit, 0, 0, 0, 0, even - rows, 0))
+    c = _seven_products(emit, emit.reshape(a, -1, 2 * depth), weight)
+    c = emit.op("Reshape", c, vector(emit, batch, even, width), allowzero=1)
+    return emit.op("Slice", c, emit.ints(0), rows.value, emit.ints(1))
+
+
+def _multiply_all(emit: Emitter, x: ir.Value, rows: Ints, weight: Array) -> ir.Value:
+    depth, width = weight.shape
     a = emit.reshape(x, -1, depth)
     odd = rows - rows // 2 * 2
     if not odd.equals(0):
@@ -79,8 +112,7 @@ def _multiply(emit: Emitter, x: ir.Value, weight: Array, bias: Array | None) -> 
     c = emit.reshape(c, -1, width)
     if not odd.equals(0):
         c = emit.op("Slice", c, emit.ints(0), rows.value)
-    y = emit.op("Reshape", c, emit.op("Concat", leading, emit.ints(width), axis=0), allowzero=1)
-    return y if bias is None else emit.op("Add", y, emit.const(bias))
+    return c
 
 
 def _rows(emit: Emitter, leading: ir.Value, depth: int) -> Ints:
