@@ -90,7 +90,7 @@ class SQLite:
             return Stalled(f"Another program keeps {self.path} locked.")
         if code in _NO_ROOM:
             return InputError(f"{self.path} cannot be used as a study: {cause(error)}.")
-        return Damaged(self.path, cause(error))
+        return Damaged(self.path, cause(error).partition(" with text ")[0])
 
     @property
     def _writable(self) -> bool:

@@ -250,6 +250,8 @@ class Store:
 def connected(address: Address, *, create: bool = False, read_only: bool = False) -> Iterator[Link]:
     """Open the database of an address."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
+    # It would warn of a failed query with all its text, just before the error that we report.
+    optuna.logging.get_logger(RDBStorage.__module__).setLevel(optuna.logging.ERROR)
     with address.database.connect(RDBStorage, create=create, read_only=read_only) as storage:
         yield Link(address.database, storage)
 

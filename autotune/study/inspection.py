@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import time
+from contextlib import suppress
 from pathlib import Path
+from statistics import median
 from typing import Literal
 
 from pydantic import BaseModel
@@ -11,13 +14,14 @@ from autotune.configs.exchange import check_document
 from autotune.errors import InputError
 from autotune.measure.child import ChildError
 from autotune.model.facts import Layer, ModelFacts, Port
-from autotune.model.feeds import Feed
+from autotune.model.feeds import Feed, Feeds
 from autotune.model.gather import gather_feeds
 from autotune.space.assemble import check_names
 from autotune.space.catalog import Catalog, read_catalog
 from autotune.space.recipe import FREEZE
 from autotune.space.space import Space
 from autotune.spec import Spec, Value
+from autotune.study.forecast import suggest_budget
 from autotune.study.probes import probe
 from autotune.targets.placement import Placement
 from autotune.targets.readback import Hotspot, hotspots, plain_error, telling_lines
@@ -29,6 +33,13 @@ from autotune.trial.placer import Placer
 
 _PROFILED_RUNS = 7
 _SHOWN = 10
+# Finding the knobs tries every transform and loads the model five times: beyond these sizes,
+# that takes tens of seconds.
+_QUICK_BYTES = 100e6
+_QUICK_NODES = 2000
+# A run that takes longer needs few repeats.
+_SLOW_RUN_SECONDS = 0.2
+_SLOW_RUNS = 3
 
 
 class KnobStatus(BaseModel):
@@ -41,7 +52,11 @@ class KnobStatus(BaseModel):
 
 
 class Inspection(BaseModel):
-    """`problem` says why the model could not be run; hotspots and knobs are then missing."""
+    """`problem` says why the model could not be run; hotspots and knobs are then missing.
+
+    `run_seconds` is the time of a default session on the feed of `run_shapes`, and `budget_seconds`
+    what a study is likely to need. Both are None where nothing can be timed.
+    """
 
     version: Literal[1] = 1
     model: Path
@@ -61,16 +76,26 @@ class Inspection(BaseModel):
     knobs: tuple[KnobStatus, ...] = ()
     notices: tuple[str, ...] = ()
     problem: str = ""
+    run_seconds: float | None = None
+    run_shapes: dict[str, tuple[int, ...]] = {}
+    load_seconds: float | None = None
+    budget_seconds: int | None = None
 
 
-def inspect(spec: Spec) -> Inspection:
-    """Inspect the model of a spec, as a study with these settings would see it."""
+def inspect(spec: Spec, *, quick: bool = False) -> Inspection:
+    """Inspect the model of a spec, as a study with these settings would see it.
+
+    If `quick`, the knobs of a large model are not looked for, unless the settings are about knobs.
+    """
     target = Target.of(spec)
     check_document(target)
     catalog = read_catalog(target.name, spec.space)
     check_names(catalog, spec)
     with temporary_lab(target) as lab:
+        lab.builder.ready()
+        start = time.monotonic()
         model = lab.run(Census(spec.model))
+        read = time.monotonic() - start
         found = Inspection(
             model=spec.model,
             size=model.file.size,
@@ -82,7 +107,15 @@ def inspect(spec: Spec) -> Inspection:
             largest_layers=model.largest_layers,
         )
         try:
-            _run(lab, spec, catalog, model, found)
+            feeds = gather_feeds(spec, model)
+            found.notices = feeds.notices
+            # After a failure the long way is taken, on which the reference tells whose fault it is.
+            with suppress(ChildError):
+                if quick and not lab.target.emulated and _can_skip_knobs(spec, model):
+                    _measure(lab, model, feeds, read, found)
+            if found.run_seconds is None:
+                _find_knobs(lab, spec, catalog, model, feeds, found)
+                _measure(lab, model, feeds, read, found)
         except ChildError as error:
             found.problem = f"The model does not run on {target.name}: {plain_error(str(error))}."
         except InputError as error:
@@ -96,9 +129,14 @@ def inspect(spec: Spec) -> Inspection:
     return found
 
 
-def _run(lab: Lab, spec: Spec, catalog: Catalog, model: ModelFacts, found: Inspection) -> None:
-    feeds = gather_feeds(spec, model)
-    found.notices = feeds.notices
+def _can_skip_knobs(spec: Spec, model: ModelFacts) -> bool:
+    large = model.file.size > _QUICK_BYTES or sum(model.operators.values()) > _QUICK_NODES
+    return large and not (spec.set or spec.allow or spec.space or spec.freeze_shapes)
+
+
+def _find_knobs(
+    lab: Lab, spec: Spec, catalog: Catalog, model: ModelFacts, feeds: Feeds, found: Inspection
+) -> None:
     with lab.host_worker() as worker:
         random = Checker(lab, worker, spec, model, feeds).random_outputs
     space = probe(lab, spec, catalog, model, feeds, random).space
@@ -106,15 +144,34 @@ def _run(lab: Lab, spec: Spec, catalog: Catalog, model: ModelFacts, found: Inspe
     if lab.target.offloads and any(knob.transform == FREEZE for knob in space.knobs):
         frozen = lab.build(model, space.recipe({FREEZE: True}, {}))
         found.frozen_placement = _place(lab, model, frozen, feeds.typical, found)
-    default = lab.original(model, lab.target.plan())
-    found.placement = _place(lab, model, default, feeds.typical, found)
-    if not lab.target.emulated:
-        with lab.worker() as worker:
-            events = worker.profile(model.file, default.plan.data(), feeds.typical, _PROFILED_RUNS)
-        found.operator_hotspots, found.node_hotspots = (
-            tuple(hotspots(events, by_operator=by, runs=_PROFILED_RUNS)[:_SHOWN])
-            for by in (True, False)
-        )
+
+
+def _measure(lab: Lab, model: ModelFacts, feeds: Feeds, read: float, found: Inspection) -> None:
+    """Place, profile and time a default session. `read` is what reading the model took."""
+    default, feed = lab.original(model, lab.target.plan()), feeds.typical
+    found.placement = _place(lab, model, default, feed, found)
+    if lab.target.emulated:
+        return
+    plan, start = default.plan.data(), time.monotonic()
+    with lab.worker() as worker:
+        worker.open(model.file, plan | {"options": plan["options"] | {"enable_profiling": True}})
+        found.load_seconds = load = time.monotonic() - start
+        runs = _SLOW_RUNS if worker.keep(0, feed, 1)[0] > _SLOW_RUN_SECONDS else _PROFILED_RUNS
+        worker.block(0, runs - 1, 0)
+        events = [node for run in worker.end_profile() for node in run.nodes]
+        with lab.turns.take():
+            found.run_seconds = median(worker.block(0, runs, 0))
+    found.run_shapes = feed.shapes
+    found.operator_hotspots, found.node_hotspots = (
+        tuple(hotspots(events, by_operator=by, runs=runs)[:_SHOWN]) for by in (True, False)
+    )
+    found.budget_seconds = suggest_budget(
+        read=read,
+        load=load,
+        run=found.run_seconds,
+        search_feeds=len(feeds.search),
+        held_out_feeds=len(feeds.held_out),
+    )
 
 
 def _place(

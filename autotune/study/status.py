@@ -98,7 +98,7 @@ def _changed(store: Store) -> tuple[str, ...]:
     checks: dict[str, Callable[[], bool]] = {
         "model": lambda: ModelFile.read(spec.model, model.file.weights).sha256 == identity.model,
         "feeds": lambda: gather_feeds(spec, model).sha256 == identity.feeds,
-        "toolchain": lambda: all(_version(n) in (None, identity.toolchain[n]) for n in local),
+        "toolchain": lambda: all(_version(n) in (None, identity.toolchain.get(n)) for n in local),
         "processor": lambda: bool(spec.runner) or identity.processor.startswith(processor()),
         "libraries": lambda: tuple(map(file_hash, spec.custom_ops)) == identity.libraries,
         "evaluator": lambda: (

@@ -8,8 +8,10 @@ import sys
 import numpy as np
 import psutil
 import pytest
+import typer
 
 import autotune
+from autotune.cli.output import handled
 from autotune.model.census import census
 from autotune.model.gather import gather_feeds
 from autotune.spec import Spec
@@ -86,3 +88,10 @@ def test_a_feed_may_have_any_name(tmp_path):
     np.savez(tmp_path / f"{LATIN}.npz", **one_hot_feeds(words=8)[0])
     feeds = gather_feeds(Spec(model=model, inputs=tmp_path), census(model))
     assert feeds.search[0].name == r"caf\xe9.npz"
+
+
+def test_a_lack_of_memory_is_a_message(capsys):
+    with pytest.raises(typer.Exit) as stop, handled():
+        np.empty(1 << 60, np.uint8)
+    assert stop.value.exit_code == 2
+    assert "ran out of memory (Unable to allocate" in capsys.readouterr().err

@@ -116,3 +116,13 @@ def test_a_file_that_is_no_cache_is_left_alone(tmp_path):
         with pytest.raises(InputError, match="not a kernel cache"):
             action()
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"\x08\x08"]
+
+
+@pytest.mark.parametrize("values", [{}, {"min_size": 2}])
+def test_a_ladder_with_an_unexplained_failure_is_not_settled(values):
+    def profile(first):
+        crossover = find_crossover([first, Rung(2, 0.9)])
+        return Profile("toom_cook", HOST, values, crossover=crossover)
+
+    assert not profile(Rung(1, None)).calibrated
+    assert profile(Rung(1, None, refuted=True)).calibrated

@@ -53,12 +53,13 @@ HARMS = {
     "zeroed page": lambda data: data[:-PAGE] + bytes(PAGE),
     "digit of a finalist": lambda data: data.replace(b"3.25", b"9.25"),
     "digit of a recipe": lambda data: data.replace(b'{"knob": 1}', b'{"knob": 7}'),
+    "trial's text": lambda data: data.replace(b"line line", b"line l\xffne", 1),
     "setting": lambda data: data.replace(b'"threads"', b'"thr\xffads"'),
 }
 
 
 @pytest.mark.parametrize("harm", HARMS)
-def test_every_command_names_the_damage_and_changes_nothing(folder, harm):
+def test_every_command_names_the_damage_and_changes_nothing(folder, harm, capfd):
     (folder / "study.db").write_bytes(HARMS[harm]((folder / "study.db").read_bytes()))
     before = contents(folder)
     for command in (
@@ -73,6 +74,7 @@ def test_every_command_names_the_damage_and_changes_nothing(folder, harm):
             command(folder)
         assert "is lost" not in str(refusal.value)
     assert contents(folder) == before
+    assert not capfd.readouterr().err
 
 
 def test_a_changed_byte_is_refused_or_changes_no_answer(folder):
@@ -89,6 +91,7 @@ def test_a_changed_byte_is_refused_or_changes_no_answer(folder):
     assert refused > 12
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="uses POSIX permissions")
 @pytest.mark.parametrize("journal", [False, True])
 def test_a_read_only_study_can_be_read_but_not_resumed(folder, tmp_path, journal):
