@@ -16,7 +16,7 @@ from typing import IO
 import platformdirs
 from filelock import FileLock
 
-from autotune.errors import InputError
+from autotune.errors import require_utf8
 
 _LAST_BYTES = 1 << 20
 _FULL = re.compile("no space left|not enough space|quota exceeded|disk is full", re.IGNORECASE)
@@ -28,13 +28,6 @@ def cache_folder() -> Path:
     folder = Path(os.environ.get("AUTOTUNE_CACHE_DIR") or default).expanduser()
     require_utf8(folder.absolute(), "Set AUTOTUNE_CACHE_DIR to another folder for the cache.")
     return folder
-
-
-def require_utf8(path: Path | str, advice: str = "Rename it, or use another.") -> None:
-    """Refuse a path that ONNX Runtime, which takes text and opens its UTF-8, would not find."""
-    if (raw := os.fsencode(path)) != str(path).encode(errors="replace"):
-        shown = raw.decode(errors="backslashreplace")
-        raise InputError(f"The path {shown} is not UTF-8, which ONNX Runtime needs. {advice}")
 
 
 @contextmanager

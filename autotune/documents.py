@@ -60,6 +60,8 @@ def _depth(value: object) -> int:
 def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
     number = re.search(r"line (\d+)", str(error))
     line = text.split("\n")[int(number[1]) - 1 if number else -1]
+    if re.search(r"[^\S \t\r]|\u200b", line):
+        return " The line has a no-break or invisible space. Type an ordinary one."
     if "\\" in line:
         return " Write a path with /, or between single quotes."
     if re.match(r"[^=]+=\s*(True|False)", line):

@@ -48,6 +48,13 @@ def out_of_memory(error: MemoryError) -> str:
     return f"autotune ran out of memory{detail}. Allow it more, or give smaller feeds."
 
 
+def require_utf8(path: Path | str, advice: str = "Rename it, or use another.") -> None:
+    """Refuse a path that ONNX Runtime, which takes text and opens its UTF-8, would not find."""
+    if (raw := os.fsencode(path)) != str(path).encode(errors="replace"):
+        shown = raw.decode(errors="backslashreplace")
+        raise InputError(f"The path {shown} is not UTF-8, which ONNX Runtime needs. {advice}")
+
+
 def resume_command(folder: Path) -> str:
     """Write the command that goes on with a study, ready to paste."""
     return quoted(["autotune", "resume", str(folder)])

@@ -21,8 +21,7 @@ from pydantic import (
     model_validator,
 )
 
-from autotune.disk import require_utf8
-from autotune.errors import InputError, quoted, unknown_name, without_passwords
+from autotune.errors import InputError, quoted, require_utf8, unknown_name, without_passwords
 
 Value = bool | int | float | str
 

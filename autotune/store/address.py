@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from autotune.disk import require_utf8, write_whole
-from autotune.errors import InputError
+from autotune.disk import write_whole
+from autotune.errors import InputError, require_utf8
 from autotune.store.database import Database, NoStudy
 from autotune.store.sqlite import SQLite
 

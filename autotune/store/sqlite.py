@@ -13,8 +13,8 @@ from urllib.parse import quote
 from filelock import FileLock, Timeout
 from optuna.storages import RDBStorage
 
-from autotune.disk import is_full, require_utf8
-from autotune.errors import InputError, Stalled
+from autotune.disk import is_full
+from autotune.errors import InputError, Stalled, require_utf8
 from autotune.store.database import (
     FAILURES,
     UNREADABLE,

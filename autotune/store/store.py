@@ -137,7 +137,8 @@ class Store:
             return Located(stored)
         if self._located is None or self._located[0] != stored:
             absolute, model = self.get(ABSOLUTE) or (), self.get(_MODEL)
-            self._located = stored, locate(stored, self._folder, absolute, model and model.file)
+            measured = model.file if model else None
+            self._located = stored, locate(stored, self._folder, absolute, measured)
         return self._located[1]
 
     def refresh(self) -> None:

@@ -10,8 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from autotune.disk import require_utf8
-from autotune.errors import InputError, resume_command
+from autotune.errors import InputError, require_utf8, resume_command
 from autotune.evidence.contents import BUNDLE
 from autotune.spec import Spec
 from autotune.store.address import holds_study

@@ -9,8 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from autotune.configs.exchange import check_document
-from autotune.disk import cache_folder, is_full, require_utf8
-from autotune.errors import InputError, Interrupted, Stalled, out_of_memory, quoted, resume_command
+from autotune.disk import cache_folder, is_full
+from autotune.errors import (
+    InputError,
+    Interrupted,
+    Stalled,
+    out_of_memory,
+    quoted,
+    require_utf8,
+    resume_command,
+)
 from autotune.evidence.contents import read_recipe
 from autotune.evidence.report import Report
 from autotune.measure.client import Unreachable

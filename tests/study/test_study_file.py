@@ -39,6 +39,7 @@ def test_a_file_from_any_editor(tmp_path, encoding):
     [
         ("treads = 2", "Did you mean 'threads'"),
         ("budget = 90s", 'as in budget = "90s"'),
+        ("threads =\u00a01", "no-break"),
         ("approve = True", "lower case"),
         ('inputs = "C:\\Users\\feeds"', "single quotes"),
         ('inputs = "a\\u0000"', "null character"),
@@ -54,7 +55,7 @@ def test_a_file_from_any_editor(tmp_path, encoding):
     ids=lambda text: text[:12],
 )
 def test_a_mistake_is_named(tmp_path, line, message):
-    (tmp_path / "s.toml").write_text(f'model = "m.onnx"\n{line}\n')
+    (tmp_path / "s.toml").write_text(f'model = "m.onnx"\n{line}\n', "utf-8")
     with pytest.raises(InputError, match=message):
         make_spec(tmp_path / "s.toml", {})
 
