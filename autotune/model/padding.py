@@ -26,6 +26,12 @@ def padding_masks(inputs: Sequence[Port], feeds: Sequence[Feed]) -> tuple[str, .
     return tuple(name for name in candidates if name in padded)
 
 
+def trimmable_masks(inputs: Sequence[Port], feeds: Sequence[Feed]) -> tuple[str, ...]:
+    """Name the padding masks whose last column is padding in all rows of some feed."""
+    masks = padding_masks(inputs, feeds)
+    return tuple(m for m in masks if not all(feed.arrays[m][:, -1].any() for feed in feeds))
+
+
 def _is_mask(array: np.ndarray) -> bool:
     if array.ndim != 2 or not array.size or array.dtype.kind not in "biuf":
         return False

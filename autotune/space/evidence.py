@@ -70,7 +70,7 @@ class Facts:
     offload: Offload = field(default_factory=Offload)
     arguments: dict[str, dict[str, Value]] = field(default_factory=dict)
     samples_mix: bool = False
-    padding_mask: str | None = None
+    padding_masks: tuple[str, ...] = ()
 
 
 def judge(knob: Knob, facts: Facts) -> Finding:
@@ -140,8 +140,8 @@ def _denormals(facts: Facts) -> Finding:
 
 
 def _padding(facts: Facts) -> Finding:
-    mask = facts.padding_mask
-    return Finding(bool(mask), f"'{mask}' marks padding" if mask else "few feeds end in padding")
+    found = ", ".join(f"'{mask}' marks padding" for mask in facts.padding_masks)
+    return Finding(bool(found), found or "no feed ends in padding")
 
 
 _NEEDS: dict[str, Callable[[Facts], Finding]] = {

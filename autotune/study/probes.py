@@ -13,7 +13,7 @@ from autotune.measure.client import WorkerClient
 from autotune.model.binding import bound_shapes
 from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Feed, Feeds
-from autotune.model.padding import padding_masks
+from autotune.model.padding import trimmable_masks
 from autotune.objective.rules import Rules
 from autotune.space.assemble import assemble, wanted
 from autotune.space.catalog import Catalog
@@ -27,7 +27,7 @@ from autotune.study.recollection import Recollection
 from autotune.study.state import Probed
 from autotune.targets.plan import Setting
 from autotune.targets.readback import VERBOSE, acting_optimizers, hotspots, plain_error
-from autotune.trial.axes import hides_padding, is_batch
+from autotune.trial.axes import is_batch
 from autotune.trial.jobs import (
     Build,
     Extensions,
@@ -63,12 +63,11 @@ def probe(
     if any(knob.transform == FREEZE for knob in knobs):
         arguments[FREEZE] = {**bound_shapes(model.inputs, (*feeds.search, *feeds.held_out))}
     # A provider that compiles for fixed shapes cannot take a length that depends on values.
-    masks = () if lab.target.profile.compiles else padding_masks(model.inputs, feeds.search)
-    mask = next(iter(masks), None)
-    if mask and any(knob.transform == TRIM for knob in knobs):
-        ignored = sorted(y for y, x in Rules.of(spec, model).masks.items() if x == mask)
-        if hides_padding(lab, model, feeds, mask, ignored):
-            arguments[TRIM] = {"mask": mask, "ignored": json.dumps(ignored)}
+    masks = () if lab.target.profile.compiles else trimmable_masks(model.inputs, feeds.search)
+    if masks and any(knob.transform == TRIM for knob in knobs):
+        owners = Rules.of(spec, model).masks
+        ignored = {mask: sorted(y for y, x in owners.items() if x == mask) for mask in masks}
+        arguments[TRIM] = {"masks": json.dumps(ignored)}
     offload = Offload()
     if lab.target.offloads:
         exact = (k for k in knobs if k.first and not (k.lossy or k.parameter))
@@ -105,7 +104,7 @@ def probe(
         threads=spec.threads,
         offload=offload,
         arguments=arguments,
-        padding_mask=mask,
+        padding_masks=masks,
         samples_mix=any(k.serving == "batch" for k in knobs) and not is_batch(lab, model, feeds),
     )
     space = assemble(catalog, facts, spec)

@@ -1,8 +1,6 @@
-"""What a model's free axes mean, found by running it: a batch, or a padded length."""
+"""Whether a model's free axis is a batch, found by running it."""
 
 from __future__ import annotations
-
-from collections.abc import Collection
 
 import numpy as np
 
@@ -10,12 +8,9 @@ from autotune.measure.child import ChildError
 from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Feed, Feeds
 from autotune.model.resize import batch_axes
-from autotune.objective.limits import Limits
-from autotune.objective.tally import Tally
 from autotune.trial.lab import Lab
 
 _ROUNDING = 1e-2
-_EXACT = Limits(error=1e-4, mismatches=0)
 
 
 def is_batch(lab: Lab, model: ModelFacts, feeds: Feeds) -> bool:
@@ -38,31 +33,6 @@ def is_batch(lab: Lab, model: ModelFacts, feeds: Feeds) -> bool:
         name in one and name in two and _stacks(one[name], two[name], whole)
         for name, whole in both.items()
     )
-
-
-def hides_padding(
-    lab: Lab, model: ModelFacts, feeds: Feeds, mask: str, ignored: Collection[str]
-) -> bool:
-    """Tell whether the most padded feed gives the same outputs with its padding cut off."""
-    feed = min(feeds.search, key=lambda each: float(each.arrays[mask].any(axis=0).mean()))
-    end = int(np.flatnonzero(feed.arrays[mask].any(axis=0))[-1]) + 1
-    axes = {port.name: port.shape or () for port in model.inputs}
-    if len(axes[mask]) != 2 or not isinstance(length := axes[mask][1], str):
-        return False
-    cut = {
-        name: feed.arrays[name][tuple(slice(end if axis == length else None) for axis in declared)]
-        for name, declared in axes.items()
-        if length in declared
-    }
-    try:
-        with lab.host_worker() as worker:
-            worker.open(model.file, lab.target.reference_plan().data())
-            outputs = [worker.run(Feed("", feed.arrays | each)) for each in ({}, cut)]
-    except ChildError:
-        return False
-    tally = Tally()
-    tally.add(feed, *({n: y for n, y in each.items() if n not in ignored} for each in outputs))
-    return not _EXACT.breach(tally.errors())
 
 
 def _stacks(first: np.ndarray, second: np.ndarray, whole: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""What the rewrites of attention share: finding keys and values, and the end of the padding."""
+"""What the rewrites of attention share: finding the projections of keys and values."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Array, Emitter, array
+from autotune.transforms.emit import Array, array
 from autotune.transforms.rewrites.sweep import constant, made_by, only_reader, operand, rank, scalar
 from autotune.transforms.shapes import sizes
 
@@ -39,17 +39,6 @@ def projection(value: ir.Value) -> Projection | None:
     """Recognize the keys or the values that one product of an attention alone reads."""
     value, order, scale = _look_through(value)
     return _projection(value, order, scale) if order in (KEYS, VALUES) else None
-
-
-def live_columns(emit: Emitter, live: ir.Value) -> ir.Value:
-    """Count the columns up to the last that is true in any row, as a vector of one.
-
-    A row that is all false attends to everything alike, so it keeps every column.
-    """
-    flags = emit.op("Cast", live, to=ir.DataType.INT32)
-    last = emit.op("ArgMax", flags, axis=-1, select_last_index=1)
-    rows = emit.op("Concat", emit.reshape(last, -1), emit.ints(0), axis=0)
-    return emit.op("Add", emit.op("ReduceMax", rows), emit.ints(1))
 
 
 def _look_through(value: ir.Value) -> tuple[ir.Value, list[int], float]:

@@ -2,61 +2,135 @@
 
     f(ids, mask)  =  f(ids[:, :n], mask[:, :n])        n = 1 + the last column where mask is set
 
-This holds when the mask keeps every padded position from the outputs, as it does in a
-classifier or a pooled encoder. The graph alone cannot prove that, so the rewrite is offered only
-where the feeds are padded, and their outputs decide. An output with a row for each position
-allows it only if `--mask` says that its padded rows are ignored; they become zeros.
+`transforms.padding.proof` shows this from the graph, for each mask alone, and finds the inputs
+that are cut with it. What it needs of a run is tested in the graph; where that fails, nothing is
+cut. An output with a row for each position is allowed only if `--mask` says that its padded rows
+are ignored; they become zeros.
 """
 
 from __future__ import annotations
 
 import json
 
+import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.emit import Emitter
 from autotune.transforms.normalize import refresh
-from autotune.transforms.proved import declared_sizes as sizes
-from autotune.transforms.rewrites.attention import live_columns
+from autotune.transforms.padding.bounds import Bounds
+from autotune.transforms.padding.facts import InputAxis, UnprovedError
+from autotune.transforms.padding.proof import Proof, prove
+from autotune.transforms.proved import copy_type, declared_sizes
+from autotune.transforms.shapes import OPEN_END
+
+# For each input, what the graph reads in its place so far.
+_Current = dict[ir.Value, ir.Value]
 
 
 def trim_padding(model: ir.Model, settings: Settings, /) -> Outcome:
-    """Cut every input that shares the second axis of the input named `mask`.
+    """Cut the inputs of each mask for which the graph shows that this changes no output.
 
-    `ignored` lists, in JSON, the outputs whose padded rows nobody reads.
+    `masks` maps each mask, in JSON, to the outputs whose padded rows nobody reads. One mask may
+    be given as `mask` instead, with those outputs as the JSON list `ignored`.
     """
-    graph = model.graph
-    mask = next((x for x in graph.inputs if x.name == settings.get("mask")), None)
-    shape = sizes(mask) or []
-    length = shape[1] if len(shape) == 2 else None
-    if mask is None or not isinstance(length, str) or not mask.uses():
-        return Outcome(declined="no mask on a named free axis hides padding from every output")
-    padded = [y for y in graph.outputs if y.name in json.loads(str(settings.get("ignored", "[]")))]
-    for output in graph.outputs:
-        extents = sizes(output)
-        if output not in padded and (
-            extents is None or not all(isinstance(a, int) for a in extents[1:])
-        ):
-            return Outcome(declined=f"'{output.name}' may have a row for each padded position")
-    if any(sizes(y) is None or y.producer() is None for y in padded):
-        return Outcome(declined="a masked output has no known rank")
+    graph, bounds = model.graph, Bounds()
+    masks: dict[str, list[str]] = json.loads(str(settings.get("masks", "{}")))
+    if "mask" in settings:
+        masks[str(settings["mask"])] = json.loads(str(settings.get("ignored", "[]")))
+    proofs, reasons = {}, []
+    for mask in (x for x in graph.inputs if x.name in masks and x.uses()):
+        shape = declared_sizes(mask) or []
+        if len(shape) != 2 or isinstance(shape[1], int):
+            reasons.append(f"the length of '{mask.name}' is not a free axis")
+            continue
+        try:
+            proofs[mask] = prove(graph, mask, masks[str(mask.name)], bounds)
+        except UnprovedError as error:
+            reasons.append(f"'{mask.name}' is not shown to hide padding: {error}")
+    if not proofs:
+        return Outcome(declined="; ".join(reasons) or "the model reads no padding mask")
 
-    readers = {x: list(x.uses()) for x in graph.inputs if length in (sizes(x) or ())}
+    sites = tuple(str(mask.consumers()[0].name) for mask in proofs)
+    readers = {x: list(x.uses()) for x in graph.inputs}
+    current = {x: x for x in graph.inputs}
     emit = Emitter(graph[0], "trimmed")
-    end = live_columns(emit, emit.op("Cast", mask, to=ir.DataType.BOOL))
+    for mask, proof in proofs.items():
+        _cut(emit, mask, proof, current)
+    for mask, proof in proofs.items():
+        _restore(emit, mask, current[mask], proof)
     for value, uses in readers.items():
-        axes = [index for index, axis in enumerate(sizes(value) or ()) if axis == length]
-        ends = emit.op("Concat", *[end] * len(axes), axis=0)
-        cut = emit.op("Slice", value, emit.ints(*[0] * len(axes)), ends, emit.ints(*axes))
         for node, index in uses:
-            node.replace_input_with(index, cut)
-    missing = emit.op("Sub", emit.op("Shape", mask, start=1), end)
-    pads, axis = emit.op("Concat", emit.ints(0), missing, axis=0), emit.ints(1)
-    for output in padded:
-        whole = ir.Value(name=output.name, type=output.type, shape=output.shape)
-        graph.outputs[graph.outputs.index(output)] = whole
-        output.name, output.shape = f"{whole.name}/trimmed", None
-        graph.append(ir.node("Pad", [output, pads, None, axis], outputs=[whole], name=output.name))
+            node.replace_input_with(index, current[value])
     refresh(model)
-    return Outcome((str(readers[mask][0].node.name),))
+    return Outcome(sites)
+
+
+def _cut(emit: Emitter, mask: ir.Value, proof: Proof, current: _Current) -> None:
+    end = _end(emit, mask, proof, current)
+    for value in dict.fromkeys(value for value, _ in proof.cut):
+        axes = [axis for each, axis in proof.cut if each is value]
+        ends = end if len(axes) == 1 else emit.op("Concat", *[end] * len(axes), axis=0)
+        starts = emit.ints(*[0] * len(axes))
+        current[value] = emit.op("Slice", current[value], starts, ends, emit.ints(*axes))
+
+
+def _restore(emit: Emitter, mask: ir.Value, short: ir.Value, proof: Proof) -> None:
+    """Give outputs their length back, and take it from the declarations of inner values."""
+    for value, cut in proof.shortened.items():
+        if value.producer() is None:
+            continue
+        if value.is_graph_output():
+            lengths = (emit.op("Shape", each, start=1) for each in (mask, short))
+            pads = emit.op("Concat", emit.ints(0), emit.op("Sub", *lengths), axis=0)
+            _pad_output(emit, value, pads)
+        # Inference leaves the declared shapes of operators that it does not know as they were.
+        if (shape := declared_sizes(value)) is not None:
+            value.shape = ir.Shape([None if i in cut else size for i, size in enumerate(shape)])
+
+
+def _end(emit: Emitter, mask: ir.Value, proof: Proof, current: _Current) -> ir.Value:
+    """Count the positions to keep, as a vector of one: all of them unless the proof applies."""
+    shapes: dict[ir.Value, ir.Value] = {}
+
+    def shape(value: ir.Value) -> ir.Value:
+        if value not in shapes:
+            shapes[value] = emit.op("Shape", current[value])
+        return shapes[value]
+
+    def extents(axes: list[InputAxis]) -> ir.Value:
+        inputs = list(dict.fromkeys(value for value, _ in axes))
+        starts = np.cumsum([0, *(len(value.shape or ()) for value in inputs)])
+        at = [int(starts[inputs.index(value)]) + axis for value, axis in axes]
+        return emit.op("Gather", emit.op("Concat", *map(shape, inputs), axis=0), emit.ints(*at))
+
+    zero, one = emit.ints(0), emit.ints(1)
+    exact = ir.DataType.DOUBLE if mask.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
+    first = emit.op("Cast", emit.op("Slice", current[mask], zero, one, one), to=exact)
+    holds = [emit.reshape(emit.op("Equal", first, emit.const(1, exact.numpy())), -1)]
+    if proof.equal:
+        sides = zip(*proof.equal, strict=True)
+        holds.append(emit.op("Equal", *(extents(list(side)) for side in sides)))
+    if proof.limits:
+        most = emit.ints(*proof.limits.values())
+        holds.append(emit.op("LessOrEqual", extents(list(proof.limits)), most))
+    least = emit.op(
+        "Where",
+        emit.op("Concat", *holds, axis=0),
+        emit.ints(proof.shortest - 1),
+        emit.ints(OPEN_END),
+    )
+    start, stride = emit.const(0, np.int64), emit.const(1, np.int64)
+    columns = emit.op("Range", start, emit.op("Gather", shape(mask), stride), stride)
+    live = emit.op("Where", emit.op("Cast", current[mask], to=ir.DataType.BOOL), columns, zero)
+    last = emit.op("ReduceMax", emit.op("Concat", emit.reshape(live, -1), least, zero, axis=0))
+    return emit.op("Add", last, one)
+
+
+def _pad_output(emit: Emitter, output: ir.Value, pads: ir.Value) -> None:
+    whole = ir.Value(name=output.name)
+    copy_type(output, whole)
+    emit.graph.outputs[emit.graph.outputs.index(output)] = whole
+    output.name = f"{whole.name}/trimmed"
+    inputs = [output, pads, None, emit.ints(1)]
+    emit.graph.append(ir.node("Pad", inputs, outputs=[whole], name=output.name))

@@ -1,0 +1,227 @@
+"""Show that cutting off the columns in which a mask is all zero changes no output.
+
+One pass over the graph compares two runs: on the inputs as they are, and on the inputs cut to a
+shorter length. For each tensor it finds the axes that run over the sequence, and an interval for
+the values at the first position and for those in the part that is cut off. The mask is 1 in the
+one and 0 in the other; between them it may hold anything. A node that mixes positions needs the
+cut-off part to be neutral: zero for a sum, far below the first position for a softmax.
+
+Every free axis of every input starts as a size of its own. Where a node combines two of them they
+are taken as equal, which becomes a condition for the run, and the pass starts again.
+
+Activations are taken to be numbers no larger than `bounds.LARGEST`, so that zero times one of them
+is zero, and none makes up for a mask of -3.4e38.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from autotune.transforms.padding import elementwise, fused, indexing, layout, mixing
+from autotune.transforms.padding.bounds import Bounds
+from autotune.transforms.padding.facts import (
+    Conditions,
+    Fact,
+    InputAxis,
+    NewEqualityError,
+    Positions,
+    Step,
+    UnprovedError,
+    label,
+    opaque_size,
+    with_positions,
+)
+from autotune.transforms.padding.intervals import ANY, TRUE, UNIT, ZEROS, Interval
+from autotune.transforms.padding.size import Size
+from autotune.transforms.proved import declared_sizes
+from autotune.transforms.rewrites.sweep import RUNTIME_DOMAIN, constant, made_by, operand
+from autotune.transforms.shapes import SMALL, sizes
+
+_RULES = {
+    "": elementwise.RULES | layout.RULES | indexing.RULES | mixing.RULES | fused.RULES,
+    RUNTIME_DOMAIN: fused.RUNTIME_RULES
+    | {name: elementwise.RULES[name] for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")},
+}
+# The inputs that may hold the length; the operator's rule sees to what becomes of it.
+_TAKES_LENGTH = {
+    "Add": (0, 1), "Cast": (0,), "ConstantOfShape": (0,), "Expand": (1,), "Gather": (1,),
+    "Mul": (0, 1), "Range": (1,), "Reshape": (1,), "Shape": (0,), "Slice": (2,),
+}  # fmt: skip
+# Larger constants are weights, whose range is of no use here.
+_MAX_RANGED = 1 << 16
+
+
+@dataclass(frozen=True)
+class Proof:
+    """Cutting the axes in `cut` is right where the mask's first column is all ones, and:
+
+    each pair in `equal` has one size, no axis in `limits` is larger than its limit, and at least
+    `shortest` positions stay. `shortened` has the axes of all values that become shorter.
+    """
+
+    cut: tuple[InputAxis, ...]
+    equal: tuple[tuple[InputAxis, InputAxis], ...]
+    limits: dict[InputAxis, int]
+    shortest: int
+    shortened: dict[ir.Value, tuple[int, ...]]
+
+
+def prove(graph: ir.Graph, mask: ir.Value, ignored: Collection[str], bounds: Bounds) -> Proof:
+    """Prove the cut for one mask, or raise UnprovedError with the node that stands in the way.
+
+    The outputs named in `ignored` may keep a row for each position, along their second axis.
+    """
+    found = _settled(graph, mask, bounds, None)
+    relevant = found.relevant_nodes()
+    # What only other parts of the graph combine, such as two towers' batches, needs no guard.
+    if not found.conditions.asked_by <= relevant:
+        found = _settled(graph, mask, bounds, relevant)
+    for output in graph.outputs:
+        found.check_output(output, output.name in ignored)
+    conditions = found.conditions
+    leaders = {axis: conditions.axes[symbol] for axis, symbol in conditions.symbols.items()}
+    return Proof(
+        cut=tuple(axis for axis, leader in leaders.items() if leader == leaders[mask, 1]),
+        equal=tuple((axis, leader) for axis, leader in leaders.items() if axis != leader),
+        limits=conditions.limits,
+        shortest=conditions.shortest,
+        shortened={v: tuple(f.positions) for v, f in found.facts.items() if f and f.positions},
+    )
+
+
+def _settled(
+    graph: ir.Graph, mask: ir.Value, bounds: Bounds, askers: Collection[ir.Node] | None
+) -> _Pass:
+    conditions = Conditions(graph.inputs, askers)
+    while True:
+        with suppress(NewEqualityError):
+            attempt = _Pass(graph, mask, conditions, bounds)
+            for node in graph:
+                attempt.visit(node)
+            return attempt
+
+
+class _Pass:
+    """The facts of a graph's values. None stands for an unchanged value of unknown rank."""
+
+    def __init__(
+        self, graph: ir.Graph, mask: ir.Value, conditions: Conditions, bounds: Bounds
+    ) -> None:
+        self.conditions, self._bounds = conditions, bounds
+        self._length = Size(1, (conditions.symbols[mask, 1],))
+        self._affected: list[ir.Node] = []
+        self.facts = {x: self._input(x) for x in graph.inputs}
+        fact = self.facts[mask]
+        assert fact is not None
+        self.facts[mask] = with_positions(fact, 1, Positions(TRUE, ZEROS))
+
+    def _input(self, x: ir.Value) -> Fact | None:
+        if (declared := declared_sizes(x)) is None:
+            return None
+        shape = tuple(
+            Size(size) if isinstance(size, int) else Size(1, (self.conditions.symbols[x, axis],))
+            for axis, size in enumerate(declared)
+        )
+        values = UNIT if x.dtype == ir.DataType.BOOL else ANY
+        cut = [axis for axis, size in enumerate(shape) if size == self._length]
+        return Fact(shape, values, dict.fromkeys(cut, Positions(values, values)))
+
+    def _fact(self, value: ir.Value) -> Fact | None:
+        if value not in self.facts:
+            self.facts[value] = _unchanged(value)
+        return self.facts[value]
+
+    def _step(self, node: ir.Node) -> Step:
+        inputs = [None if x is None else self._fact(x) for x in node.inputs]
+        return Step(node, inputs, self._length, self.conditions, self._bounds)
+
+    def visit(self, node: ir.Node) -> None:
+        """Find the facts of a node's outputs. Any node may read values that do not change."""
+        step = self._step(node)
+        read = filter(None, map(self._fact, _reads(node)))
+        affected = any(fact.positions or step.holds_length(fact) for fact in read)
+        try:
+            results = self._apply(step)
+            if any(y.uses() or y.is_graph_output() for y in node.outputs[len(results) :]):
+                raise UnprovedError("has an output that may depend on the padding")
+        except (UnprovedError, ArithmeticError) as error:
+            if not affected:
+                return
+            known = isinstance(error, UnprovedError)
+            reason = error if known else "has sizes that do not follow the length"
+            raise UnprovedError(f"{label(node)} {reason}") from error
+        self.facts.update(zip(node.outputs, results, strict=False))
+        if affected:
+            self._affected.append(node)
+
+    def _apply(self, step: Step) -> list[Fact]:
+        node = step.node
+        for x, fact in zip(node.inputs, step.inputs, strict=True):
+            if x is not None and fact is None:
+                raise UnprovedError(f"reads '{x.name}', whose rank is unknown")
+        if result := elementwise.size_arithmetic(step):
+            return [result]
+        for index, fact in enumerate(step.inputs):
+            allowed = not node.domain and index in _TAKES_LENGTH.get(node.op_type, ())
+            if fact and step.holds_length(fact) and not allowed:
+                raise UnprovedError(elementwise.AS_VALUE)
+        if (node.domain, node.op_type) == ("", "GatherND"):
+            joined = made_by(operand(node, 1), "Concat")
+            last = joined and joined.attributes.get_int("axis") in (-1, step[1].rank - 1)
+            parts = self._step(joined).inputs if joined and last else ()
+            return [indexing.gather_nd(step, list(filter(None, parts)))]
+        if (rule := _RULES.get(node.domain, {}).get(node.op_type)) is None:
+            raise UnprovedError("is not known to keep padding apart from real positions")
+        results = rule(step)
+        return [results] if isinstance(results, Fact) else list(results)
+
+    def check_output(self, output: ir.Value, ignored: bool) -> None:
+        """Refuse an output that changes, other than by losing rows that are ignored."""
+        node, fact = output.producer(), self.facts.get(output)
+        if node is None or fact is None:
+            return
+        if self._step(node).holds_length(fact):
+            raise UnprovedError(f"the output '{output.name}' holds the padded length")
+        rows = list(fact.positions) == [1] and fact.shape[1] == self._length
+        if fact.positions and not (ignored and rows):
+            raise UnprovedError(f"the output '{output.name}' has a row for each padded position")
+
+    def relevant_nodes(self) -> set[ir.Node]:
+        """Collect the nodes that the cut affects, and all that they depend on."""
+        found, waiting = set(), list(self._affected)
+        while waiting:
+            if (node := waiting.pop()) not in found:
+                found.add(node)
+                waiting += [source for source in node.predecessors() if source is not None]
+        return found
+
+
+def _reads(node: ir.Node) -> Iterator[ir.Value]:
+    """List what a node reads, from within its subgraphs too."""
+    for each in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
+        yield from (x for x in each.inputs if x is not None and x.graph is node.graph)
+
+
+def _unchanged(value: ir.Value) -> Fact | None:
+    """Describe a constant, or a result that is the same in both runs."""
+    if (known := sizes(value)) is None:
+        return None
+    shape = tuple(
+        Size(size) if isinstance(size, int) else opaque_size(value, axis)
+        for axis, size in enumerate(known)
+    )
+    tensor = value.const_value
+    array = constant(value) if tensor is not None and 0 <= tensor.size <= _MAX_RANGED else None
+    if array is None or array.dtype.kind not in "biuf":
+        return Fact(shape)
+    if array.dtype.kind != "f" and array.size <= SMALL:
+        contents = np.array([Size(int(x)) for x in array.flat], object)
+        return elementwise.of_sizes(contents.reshape(array.shape))
+    if not array.size or np.isnan(array).any():
+        return Fact(shape)
+    return Fact(shape, Interval(float(array.min()), float(array.max())))
