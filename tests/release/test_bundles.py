@@ -12,6 +12,8 @@ from tests.release.models import FEEDS
 
 # The packages whose versions decide the bytes of a built model.
 BUILD_TOOLS = ("onnx", "onnx-ir", "onnxscript", "numpy")
+# The released trim_padding lacked its guards, so its recipe builds other bytes now.
+GUARDED = ("padding",)
 
 
 def assert_right(bundle, model, limit):
@@ -43,7 +45,7 @@ def assert_rebuilt(built, project, name, machine):
     assert_right(built, BUNDLES[name], limit_of(stored))
     champion = (built / "champion.onnx").read_bytes()
     assert champion != (stored / "source" / "model.onnx").read_bytes()
-    if has_its_build_tools(stored, machine):
+    if has_its_build_tools(stored, machine) and name not in GUARDED:
         assert champion == (stored / "champion.onnx").read_bytes()
 
 
@@ -92,7 +94,8 @@ def test_the_command_replays_a_gain(project, machine):
 def test_a_bundle_replays(project, machine, name):
     found = with_released_keys("replay", autotune.replay(name, quiet=True))
     assert found.passed, found.summary
-    assert found.same_bytes or not has_its_build_tools(project / name / "bundle", machine)
+    if name not in GUARDED:
+        assert found.same_bytes or not has_its_build_tools(project / name / "bundle", machine)
 
 
 @pytest.mark.slow
