@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import ArrayLike
 
+from autotune.transforms import proved
 from autotune.transforms.emit import Array, Emitter
 
 # As the end of a Slice: whatever the size is.
@@ -105,7 +106,13 @@ def vector(emit: Emitter, *parts: Ints | int) -> ir.Value:
 
 def regroup(emit: Emitter, x: ir.Value, *sizes: Ints | int) -> ir.Value:
     """Reshape all but the batch axis. Every size is given, since -1 fails on an empty batch."""
-    return emit.op("Reshape", x, vector(emit, 0, *sizes))
+    target = vector(emit, 0, *sizes)
+    free = sum(isinstance(size, Ints) and size.known is None for size in sizes)
+    batch = (proved.sizes(emit.anchor.inputs[0]) or [None])[0]
+    if free == 1 and not isinstance(batch, int):
+        # The runtime would put -1 in the place of the one computed size of a Concat.
+        target = emit.op("Abs", target)
+    return emit.op("Reshape", x, target)
 
 
 def sizes_of(emit: Emitter, x: ir.Value, axes: Sequence[int], shape: ir.Shape | None) -> list[Ints]:

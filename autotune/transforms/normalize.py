@@ -147,4 +147,9 @@ def _take_graph(model: ir.Model, result: ir.Model) -> None:
             twin = by_name.get(value.name) or ir.Value(name=value.name)
             proved.copy_type(value, twin)
             theirs.append(twin)
+    for value, twin in zip(old.inputs, new.inputs, strict=True):
+        if value.is_initializer() and not twin.is_initializer():
+            # Tools drop the default of an input that nothing reads, which would make it required.
+            twin.const_value = value.const_value
+            new.register_initializer(twin)
     model.graph = new

@@ -46,6 +46,11 @@ def transformer_fusion(model: ir.Model, settings: Settings, /) -> Outcome:
         except Exception as error:  # noqa: BLE001 - the matchers fail in any way on other graphs
             return Outcome(declined=f"the runtime's transformer fusion failed: {error!r}")
     result = ir.from_proto(proto)
+    if any(
+        y.producer() is None and not (y.is_graph_input() or y.is_initializer())
+        for y in result.graph.outputs
+    ):
+        return Outcome(declined="the runtime's transformer fusion would drop one of the outputs")
     before = {(node.name, node.op_type) for node in model.graph.all_nodes()}
     made = [
         (setting, node)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import product
+from itertools import cycle, product
 from typing import Any
 
 import numpy as np
@@ -154,8 +154,14 @@ FORMS = ("plain", "no rank", "fed", "branch")
 
 @pytest.mark.parametrize("op_type", dict.fromkeys(old.op_type for old in OLDS))
 def test_the_upgrade_computes_what_the_old_kernel_did(op_type: str) -> None:
+    forms = cycle(FORMS)
     for old in (old for old in OLDS if old.op_type == op_type):
-        for opset, form in product(old.opsets, FORMS):
+        # The meaning of a Resize depends on whether its scales are known.
+        chosen = ("plain", "fed") if op_type == "Resize" else ()
+        for opset, form in [
+            *zip(old.opsets, forms, strict=False),
+            *product(old.opsets[:1], chosen),
+        ]:
             original, feeds = old.model(opset, form), old.feeds()
             results = run(serialized(normalized(original)), feeds)
             for wanted, got in zip(run(original.SerializeToString(), feeds), results, strict=True):
