@@ -204,6 +204,7 @@ class Spec(BaseModel):
     quality: Annotated[Literal["strict", "close"] | float, BeforeValidator(_quality)] = "strict"
     measure: Assignments = {}
     mask: Assignments = {}
+    state: Assignments = {}
     evaluator: Annotated[str, BeforeValidator(_evaluator)] | None = None
     evaluator_folder: Path | None = None
     max_drop: Annotated[str, BeforeValidator(_drop)] = "1%"

@@ -33,6 +33,7 @@ def validate(
     quality: options.Quality = None,
     measure: options.Measure = None,
     mask: options.Mask = None,
+    state: options.State = None,
     evaluator: options.Evaluator = None,
     max_drop: options.MaxDrop = None,
     lower_is_better: options.LowerIsBetter = None,
@@ -88,11 +89,11 @@ def replay(
 
 def _rows(found: Validation) -> Iterator[tuple[str, str]]:
     from autotune.cli.placement import placement_rows
-    from autotune.cli.summary import amount_rows, describe_quality
+    from autotune.cli.summary import amount_rows, quality_rows
 
     yield from amount_rows("latency", found.latency)
     if found.quality and found.verdict != "wrong":
-        yield "Quality", describe_quality(found.quality)
+        yield from quality_rows(found.quality)
     if found.placement:
         yield from placement_rows(found.placement)
     yield from (("Note", notice) for notice in found.notices)

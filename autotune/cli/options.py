@@ -79,6 +79,9 @@ Measure = Annotated[
 Mask = Annotated[
     list[str] | None, flag("OUTPUT=INPUT", "Ignore the positions where the input is zero.")
 ]
+State = Annotated[
+    list[str] | None, flag("OUTPUT=INPUT", "An output that feeds back. Most are found by name.")
+]
 Evaluator = Annotated[str | None, flag("FILE.py:FUNCTION", "Scores a session on your own task.")]
 MaxDrop = Annotated[
     str | None, flag("X|X%", "The loss of score allowed, absolute or relative. Default: 1%.")

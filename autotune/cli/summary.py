@@ -8,6 +8,7 @@ from pathlib import Path
 from autotune.cli.output import print_table
 from autotune.cli.placement import placement_rows
 from autotune.errors import resume_command
+from autotune.evidence import page_words
 from autotune.evidence.page_words import HOLDS, STOPS
 from autotune.evidence.report import Change, Quality, Report
 from autotune.objective.ceilings import show_amount
@@ -51,10 +52,13 @@ def print_status(status: Status, folder: Path) -> None:
 
 
 def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
-    if report.changes:
+    if page_words.has_own_champion(report):
         yield from _amounts(report)
-    if report.verdict != "failed":
-        yield "Quality", describe_quality(report.quality) + " (your model)" * (not report.changes)
+        yield from quality_rows(report.quality)
+    costs = (f"{tile.label.lower()} {tile.figure}" for tile in page_words.costs(report))
+    if text := ", ".join(costs).replace("→", "->"):
+        yield "Costs", text
+    yield from (("Warning", warning) for warning in report.warnings)
     yield from (("Sizes", note) for note in report.notices if note.startswith("Guessed --shape"))
     for index, change in enumerate(report.changes):
         yield "" if index else "Changes", _change(change)
@@ -71,6 +75,8 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
     bundle = folder / "bundle"
     if report.changes:
         yield "Use it", f"{bundle / 'load.py'}: load() returns the tuned session"
+    if report.date:
+        yield "Made", f"{report.date[:10]} by {report.command}"
     yield "Report", str(bundle / "report.html")
     if holds := " and ".join(HOLDS[part] for part in report.holds):
         same = " (it is the champion)" * (report.champion_sha256 == report.model_sha256)
@@ -101,25 +107,25 @@ def _target(report: Report) -> Iterator[tuple[str, str]]:
 def _amounts(report: Report) -> Iterator[tuple[str, str]]:
     for metric, shapes in report.confirmation.amounts.items() if report.confirmation else ():
         if metric != "offload" and not (metric == "compile" and report.baseline_fault):
-            yield from amount_rows(metric, shapes)
+            yield from amount_rows(metric, shapes, report.criterion)
         placed = report.baseline_placement and report.baseline_placement.partitions
         if shapes and metric in ("latency", "tail", "throughput") and not placed:
             yield (
                 "",
                 "the first figure is a plain CPU session's, for want of a baseline on the target",
             )
-        if len(shapes) > 1:
-            yield "", f"the shapes are combined by {report.criterion}"
+        if shapes and not page_words.is_total(shapes, report.criterion):
+            yield "", f"the feeds are combined by {report.criterion}"
 
 
-def amount_rows(metric: str, shapes: Sequence[Amounts]) -> Iterator[tuple[str, str]]:
-    """Show a metric on every shape, losses included."""
-    for index, each in enumerate(shapes):
+def amount_rows(
+    metric: str, strata: Sequence[Amounts], criterion: str = "sum"
+) -> Iterator[tuple[str, str]]:
+    """Show a metric over all feeds and on each stratum, losses included."""
+    for index, (where, each) in enumerate(page_words.labelled(strata, criterion)):
         before, after = (show_amount(metric, x) for x in (each.baseline, each.candidate))
-        ratio = f"{each.baseline / each.candidate:.2f}x"
-        where = f" on {each.shape}" if each.shape else ""
-        where += f", for {each.feeds} of the feeds" * (len(shapes) > 1)
-        yield "" if index else metric.capitalize(), f"{before} -> {after} ({ratio}){where}"
+        text = f"{before} -> {after} ({each.baseline / each.candidate:.2f}x) {where}"
+        yield "" if index else metric.capitalize(), text.rstrip()
 
 
 def _front(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
@@ -130,19 +136,19 @@ def _front(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
         yield "", f"for another point: autotune export {folder} --trial N --out DIR"
 
 
-def describe_quality(quality: Quality) -> str:
-    """Put what was checked into one line."""
+def quality_rows(quality: Quality) -> Iterator[tuple[str, str]]:
+    """Show how right a model is, on what that rests, and on what it does not."""
     text: str = quality.status
     if quality.error is not None:
         text += f": worst error {quality.error:.1e} (limit {quality.limit:.3g})"
-    text += f", {quality.held_out_feeds} held-out feeds"
-    if quality.other_shapes:
-        text += f", {len(quality.other_shapes)} other sizes"
     own = [f"{each.measure} {each.loss:.2g} (limit {each.limit:.2g})" for each in quality.losses]
     if score := quality.score:
         own.append(f"score {score.baseline:.4g} -> {score.champion:.4g}")
-    own += [f"'{name}' is not judged" for name in quality.ignored]
-    return "; ".join([text, *own, *quality.caveats])
+    yield "Quality", "; ".join([text, *page_words.agreement(quality), *own, *quality.doubts])
+    yield "Checked on", ", ".join(page_words.checks(quality))
+    yield from (("Caveat", assumption) for assumption in quality.assumptions)
+    if quality.unchecked:
+        yield "Not checked", "; ".join(quality.unchecked)
 
 
 def _change(change: Change) -> str:

@@ -33,11 +33,12 @@ from autotune.evidence.page import render_page
 from autotune.evidence.report import Report
 from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile, file_hash
-from autotune.model.samples import write_samples
+from autotune.model.samples import choose_samples, write_samples
 from autotune.objective.task import Task
 from autotune.spec import Spec
 from autotune.trial.bench import Bench
 from autotune.trial.lab import CHAMPION, Candidate
+from autotune.trial.workload import Workload
 
 _STAGED = ".autotune-staged"
 _REPLACED = ".autotune-replaced"
@@ -86,7 +87,9 @@ def write_reports(staged: Path, report: Report) -> None:
     (staged / PAGE).write_bytes(render_page(report).encode())
 
 
-def write_champion(staged: Path, champion: Candidate, bench: Bench, spec: Spec) -> None:
+def write_champion(
+    staged: Path, champion: Candidate, bench: Bench, spec: Spec, workload: Workload
+) -> None:
     """Write the champion, and all that it takes to load it and to make it again."""
     original = bench.model.file
     _copy(champion.file, staged / CHAMPION)
@@ -95,7 +98,8 @@ def write_champion(staged: Path, champion: Candidate, bench: Bench, spec: Spec) 
     libraries = {f"{_LIBRARIES}/{each.path.name}": each for each in bench.lab.target.libraries}
     for name, library in libraries.items():
         _copy(library, staged / name)
-    write_samples(staged, bench.feeds, with_data="inputs" not in spec.leave_out)
+    samples = workload.reweighted(choose_samples(bench.feeds, workload.representatives()))
+    write_samples(staged, bench.feeds, samples, with_data="inputs" not in spec.leave_out)
     if champion.built.ranges:
         shutil.copyfile(champion.built.ranges, staged / CALIBRATION)
     lock = Lock(

@@ -26,7 +26,7 @@ HANDOFF = "promotion_handoff.json"
 LOCKED = {
     *("ep", "ep_option", "ep_document", "threads", "context", "require_offload", "freeze_shapes"),
     *("batch_size", "shape", "distribution", "seed"),
-    *("quality", "measure", "mask", "objective", "criterion", "limit", "leave_out"),
+    *("quality", "measure", "mask", "state", "objective", "criterion", "limit", "leave_out"),
 }
 _MAX_BYTES = 256 << 20
 

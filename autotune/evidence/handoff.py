@@ -36,10 +36,13 @@ def _claims(report: Report) -> Iterator[tuple[bool, str]]:
     if quality.status == "verified":
         seen += f" and {quality.held_out_feeds} held-out feeds"
     yield True, f"The outputs are within {quality.limit:.3g} of the reference on {seen}."
-    yield from ((False, f"Quality on new inputs: {caveat}.") for caveat in quality.caveats)
+    yield from ((False, f"Quality on new inputs: {caveat}.") for caveat in quality.doubts)
+    yield from ((False, assumption) for assumption in quality.assumptions)
     yield from ((False, f"The output '{name}' was not judged.") for name in quality.ignored)
     if quality.other_shapes:
         yield True, f"It ran at {len(quality.other_shapes)} other sizes."
+    if state := quality.state:
+        yield quality.status == "verified", f"A run of {state.steps} steps on its own state."
     if score := quality.score:
         yield True, f"The evaluator gave {score.champion:.4g}, and {score.baseline:.4g} before."
     else:

@@ -11,8 +11,8 @@ from autotune.evidence.report import Gain, Quality
 from autotune.measure.child import ChildError
 from autotune.measure.stats import Interval
 from autotune.objective.ceilings import over_ceiling
-from autotune.objective.metrics import HOLD_WHEN_EMULATED, Amounts, pooled
-from autotune.objective.objective import MIN_GAIN, Objective
+from autotune.objective.metrics import HOLD_WHEN_EMULATED, Amounts
+from autotune.objective.objective import MIN_GAIN, Objective, slower_feeds
 from autotune.targets.placement import Placement, percent
 from autotune.targets.readback import plain_error
 from autotune.trial.bench import Bench
@@ -51,12 +51,14 @@ def judge(bench: Bench, candidate: Candidate, objective: Objective) -> Validatio
         return Validation.wrong("structure", result.reason, placement=result.placement)
     try:
         breach = bench.limits.breach(result.errors)
-        vetting = None if breach else bench.checker.vet(candidate)
-        checked = quality(bench, result.errors, vetting, lossy=candidate.recipe.lossy)
+        vetting = None if breach else bench.checker.vet(candidate, bench.limits)
+        checked = quality(bench, candidate, result.errors, vetting)
         if breach := vetting.breach(bench.limits) if vetting else breach:
             checked = checked.model_copy(update={"status": "provisional", "caveats": (breach,)})
             return Validation.wrong("numerics", breach, quality=checked, placement=result.placement)
-        readings = bench.final_timer.fresh(bench.opponent, candidate, PROCESS_PAIRS)
+        readings = bench.final_timer(vetting, PROCESS_PAIRS).fresh(
+            bench.opponent, candidate, PROCESS_PAIRS
+        )
     except ChildError as error:
         return Validation.wrong("numerics", f"it does not run: {plain_error(str(error))}")
     if reason := over_ceiling(bench.ceilings, readings):
@@ -70,17 +72,17 @@ def judge(bench: Bench, candidate: Candidate, objective: Objective) -> Validatio
     verdict = "improved" if gain.low > MIN_GAIN else "slower" if gain.high < 1 / MIN_GAIN else "tie"
     worse = "slower" if objective == latency else f"worse in {objective.name}"
     words = {"improved": objective.better, "slower": worse, "tie": "neither better nor worse"}
-    figure = str(gain)
+    figure, losses = str(gain), slower_feeds(objective.amounts(readings))
     if objective.metric == "offload":
         before, after = readings[0].baseline.offload, readings[0].candidate.offload
         figure = f"{percent(before)} -> {percent(after)} on the target"
     return right.model_copy(
         update={
             "verdict": verdict,
-            "summary": f"The candidate is right, and {words[verdict]}: {figure}.",
+            "summary": f"The candidate is right, and {words[verdict]}: {figure}.{losses}",
             "speedup": None if emulator else latency.interval(readings),
             "objective": Gain(name=objective.name, **vars(gain)),
-            "latency": tuple(pooled("latency", readings)),
+            "latency": latency.amounts(readings),
             "process_pairs": PROCESS_PAIRS,
         }
     )

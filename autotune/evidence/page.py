@@ -48,7 +48,6 @@ def render_page(report: Report) -> str:
         changes=sorted(report.changes, key=lambda change: -(change.worth or 0)),
         amounts=_amounts(report),
         front=[row for row in report.history if row.trial in on_front],
-        importance=sorted(report.importance.items(), key=lambda item: -item[1]),
         placements=_placements(report),
         rejected=[row for row in report.history if row.status != "measured"],
         untried=_untried(report),

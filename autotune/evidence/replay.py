@@ -103,7 +103,7 @@ def replay_bundle(path: Path, settings: Mapping[str, Any], *, validate_only: boo
         with lab.host_worker() as worker:
             bench = Bench(lab, worker, spec, model, gather_feeds(spec, model), searches=False)
         found = _replay(bench, bundle, lock, read(Report, bundle / REPORT))
-    found.notices += tuple(_other_evidence(spec, lock, bench))
+    found.notices += (*_other_evidence(spec, lock, bench), *bench.notices)
     return found
 
 

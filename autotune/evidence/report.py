@@ -13,6 +13,7 @@ from autotune.spec import Value
 from autotune.targets.placement import Placement
 from autotune.targets.readback import Hotspot
 from autotune.trial.divergence import Divergence
+from autotune.trial.vetting import StateRun
 
 Verdict = Literal["improved", "tie", "unconfirmed", "corrected", "built", "failed"]
 StopReason = Literal["budget", "trials", "patience", "goal", "exhausted", "untimed", "user"]
@@ -46,8 +47,22 @@ class TaskScore(_Section):
     champion: float
 
 
+class Agreement(_Section):
+    """How many labels of an output of classes are the reference's, over all feeds."""
+
+    output: str
+    same: int
+    total: int
+
+    def __str__(self) -> str:
+        return f"{self.same:,} of {self.total:,} labels the same"
+
+
 class Quality(_Section):
-    """The champion's worst error against the reference, and what that figure rests on."""
+    """The champion's worst error against the reference, and what that figure rests on.
+
+    The `caveats` make it provisional, except those among them that are `assumptions`.
+    """
 
     status: Literal["verified", "provisional"]
     caveats: tuple[str, ...]
@@ -59,6 +74,43 @@ class Quality(_Section):
     search_feeds: int
     held_out_feeds: int
     other_shapes: tuple[str, ...]
+    assumptions: tuple[str, ...] = ()
+    unchecked: tuple[str, ...] = ()
+    agreement: tuple[Agreement, ...] = ()
+    stress: dict[str, int] = {}
+    state: StateRun | None = None
+    reference: Literal["unoptimized", "default"] = "unoptimized"
+
+    @property
+    def doubts(self) -> tuple[str, ...]:
+        """Why it is provisional."""
+        return tuple(caveat for caveat in self.caveats if caveat not in self.assumptions)
+
+
+class Cost(_Section):
+    """What it takes to ship and run a model, in bytes and seconds. None was not measured."""
+
+    size: int
+    memory: int | None
+    load_seconds: float | None
+    opset: int
+    oldest_runtime: str
+
+
+class Costs(_Section):
+    """The costs of the original and of the champion."""
+
+    before: Cost
+    after: Cost
+
+
+class Amplifier(_Section):
+    """Where a model amplifies rounding, and the error that a change in the last bit makes."""
+
+    node: str
+    op_type: str
+    error: float | None
+    kept_nodes: int
 
 
 class Change(_Section):
@@ -170,6 +222,8 @@ class Report(_Section):
     objectives: tuple[Gain, ...]
     criterion: str
     quality: Quality
+    costs: Costs | None = None
+    amplification: Amplifier | None = None
     placement: Placement
     baseline_placement: Placement | None = None
     context: Literal["embedded", "external"] | None = None
@@ -185,6 +239,7 @@ class Report(_Section):
     baseline_fault: str
     trials: dict[str, int]
     history: tuple[TrialRow, ...] = ()
+    worth: dict[str, float] = {}
     importance: dict[str, float] = {}
     untried: tuple[Untried, ...] = ()
     hotspots: Hotspots = Hotspots()
@@ -198,6 +253,10 @@ class Report(_Section):
     threads: int | None
     toolchain: dict[str, str]
     notices: tuple[str, ...]
+    # Those of the notices that belong beside the verdict.
+    warnings: tuple[str, ...] = ()
     seconds: float
+    date: str = ""
+    command: str = ""
     # Where this copy was published. It is not stored, so that a bundle can be moved.
     bundle: Path | None = Field(default=None, exclude=True)

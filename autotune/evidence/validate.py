@@ -13,7 +13,6 @@ from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.targets.target import Target
 from autotune.trial.bench import Bench
-from autotune.trial.checker import NOISE_HELD
 from autotune.trial.jobs import Built, Census
 from autotune.trial.lab import Candidate, temporary_lab
 
@@ -46,7 +45,7 @@ def validate_models(spec: Spec, candidate: Path) -> Validation:
         lossy = (other.quantized, other.float16) != (model.quantized, model.float16)
         built = Built(other.file, inputs=other.inputs * spec.freeze_shapes)
         contender = Candidate(Recipe(lossy=lossy), built, lab.target.plan())
-        notices = [*feeds.notices, *[NOISE_HELD] * bench.checker.noise_held]
+        notices = [*feeds.notices, *bench.notices]
         if bench.baseline.unfit:
             notices.append(f"The baseline itself will not do: {bench.baseline.unfit}.")
         return judge(bench, contender, objective).model_copy(update={"notices": tuple(notices)})

@@ -101,6 +101,7 @@ class Child:
         """Send a request and wait for the reply, at most `limit` seconds."""
         self._deadline.check()
         replies: list[Message] = []
+        self._out_of_memory = False
         # In a thread, because a write blocks just like a read when the child hangs.
         exchange = threading.Thread(target=self._exchange, args=(header, arrays, replies))
         exchange.daemon = True
@@ -114,6 +115,8 @@ class Child:
                 exchange.join(min(_WAIT_STEP, limit))
                 with contextlib.suppress(psutil.Error):
                     self.require_room(psutil.Process(self._process.pid).memory_info().rss)
+            if self._out_of_memory:
+                raise MemoryError
         except BaseException:
             self._kill()
             raise
@@ -155,7 +158,7 @@ class Child:
 
     def _exchange(self, header: dict[str, Any], arrays: Arrays | None, into: list[Message]) -> None:
         assert self._process.stdin is not None and self._process.stdout is not None
-        with contextlib.suppress(OSError, EOFError, ValueError):
+        try:
             if self._bootstrap:
                 self._process.stdin.write(self._bootstrap)
                 self._process.stdin.flush()
@@ -163,6 +166,10 @@ class Child:
                 read_message(self._process.stdout)
             write_message(self._process.stdin, header, arrays or {})
             into.append(read_message(self._process.stdout))
+        except (OSError, EOFError, ValueError):
+            pass  # The child has ended, and `ask` says how.
+        except MemoryError:  # This process's own, for which no candidate is to blame.
+            self._out_of_memory = True
 
     def _obituary(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):

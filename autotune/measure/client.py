@@ -121,7 +121,12 @@ class WorkerClient:
 
     def run(self, feed: Feed) -> Arrays:
         """Return the outputs for a feed."""
-        return self._ask("run", feed.arrays)[1]
+        return self.timed_run(feed)[0]
+
+    def timed_run(self, feed: Feed, patience: float = 0) -> tuple[Arrays, float]:
+        """Return the outputs for a feed, and its best time in the runs that fit `patience`."""
+        reply, outputs = self._ask("run", feed.arrays, patience=patience)
+        return outputs, reply["seconds"]
 
     def keep(self, slot: int, feed: Feed, runs: int = 2) -> list[float]:
         """Hand over a feed to time, and return the times of its first runs."""

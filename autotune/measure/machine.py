@@ -11,7 +11,8 @@ from pathlib import Path
 
 import psutil
 
-_TOOLS = ("onnx-autotune", "onnx", "onnx-ir", "onnxscript", "numpy")
+PACKAGE = "onnx-autotune"
+_TOOLS = (PACKAGE, "onnx", "onnx-ir", "onnxscript", "numpy")
 _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 

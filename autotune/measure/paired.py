@@ -17,12 +17,13 @@ Block = Callable[[int, int, int], Sequence[float]]
 
 @dataclass(frozen=True)
 class Slot:
-    """How one timed feed is run in a block, and how many feeds its shape stands for."""
+    """How a timed feed is run in a block. It stands for the `feeds` of a `stratum`."""
 
     shape: str
     runs: int
     warm_up: int
     feeds: int = 1
+    stratum: int = 0
 
     @classmethod
     def sized(cls, shape: str, seconds: float, block: float = BLOCK_SECONDS) -> Slot:
@@ -40,6 +41,7 @@ class Pair:
     baseline: tuple[float, ...]
     candidate: tuple[float, ...]
     feeds: int = 1
+    stratum: int = 0
 
 
 def rounds(baseline: Block, candidate: Block, slots: Sequence[Slot]) -> Iterator[list[Pair]]:
@@ -50,6 +52,6 @@ def rounds(baseline: Block, candidate: Block, slots: Sequence[Slot]) -> Iterator
             for side in (baseline, candidate, candidate, baseline)
         )
         yield [
-            Pair(slot.shape, first, second, slot.feeds),
-            Pair(slot.shape, fourth, third, slot.feeds),
+            Pair(slot.shape, first, second, slot.feeds, slot.stratum),
+            Pair(slot.shape, fourth, third, slot.feeds, slot.stratum),
         ]

@@ -36,6 +36,20 @@ class Runtime:
     machine: str
     processor: str
     cores: int
+    cpus: int = 1
+    allowed_cpus: float = 1
+
+    def cpu_notice(self, threads: int | None) -> str:
+        """Warn if a session with these threads, or the default ones, has too few CPUs here."""
+        if self.allowed_cpus >= self.cpus:
+            return ""
+        text = f"Only {self.allowed_cpus:.3g} of this machine's {self.cpus} CPUs may be used here"
+        if (count := threads or self.cores) <= self.allowed_cpus:
+            return f"{text}."
+        return (
+            f"{text}, and the baseline runs {count} threads. A gain may come from that alone, and "
+            f"holds only under this limit; --threads {max(1, int(self.allowed_cpus))} avoids it."
+        )
 
 
 @dataclass(frozen=True)

@@ -38,11 +38,14 @@ def typical_ratio(ratios: Sequence[float]) -> float:
     return statistics.geometric_mean(sorted(ratios)[cut : len(ratios) - cut])
 
 
-def t_interval(ratios: Sequence[float]) -> Interval:
-    """Return the t-interval on the log of independent ratios."""
+def jackknife(estimate: float, without_each: Sequence[float]) -> Interval:
+    """Bound a ratio, given what it comes to with each independent observation left out.
+
+    For a geometric mean this is the t-interval on the logs.
+    """
     from scipy.special import stdtrit  # A fraction of the import time of scipy.stats.
 
-    logs = [math.log(ratio) for ratio in ratios]
-    mean = statistics.fmean(logs)
-    margin = stdtrit(len(logs) - 1, 0.975) * statistics.stdev(logs) / math.sqrt(len(logs))
-    return Interval(math.exp(mean), math.exp(mean - margin), math.exp(mean + margin))
+    count = len(without_each)
+    error = statistics.pstdev(map(math.log, without_each)) * math.sqrt(count - 1)
+    margin = math.exp(stdtrit(count - 1, 0.975) * error)
+    return Interval(estimate, estimate / margin, estimate * margin)

@@ -270,6 +270,8 @@ class Worker:
             "machine": platform.machine(),
             "processor": processor(),
             "cores": len({path.read_text() for path in siblings}) or os.cpu_count() or 1,
+            "cpus": os.cpu_count() or 1,
+            "allowed_cpus": _allowed_cpus(),
         }, {}
 
     def find(self, digest: str) -> Message:
@@ -340,15 +342,18 @@ class Worker:
         files = filter(Path.is_file, self._home.glob(pattern))
         return {}, {path.name: np.fromfile(path, np.uint8) for path in files}
 
-    def run(self, arrays: dict[str, Any] | None = None) -> Message:
-        """Run one feed and return its outputs."""
-        start = time.perf_counter()
-        values = self._run(_feed(arrays))
-        self._first_run_seconds = self._first_run_seconds or time.perf_counter() - start
+    def run(self, patience: float = 0, arrays: dict[str, Any] | None = None) -> Message:
+        """Return a feed's outputs and its best time in up to three runs, or `patience` seconds."""
+        seconds: list[float] = []
+        while not seconds or (len(seconds) < 3 and sum(seconds) < patience):
+            start = time.perf_counter()
+            values = self._run(_feed(arrays))
+            seconds.append(time.perf_counter() - start)
+        self._first_run_seconds = self._first_run_seconds or seconds[0]
         outputs: dict[str, Any] = {}
         for output, value in zip(self._session.get_outputs(), values, strict=True):
             _flatten(output.name, value, outputs)
-        return {"peak": _peak_memory()}, outputs
+        return {"peak": _peak_memory(), "seconds": min(seconds)}, outputs
 
     def keep(self, slot: int, runs: int, arrays: dict[str, Any] | None = None) -> Message:
         """Hold a feed for timing, and run it until its buffers are planned."""
@@ -472,6 +477,19 @@ def _flatten(name: str, value: Any, into: dict[str, Any]) -> None:
     elif value is not None:
         array = np.asarray(value)
         into[name] = array.astype(str) if array.dtype == object else array
+
+
+def _allowed_cpus() -> float:
+    """Count the CPUs that this process may use, under its affinity and its container's quota."""
+    allowed: list[float] = [os.cpu_count() or 1]
+    if sys.platform == "linux":
+        allowed.append(len(os.sched_getaffinity(0)))
+        root = Path("/sys/fs/cgroup")
+        for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+            with contextlib.suppress(OSError, ValueError):  # No quota is "max", or -1.
+                quota, period = map(int, " ".join((root / n).read_text() for n in names).split())
+                allowed += [quota / period] * (quota > 0)
+    return min(allowed)
 
 
 def _peak_memory() -> int:

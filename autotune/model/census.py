@@ -12,6 +12,7 @@ from autotune.model import map_types
 from autotune.model.facts import Axis, Layer, ModelFacts, ModelFile, Port
 from autotune.model.index_limits import index_limits
 from autotune.model.load import load_with_files, tensors
+from autotune.model.runtimes import oldest_runtime
 
 _RUNTIME_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft", "com.microsoft.nchwc"}
 _HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "LSTM", "GRU", "RNN"}
@@ -50,6 +51,7 @@ def census(path: Path) -> ModelFacts:
         denormal_weights=_denormal_weights(model),
         float16=half_ports or stored[ir.DataType.FLOAT16] > stored[ir.DataType.FLOAT],
         quantized=any(mark in op for op in operators for mark in _INTEGER_KERNELS),
+        oldest_runtime=oldest_runtime(model),
     )
 
 

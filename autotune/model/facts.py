@@ -91,6 +91,7 @@ class ModelFacts:
     float16: bool
     quantized: bool
     sampled_outputs: tuple[str, ...] = ()
+    oldest_runtime: str = ""
 
 
 def file_hash(path: Path) -> str:

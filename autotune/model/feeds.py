@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,9 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
-
-_TIMED_SHAPES = 8
-_TIMED_OF_ONE_SHAPE = 4
 
 
 class Feed:
@@ -66,45 +62,23 @@ class Feed:
 class Feeds:
     """A study's feeds. Only finalists see `held_out`.
 
-    Trials are timed on `timed`, a few of `search`. Finalists are timed on `workload`, which
-    also has the shapes that only held-out feeds have. `sizes` has the shape and size of every feed.
+    `weights` has every feed, with the number of the user's feeds that it stands for.
     """
 
     search: tuple[Feed, ...]
     held_out: tuple[Feed, ...]
-    timed: tuple[Feed, ...]
-    workload: tuple[Feed, ...]
-    sizes: tuple[tuple[str, int], ...]
+    weights: Mapping[Feed, int]
     made_up: bool
     sha256: str
     notices: tuple[str, ...]
 
-    @property
+    @cached_property
     def typical(self) -> Feed:
-        """The timed feed that stands for the most work, on which probes look at the model."""
-        counts = self.counts(self.timed)
-        return max(self.timed, key=lambda feed: counts[feed.shape] * feed.size)
-
-    def relay(self) -> Iterator[tuple[Feed, ...]]:
-        """Yield the workload again and again, each time with the next feeds of the same shapes.
-
-        Time can depend on values, as with padding, and a few feeds would not stand for the rest.
-        """
-        every = (*self.search, *self.held_out)
-        queues = {
-            shape: itertools.cycle([feed for feed in every if feed.shape == shape])
-            for shape in _shapes(self.workload)
-        }
-        while True:
-            yield tuple(next(queues[feed.shape]) for feed in self.workload)
-
-    def counts(self, timed: Sequence[Feed]) -> Counter[str]:
-        """Count the feeds that each timed shape stands for: its own, and those nearest in size."""
-        sizes = {feed.shape: feed.size for feed in timed}
-        return Counter(
-            shape if shape in sizes else min(sizes, key=lambda each: abs(sizes[each] - size))
-            for shape, size in self.sizes
-        )
+        """A search feed of the shape with the most work, on which probes look at the model."""
+        work: Counter[str] = Counter()
+        for feed, weight in self.weights.items():
+            work[feed.shape] += weight * feed.size
+        return max(self.search, key=lambda feed: work[feed.shape])
 
     @property
     def calibration(self) -> tuple[Feed, ...]:
@@ -120,17 +94,21 @@ def divide(
     made_up: bool,
     notices: Sequence[str],
     seen: Collection[str] = (),
+    weights: Mapping[str, int] = {},
 ) -> Feeds:
     """Drop repeats, shuffle, and hold out at least half.
 
     The result depends on the feeds' contents only, not on their names or order. But the feeds
     named in `seen`, on which an earlier search chose its champion, are never held out.
+    A feed counts in the time as often as it occurs, or as `weights` says of its name.
     """
     unique: dict[str, Feed] = {}
+    counts: Counter[Feed] = Counter()
     for feed in feeds:
-        unique.setdefault(feed.digest(), feed)
+        counts[unique.setdefault(feed.digest(), feed)] += weights.get(feed.name, 1)
     if repeats := len(feeds) - len(unique):
-        notices = [*notices, f"Left out {repeats} of {len(feeds)} feeds that repeat another."]
+        repeated = f"{repeats} of {len(feeds)} feeds repeat another, and count only in the times."
+        notices = [*notices, repeated]
     digests = sorted(unique)
     shuffled = [unique[digests[i]] for i in np.random.default_rng(seed).permutation(len(digests))]
     shuffled.sort(key=lambda feed: feed.name not in seen)
@@ -139,28 +117,8 @@ def divide(
     return Feeds(
         search=tuple(search),
         held_out=tuple(shuffled[count:]),
-        timed=_to_time(search),
-        workload=_to_time(search if _shapes(search) == _shapes(shuffled) else shuffled),
-        sizes=tuple((feed.shape, feed.size) for feed in shuffled),
+        weights={feed: counts[feed] for feed in shuffled},
         made_up=made_up,
         sha256=hashlib.sha256("".join(digests).encode()).hexdigest(),
         notices=tuple(notices),
     )
-
-
-def _shapes(feeds: Sequence[Feed]) -> set[str]:
-    return {feed.shape for feed in feeds}
-
-
-def _to_time(feeds: Sequence[Feed]) -> tuple[Feed, ...]:
-    """Pick the commonest shape, and others from the smallest to the largest, one feed each."""
-    by_shape = {feed.shape: feed for feed in reversed(feeds)}
-    if len(by_shape) == 1:
-        return tuple(feeds[:_TIMED_OF_ONE_SHAPE])
-    commonest = by_shape[Counter(feed.shape for feed in feeds).most_common(1)[0][0]]
-    ordered = sorted(by_shape.values(), key=lambda feed: feed.size)
-    if len(ordered) <= _TIMED_SHAPES:
-        return tuple(ordered)
-    steps = _TIMED_SHAPES - 2
-    picked = {commonest, *(ordered[i * (len(ordered) - 1) // steps] for i in range(steps + 1))}
-    return tuple(feed for feed in ordered if feed in picked)

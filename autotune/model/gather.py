@@ -35,9 +35,11 @@ def gather_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
             )
     reader, made_up = FeedReader(facts), not (spec.inputs or spec.dataset)
     seen: set[str] = set()
+    weights: dict[str, int] = {}
     if spec.inputs and (spec.inputs / INPUTS_MANIFEST).is_file():
-        feeds, seen, made_up = read_samples(spec.inputs, reader)
-        notices = reader.notices
+        samples = read_samples(spec.inputs, reader)
+        feeds, notices = samples.feeds, reader.notices
+        seen, weights, made_up = samples.seen, samples.weights, samples.made_up
     elif spec.inputs:
         feeds, notices = reader.inputs(spec.inputs), reader.notices
         if len(feeds) == 1:
@@ -57,4 +59,5 @@ def gather_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
         made_up=made_up,
         notices=notices,
         seen=seen,
+        weights=weights,
     )

@@ -2,28 +2,61 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from autotune.model.facts import Port
 from autotune.model.feeds import Feed
 
-Group = frozenset[tuple[str, int]]
+# An input's name, and the index of one of its axes.
+Place = tuple[str, int]
+Group = frozenset[Place]
+Sizes = Mapping[Place, int]
+
+# Of more axes than this, not every subset is tried.
+_FEW_AXES = 4
+_MAX_PARTS = 16
 
 
-def other_sizes(feed: Feed, inputs: Sequence[Port]) -> list[Feed]:
-    """Resize each free axis in turn. The model may reject some; the caller skips those."""
-    resized: dict[str, Feed] = {}
+def joint_sizes(feed: Feed, inputs: Sequence[Port]) -> Iterator[Sizes]:
+    """Resize the axes of one name or one size together. The model may reject some of these."""
+    free = free_axes(feed, inputs)
+    for rank in range(6):
+        for group in _groups(feed, inputs):
+            size = free[min(group)]
+            # Odd sizes leave partial tiles; multiples suit models that need one.
+            others = (size // 2 | 1, 1, size + 3, 2 * size, max(size // 4, 1), 4 * size)
+            other = ((2, 5) * 3 if size == 1 else others)[rank]
+            yield dict.fromkeys(group, other)
+            # A decoder's mask is as long as its cache and its new tokens together.
+            rest = {own for place, own in free.items() if place not in group}
+            if sums := [place for place, own in free.items() if own - size in rest]:
+                yield {p: free[p] + other - size for p in sums} | dict.fromkeys(group, other)
+
+
+def separate_sizes(feed: Feed, inputs: Sequence[Port]) -> Iterator[Sizes]:
+    """Resize some of the axes that look alike and leave the others: a name proves nothing."""
+    free = free_axes(feed, inputs)
     for group in _groups(feed, inputs):
-        name, axis = min(group)
-        size = feed.arrays[name].shape[axis]
-        # Odd sizes leave partial tiles; doubling suits models that need a multiple.
-        for other in (2, 5) if size == 1 else (1, size // 2 | 1, size + 3, 2 * size):
-            variant = _resize(feed, group, other)
-            resized.setdefault(variant.shape, variant)
-    resized.pop(feed.shape, None)
-    return list(resized.values())
+        size = free[min(group)]
+        for part in itertools.islice(_parts([p for p in free if p in group]), _MAX_PARTS):
+            yield from (dict.fromkeys(part, other) for other in (max(size // 4, 2), 3 * size))
+
+
+def free_axes(feed: Feed, inputs: Sequence[Port]) -> dict[Place, int]:
+    """Give the size that a feed has on each free axis, unless it is empty there."""
+    return {place: feed.shapes[place[0]][place[1]] for place in _declared(feed, inputs)}
+
+
+def resized(feed: Feed, sizes: Sizes) -> Feed:
+    """Tile or slice a feed."""
+    arrays = dict(feed.arrays)
+    for (name, axis), size in sizes.items():
+        arrays[name] = np.take(arrays[name], np.arange(size), axis, mode="wrap")
+    changed = Feed("", {name: arrays[name] for name in sorted({name for name, _ in sizes})[:4]})
+    return Feed(f"{feed.name} resized to {changed.shape}", arrays)
 
 
 def batch_axes(inputs: Sequence[Port]) -> Group:
@@ -42,24 +75,35 @@ def batched(feed: Feed, inputs: Sequence[Port], factor: int) -> Feed:
     """Repeat a feed along the batch."""
     group = batch_axes(inputs)
     name, axis = min(group)
-    return _resize(feed, group, feed.arrays[name].shape[axis] * factor)
+    return resized(feed, dict.fromkeys(group, feed.shapes[name][axis] * factor))
 
 
-def _groups(feed: Feed, inputs: Sequence[Port]) -> list[Group]:
-    """Axes that must move together: those of one name, and those of one size."""
-    groups: dict[object, set[tuple[str, int]]] = {}
+def _declared(feed: Feed, inputs: Sequence[Port]) -> dict[Place, str | None]:
+    found = {}
     for port in inputs:
-        shape = feed.arrays[port.name].shape
+        shape = feed.shapes[port.name]
         declared = port.shape if port.shape is not None else (None,) * len(shape)
         for index, (axis, size) in enumerate(zip(declared, shape, strict=True)):
             if size and not isinstance(axis, int):
-                groups.setdefault(axis or (port.name, index), set()).add((port.name, index))
-                groups.setdefault(size, set()).add((port.name, index))
+                found[port.name, index] = axis
+    return found
+
+
+def _groups(feed: Feed, inputs: Sequence[Port]) -> list[Group]:
+    """Axes that may have to move together: those of one name, and those of one size."""
+    groups: dict[object, set[Place]] = {}
+    for (name, index), axis in _declared(feed, inputs).items():
+        groups.setdefault(axis or (name, index), set()).add((name, index))
+        groups.setdefault(feed.shapes[name][index], set()).add((name, index))
     return list(dict.fromkeys(map(frozenset, groups.values())))
 
 
-def _resize(feed: Feed, group: Group, size: int) -> Feed:
-    arrays = dict(feed.arrays)
-    for name, axis in group:
-        arrays[name] = np.take(arrays[name], np.arange(size), axis, mode="wrap")
-    return Feed(f"{feed.name} resized to {Feed('', arrays).shape}", arrays)
+def _parts(axes: Sequence[Place]) -> Iterator[Sequence[Place]]:
+    """Give proper subsets. Inputs that belong together are listed side by side, or alternate."""
+    if len(axes) <= _FEW_AXES:
+        for count in range(1, len(axes)):
+            yield from itertools.combinations(axes, count)
+        return
+    half = len(axes) // 2
+    yield from (axes[:half], axes[half:], axes[::2], axes[1::2], axes[:2], axes[-2:])
+    yield from ([axis] for axis in (*axes[:_FEW_AXES], *axes[-_FEW_AXES:]))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
@@ -24,19 +25,37 @@ _MAX_FEEDS = 48
 _MAX_BYTES = 32 << 20
 
 
-def write_samples(folder: Path, feeds: Feeds, *, with_data: bool) -> None:
-    """Store one timed feed, and the feeds to check. Without data, only their description."""
-    chosen, entries, size = [], [], 0
-    timed = dict.fromkeys(feeds.workload)
+@dataclass(frozen=True)
+class Samples:
+    """A bundle's feeds, the names of those that its search saw, and the weight of each name."""
+
+    feeds: list[Feed]
+    seen: set[str]
+    weights: dict[str, int]
+    made_up: bool
+
+
+def choose_samples(feeds: Feeds, needed: Sequence[Feed]) -> list[Feed]:
+    """Add to the `needed` feeds as many others as a bundle has room for."""
+    chosen, size, required = [], 0, dict.fromkeys((*needed, feeds.typical))
     in_turn = filter(None, chain(*zip_longest(feeds.held_out, feeds.search)))
-    for index, feed in enumerate(dict.fromkeys((*timed, *in_turn))):
+    for index, feed in enumerate(dict.fromkeys((*required, *in_turn))):
         size += feed.nbytes
-        if feed not in timed and (index >= _MAX_FEEDS or size > _MAX_BYTES):
+        if feed not in required and (index >= _MAX_FEEDS or size > _MAX_BYTES):
             break
         chosen.append(feed)
+    return chosen
+
+
+def write_samples(
+    folder: Path, feeds: Feeds, chosen: Mapping[Feed, int], *, with_data: bool
+) -> None:
+    """Store one timed feed, and the `chosen` ones with their weights, or only their description."""
+    entries = []
+    for feed, weight in chosen.items():
         inputs = {n: {"dtype": feed.dtypes[n].name, "shape": s} for n, s in feed.shapes.items()}
         role = "held_out" if feed in feeds.held_out else "search"
-        entries.append({"role": role, "sha256": feed.digest(), "inputs": inputs})
+        entries.append({"role": role, "sha256": feed.digest(), "inputs": inputs, "weight": weight})
     if with_data:
         _save(folder / _TIMED, feeds.typical.arrays.items())
         members = ((f"{i}/{n}", a) for i, feed in enumerate(chosen) for n, a in feed.arrays.items())
@@ -45,8 +64,8 @@ def write_samples(folder: Path, feeds: Feeds, *, with_data: bool) -> None:
     (folder / INPUTS_MANIFEST).write_bytes(json.dumps(manifest, indent=2).encode() + b"\n")
 
 
-def read_samples(folder: Path, reader: FeedReader) -> tuple[list[Feed], set[str], bool]:
-    """Return a bundle's feeds, the names of those that its search saw, and if they are made up."""
+def read_samples(folder: Path, reader: FeedReader) -> Samples:
+    """Read the feeds that a bundle holds."""
     try:
         manifest = json.loads((folder / INPUTS_MANIFEST).read_bytes())
         if not manifest["included"]:
@@ -54,12 +73,13 @@ def read_samples(folder: Path, reader: FeedReader) -> tuple[list[Feed], set[str]
         entries = list(enumerate(manifest["feeds"]))
         members = {f"sample {i}": {n: f"{i}/{n}" for n in entry["inputs"]} for i, entry in entries}
         seen = {f"sample {i}" for i, entry in entries if entry["role"] == "search"}
+        weights = {f"sample {i}": max(1, int(entry.get("weight", 1))) for i, entry in entries}
         made_up = bool(manifest["made_up"])
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"The inputs in {folder} cannot be read: {error}.") from None
     if not members:
         raise InputError(f"{folder / INPUTS_MANIFEST} lists no feed. Give --inputs.")
-    return reader.samples(folder / _CHECKED, members), seen, made_up
+    return Samples(reader.samples(folder / _CHECKED, members), seen, weights, made_up)
 
 
 def _save(path: Path, arrays: Iterable[tuple[str, NDArray[Any]]]) -> None:

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import re
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+
+_SCORES = re.compile("logit|prob|score|class|label|pred|softmax", re.IGNORECASE)
+_OTHER = re.compile("box|embed|hidden|feat|pool|state|vector|len|shape|size|count", re.IGNORECASE)
 
 
 def cosine_loss(reference: Floats, actual: Floats) -> float:
@@ -27,6 +33,25 @@ def top_misses(reference: Floats, actual: Floats, k: int) -> tuple[int, int]:
     # By value, so that a tie in the reference is no miss.
     cutoff = np.partition(a, -k, axis=1)[:, [-k]]
     return int((np.take_along_axis(a, chosen, axis=1) < cutoff).sum()), chosen.size
+
+
+def same_labels(
+    name: str, reference: NDArray[Any], actual: NDArray[Any], fixed_rows: bool
+) -> tuple[int, int] | None:
+    """Count the labels that agree and all of them, if an output holds labels or class scores."""
+    if _OTHER.search(name):
+        return None
+    if reference.dtype.kind != "f":
+        labels = _SCORES.search(name) or reference.dtype.kind == "U" or reference.ndim == 1
+        return (int(np.sum(reference == actual)), reference.size) if labels else None
+    # Scores lie along the last axis, but a map of them over an image has them second.
+    if not (2 <= reference.ndim <= 3 and fixed_rows and reference.shape[-1] > 1):
+        return None
+    rows = _rows(reference)
+    if not (_SCORES.search(name) or (rows.min() >= 0 and np.allclose(rows.sum(1), 1, atol=1e-2))):
+        return None
+    chosen = np.take_along_axis(rows, _rows(actual).argmax(1, keepdims=True), 1)[:, 0]
+    return int(np.sum(chosen >= rows.max(1))), len(rows)
 
 
 def _rows(values: Floats) -> Floats:

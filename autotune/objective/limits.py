@@ -13,6 +13,8 @@ SEARCH_SHARE = 0.8
 _CHANNEL_ERROR = 0.5
 # Integer kernels round differently from the reference, the baseline's included.
 _QUANTIZED_SLACK = 1.5
+# Another order of the same arithmetic moves values by a few last bits, not by one.
+_ROUNDINGS = 10
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,15 @@ class Limits:
         pairs = [(errors.error, self.error), (errors.mismatches, self.mismatches)]
         pairs += [(errors.losses.get(label, 0), allowed) for label, allowed in self.losses.items()]
         return max(loss / allowed for loss, allowed in pairs if allowed)
+
+    def explained(self, errors: Errors, noise: Errors) -> bool:
+        """Tell whether errors are no more than the `noise` that rounding alone was seen to make."""
+        if errors.fault or noise.fault:
+            return bool(noise.fault)
+        if errors.mismatches > self.mismatches and not noise.mismatches:
+            return False
+        wiped = errors.channel_error > max(_CHANNEL_ERROR, _ROUNDINGS * noise.channel_error)
+        return not wiped and self.used(errors) <= max(1, _ROUNDINGS * self.used(noise))
 
     def excess(self, errors: Errors) -> float:
         """Return a constraint value for Optuna: above zero exactly when there is a breach."""

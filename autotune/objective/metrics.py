@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from statistics import median, quantiles
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from statistics import fmean, median, quantiles
+from typing import TypeVar
 
 from autotune.measure.criteria import analyze_latencies
 from autotune.measure.paired import Pair
 from autotune.measure.stats import pair_ratio, typical_ratio
 
 OFFLOAD_FLOOR = 0.01
+# Strata of one shape whose times are within this factor are shown as one.
+_ALIKE = 1.35
+Stratified = TypeVar("Stratified", Pair, "Amounts")
 
 
 @dataclass(frozen=True)
@@ -42,28 +46,35 @@ class Reading:
 
 @dataclass(frozen=True)
 class Amounts:
-    """A metric of both sides, in bytes or seconds; for times, on a shape that some `feeds` have."""
+    """A metric of both sides, in bytes or seconds.
+
+    A time is the mean over a `stratum` of some `feeds`, whose typical shape is `shape`.
+    """
 
     shape: str
     baseline: float
     candidate: float
     feeds: int = 1
+    stratum: int = 0
 
 
-def _by_shape(pairs: Sequence[Pair]) -> dict[str, list[Pair]]:
+def _by_stratum(items: Iterable[Stratified]) -> list[list[Stratified]]:
     groups = defaultdict(list)
-    for pair in pairs:
-        groups[pair.shape].append(pair)
-    return groups
+    for item in items:
+        groups[item.stratum, item.shape].append(item)
+    return list(groups.values())
+
+
+def _amounts(like: Pair | Amounts, baseline: float, candidate: float) -> Amounts:
+    return Amounts(like.shape, baseline, candidate, like.feeds, like.stratum)
 
 
 def _medians(pairs: Sequence[Pair]) -> list[Amounts]:
     """The candidate's time follows from the paired ratio, in which load has cancelled."""
     amounts = []
-    for shape, own in _by_shape(pairs).items():
+    for own in _by_stratum(pairs):
         seconds = median(median(pair.baseline) for pair in own)
-        ratio = typical_ratio([*map(pair_ratio, own)])
-        amounts.append(Amounts(shape, seconds, seconds / ratio, own[0].feeds))
+        amounts.append(_amounts(own[0], seconds, seconds / typical_ratio([*map(pair_ratio, own)])))
     return amounts
 
 
@@ -72,13 +83,8 @@ def _tails(pairs: Sequence[Pair]) -> list[Amounts]:
         return quantiles([t for block in blocks for t in block], n=20, method="inclusive")[-1]
 
     return [
-        Amounts(
-            shape,
-            p95([pair.baseline for pair in own]),
-            p95([pair.candidate for pair in own]),
-            own[0].feeds,
-        )
-        for shape, own in _by_shape(pairs).items()
+        _amounts(own[0], p95([p.baseline for p in own]), p95([p.candidate for p in own]))
+        for own in _by_stratum(pairs)
     ]
 
 
@@ -104,26 +110,50 @@ METRICS: dict[str, Callable[[Reading], list[Amounts]]] = {
 HOLD_WHEN_EMULATED = ("size", "compile", "offload")
 # These are counted, not measured, so a second reading adds nothing.
 EXACT = ("size", "offload")
+# The criteria under which a gain is total time over total time.
+BY_TOTAL = ("sum", "average")
 
 
 def combined_gain(amounts: Sequence[Amounts], criterion: str) -> float:
-    """Combine the shapes of a workload into one gain. Each counts as often as it occurs."""
+    """Combine the strata of a workload into one gain. Each counts as often as it has feeds."""
     if not amounts:  # Nothing is timed on an emulator.
         return 1.0
-    cases = [each for each in amounts for _ in range(each.feeds if len(amounts) > 1 else 1)]
+    if criterion in BY_TOTAL:
+        mean = overall(amounts)
+        return mean.baseline / mean.candidate
+    cases = [each for each in amounts for _ in range(each.feeds)]
     rows = [[each.baseline for each in cases], [each.candidate for each in cases]]
     before, after = (s.figure(criterion) or 0 for s in analyze_latencies(rows, criterion).values)
     return after if criterion.endswith("speedup") else before / after
 
 
+def overall(amounts: Sequence[Amounts]) -> Amounts:
+    """Give the mean over all feeds, whose ratio is total time over total time."""
+    feeds = [each.feeds for each in amounts]
+    before = fmean([each.baseline for each in amounts], feeds)
+    return Amounts("", before, fmean([each.candidate for each in amounts], feeds), sum(feeds))
+
+
+def merged(strata: Sequence[Amounts]) -> tuple[Amounts, ...]:
+    """Join the strata that turned out to cost the same, which leaves the totals as they are."""
+    groups: list[list[Amounts]] = []
+    for each in sorted(strata, key=lambda each: -each.feeds):
+        own = next((group for group in groups if _alike(group[0], each)), None)
+        if own is None:
+            groups.append(own := [])
+        own.append(each)
+    joined = (replace(overall(g), shape=g[0].shape, stratum=g[0].stratum) for g in groups)
+    return tuple(sorted(joined, key=lambda each: each.stratum))
+
+
+def _alike(first: Amounts, second: Amounts) -> bool:
+    ratios = first.baseline / second.baseline, first.candidate / second.candidate
+    return first.shape == second.shape and all(1 / _ALIKE < ratio < _ALIKE for ratio in ratios)
+
+
 def pooled(metric: str, readings: Sequence[Reading]) -> list[Amounts]:
-    """Give each shape's typical amounts over several pairs of processes."""
-    groups = defaultdict(list)
-    for amounts in (each for reading in readings for each in METRICS[metric](reading)):
-        groups[amounts.shape].append(amounts)
-    result = []
-    for shape, own in groups.items():
-        before = median(each.baseline for each in own)
-        ratio = typical_ratio([each.baseline / each.candidate for each in own])
-        result.append(Amounts(shape, before, before / ratio, own[0].feeds))
-    return result
+    """Give each stratum's mean over several pairs of processes. Every gain is made of these."""
+    return [
+        _amounts(own[0], fmean(a.baseline for a in own), fmean(a.candidate for a in own))
+        for own in _by_stratum(each for reading in readings for each in METRICS[metric](reading))
+    ]

@@ -4,13 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
 
 from autotune.documents import shipped
 from autotune.errors import unknown_name
 from autotune.measure.criteria import check_criterion
-from autotune.measure.stats import Interval, t_interval
-from autotune.objective.metrics import METRICS, Reading, combined_gain
+from autotune.measure.stats import Interval, jackknife
+from autotune.objective.metrics import (
+    BY_TOTAL,
+    Amounts,
+    Reading,
+    combined_gain,
+    merged,
+    overall,
+    pooled,
+)
 from autotune.spec import Spec
 
 # The low end of the confirmed interval must be above this. Two figures closer than this tie.
@@ -19,7 +26,7 @@ MIN_GAIN = 1.02
 
 @dataclass(frozen=True)
 class Objective:
-    """A preset from objectives/, and the criterion that combines several shapes."""
+    """A preset from objectives/, and the criterion that combines the feeds' times."""
 
     name: str
     criterion: str
@@ -40,18 +47,21 @@ class Objective:
 
     def gain(self, readings: Sequence[Reading]) -> float:
         """Estimate the gain; above 1 is better."""
-        return geometric_mean(self._gains(readings))
+        return combined_gain(pooled(self.metric, readings), self.criterion)
 
     def interval(self, readings: Sequence[Reading]) -> Interval:
         """Bound the gain, taking each pair of processes as one observation."""
-        return t_interval(self._gains(readings))
+        rest = ([*readings[:i], *readings[i + 1 :]] for i in range(len(readings)))
+        return jackknife(self.gain(readings), [*map(self.gain, rest)])
+
+    def amounts(self, readings: Sequence[Reading]) -> tuple[Amounts, ...]:
+        """Give both sides' amounts, from which the gain follows."""
+        strata = pooled(self.metric, readings)
+        return merged(strata) if self.criterion in BY_TOTAL else tuple(strata)
 
     def won(self, readings: Sequence[Reading]) -> bool:
         """Tell whether a confirmation proves a gain."""
         return self.interval(readings).low > MIN_GAIN
-
-    def _gains(self, readings: Sequence[Reading]) -> list[float]:
-        return [combined_gain(METRICS[self.metric](each), self.criterion) for each in readings]
 
 
 def objectives_of(spec: Spec) -> tuple[Objective, ...]:
@@ -67,3 +77,13 @@ def first_won(objectives: Sequence[Objective], readings: Sequence[Reading]) -> O
         if objective.gain(readings) < 1 / MIN_GAIN:
             break
     return None
+
+
+def slower_feeds(amounts: Sequence[Amounts]) -> str:
+    """Say in a sentence which feeds take longer with the candidate, if only some of them do."""
+    lost = [each for each in amounts if each.candidate > each.baseline * MIN_GAIN]
+    if not lost or len(lost) == len(amounts):
+        return ""
+    mean, total = overall(lost), overall(amounts).feeds
+    ratio = mean.baseline / mean.candidate
+    return f" It is slower on {mean.feeds} of the {total} feeds ({ratio:.2f}x on those)."

@@ -66,6 +66,11 @@ class Rules:
         """The loss that each rule allows, by label."""
         return {rule.label(name): rule.allowed for name, rule in self.own.items()}
 
+    @property
+    def shares(self) -> set[str]:
+        """The labels of the losses that are a share of many rows."""
+        return {rule.label(name) for name, rule in self.own.items() if rule.kind == "top"}
+
     def skips(self, name: str) -> bool:
         """Tell whether an array is an ignored output, or an item of one."""
         return (

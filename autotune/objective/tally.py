@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from autotune.errors import InputError
 from autotune.model.feeds import Arrays, Feed
-from autotune.objective.agreement import Floats, cosine_loss, top_misses
+from autotune.objective.agreement import Floats, cosine_loss, same_labels, top_misses
 from autotune.objective.rules import Rules
 
 # A channel whose peak is below this share of its output's peak carries only rounding.
@@ -32,6 +32,7 @@ class Errors:
     values that were compared: with none, as when a detector finds nothing, nothing is proved.
     `losses` are under the user's own measures, by label, and `score` is the evaluator's.
     `reach` is the error that the spread between feeds makes likely on one of many more.
+    `labels` counts, for each output of classes, the labels that are the same and all of them.
     """
 
     feeds: int = 0
@@ -46,6 +47,7 @@ class Errors:
     losses: dict[str, float] = field(default_factory=dict)
     score: float | None = None
     reach: float = 0.0
+    labels: dict[str, tuple[int, int]] = field(default_factory=dict)
 
 
 class _Channels:
@@ -72,8 +74,8 @@ class Tally:
     """Accumulates errors, so that no feed's outputs have to be kept."""
 
     def __init__(self, rules: Rules | None = None) -> None:
-        self._rules = rules or Rules()
-        self._declared = {port.name: port.shape for port in self._rules.outputs}
+        self.rules = rules or Rules()
+        self._declared = {port.name: port.shape for port in self.rules.outputs}
         self._cosine: dict[str, float] = defaultdict(float)
         self._feeds = 0
         self._values = 0
@@ -81,11 +83,14 @@ class Tally:
         self._rms: dict[str, list[tuple[str, float, float]]] = defaultdict(list)
         self._differing: dict[str, list[tuple[int, int]]] = defaultdict(list)
         self._channels: dict[tuple[str, int, int], _Channels] = {}
+        self._typical: dict[str, float] = {}
+        self._labels: dict[str, tuple[int, int]] = {}
 
     def pooling(self) -> Tally:
-        """Start a tally that adds to this one's channels: one row cannot show a wiped channel."""
-        other = Tally(self._rules)
+        """Start a tally with this one's channels and scale, which one row cannot show."""
+        other = Tally(self.rules)
         other._channels = copy.deepcopy(self._channels)
+        other._typical = {name: _median_size(rows) for name, rows in self._rms.items()}
         return other
 
     def add(self, feed: Feed, reference: Arrays, actual: Arrays) -> None:
@@ -97,7 +102,7 @@ class Tally:
             )
             return
         for name, expected in reference.items():
-            if self._rules.skips(name):
+            if self.rules.skips(name):
                 continue
             if fault := self._add(feed, name, expected, actual[name]):
                 self._fault = self._fault or f"'{name}' on {feed.name} {fault}"
@@ -105,11 +110,11 @@ class Tally:
     def errors(self) -> Errors:
         """Return the worst figures so far."""
         fault, error, mismatches, channel = self._fault, (0.0, ""), (0.0, ""), (0.0, "")
-        own, reach = self._rules.own, 0.0
+        own, reach = self.rules.own, 0.0
         losses = {own[name].label(name): loss for name, loss in self._cosine.items()}
         for name, rows in self._rms.items():
             # The median keeps a nearly silent feed from turning rounding into a huge ratio.
-            typical, ratios = median(size for _, _, size in rows), []
+            typical, ratios = self._typical.get(name) or _median_size(rows), []
             for feed, difference, size in rows:
                 scale = max(size, typical)
                 if not scale:
@@ -132,16 +137,19 @@ class Tally:
             worst, index = sums.worst()
             channel = max(channel, (worst, f"channel {index} on axis {axis} of '{name}'"))
         found = Errors(self._feeds, self._values, fault, *error, *mismatches, *channel, losses)
-        return replace(found, reach=reach)
+        return replace(found, reach=reach, labels=dict(self._labels))
 
     def _add(self, feed: Feed, name: str, expected: NDArray[Any], actual: NDArray[Any]) -> str:
         if expected.shape != actual.shape:
             return f"has the shape {list(actual.shape)}, not {list(expected.shape)}"
         if expected.dtype != actual.dtype and expected.dtype.kind != "U":
             return f"is {actual.dtype}, not {expected.dtype}"
-        expected, actual = (self._rules.unpadded(name, feed, a) for a in (expected, actual))
+        expected, actual = (self.rules.unpadded(name, feed, a) for a in (expected, actual))
         if not expected.size:
             return ""
+        if counts := same_labels(name, expected, actual, self._fixed_rows(name)):
+            same, total = self._labels.get(name, (0, 0))
+            self._labels[name] = same + counts[0], total + counts[1]
         if expected.dtype.kind != "f":
             self._values += expected.size
             self._differing[name].append((int(np.sum(expected != actual)), expected.size))
@@ -156,7 +164,7 @@ class Tally:
         return ""
 
     def _add_floats(self, feed: Feed, name: str, reference: Floats, actual: Floats) -> None:
-        rule = self._rules.own.get(name)
+        rule = self.rules.own.get(name)
         length = reference.shape[-1] if reference.ndim else 1
         if rule and rule.kind != "error" and length <= rule.k and self._fixed_rows(name):
             raise InputError(
@@ -186,6 +194,15 @@ class Tally:
         if len(declared) == rank and any(isinstance(size, int) for size in declared[1:]):
             return [axis for axis in axes if isinstance(declared[axis], int)]
         return axes
+
+
+def all_finite(outputs: Arrays) -> bool:
+    """Tell whether no output holds NaN or infinity."""
+    return all(np.isfinite(array).all() for array in outputs.values() if array.dtype.kind == "f")
+
+
+def _median_size(rows: list[tuple[str, float, float]]) -> float:
+    return median(size for _, _, size in rows)
 
 
 def _reach(errors: list[float]) -> float:

@@ -14,6 +14,8 @@ from autotune.targets.plan import Setting
 
 FREEZE = "freeze_shapes"
 TRIM = "trim_padding"
+# Among a recipe's transforms: the nodes up to which the graph stays as it is.
+KEEP = "keep_up_to"
 _SAMPLES = 16
 
 

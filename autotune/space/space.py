@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from autotune.space.evidence import Finding, Site
 from autotune.space.knob import Knob
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Ranking
-from autotune.space.recipe import Recipe
+from autotune.space.recipe import KEEP, Recipe
 from autotune.space.sites import KernelUse, SiteTimings, choose_sites
 from autotune.spec import Value
 from autotune.targets.placement import Partition
@@ -74,10 +74,12 @@ class Space:
             KernelUse.of(name, self.sites[name], parameters(name))
             for name in dict.fromkeys(knob.kernel for knob in changed if knob.kernel)
         ]
+        sites = choose_sites(uses, timings)
+        kept = [KEEP] if KEEP in self.arguments and (transforms or sites) else []
         return Recipe(
             knobs=knobs,
-            transforms={name: parameters(name) for name in transforms},
-            sites=choose_sites(uses, timings),
+            transforms={name: parameters(name) for name in (*kept, *transforms)},
+            sites=sites,
             session=tuple(s for knob in changed for s in self._settings(knob, settled[knob.name])),
             lossy=any(knob.lossy for knob in changed),
             float_nodes=self._float_nodes(settled) if QUANTIZE in transforms else {},

@@ -171,6 +171,10 @@ class Store:
         data = self._attributes().get(key.name)
         return None if data is None else key.adapter.validate_python(data)
 
+    def stored(self, key: Key[Any]) -> Any:
+        """Read a study attribute as JSON data, without the fields that later releases added."""
+        return self._attributes().get(key.name)
+
     def put(self, key: Key[T], value: T | None) -> None:
         """Write a study attribute."""
         data = key.entry(value)[key.name]

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from autotune.evidence.quality import LOSSY_HELD_OUT
 from autotune.evidence.report import Failure, Report
 from autotune.objective.limits import SEARCH_SHARE
 from autotune.spec import Spec
@@ -80,10 +81,16 @@ def advice(report: Report, spec: Spec, bench: Bench, trials: Sequence[Trial]) ->
         yield "The budget left some knobs untried: `autotune resume` goes on with them."
     if bench.feeds.made_up:
         yield "Give real feeds with --inputs, so that quality can be verified."
-    elif report.quality.status == "provisional" and not (failed or target.emulated):
-        yield "Give 48 or more distinct feeds, so that enough of them are held out."
+    elif report.quality.doubts and _too_few_held_out(report, bench) and not failed:
+        yield f"Give {2 * LOSSY_HELD_OUT} or more distinct feeds, so that enough are held out."
     if spec.quality == "strict" and spec.searches and not (failed or bench.model.quantized):
         yield "If the task bears a small error, --quality close adds quantization."
+
+
+def _too_few_held_out(report: Report, bench: Bench) -> bool:
+    rounds = report.precision and report.precision.quantized_nodes
+    needed = LOSSY_HELD_OUT if rounds or bench.lab.target.offloads else 1
+    return len(bench.feeds.held_out) < needed
 
 
 def _rounding(report: Report, bench: Bench, trials: Sequence[Trial]) -> Iterator[str]:

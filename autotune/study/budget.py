@@ -17,6 +17,8 @@ QUANTIZING_PREPARATION_SHARE = 0.35
 _POLISH_SHARE = 0.22
 # A confirmation that is nearly done is worth more than ending on the second.
 GRACE_SHARE = 0.05
+# A setting that makes the file larger than this has its worth measured, however short the time.
+MAX_GROWTH = 1.05
 _MARGIN = 1.25
 # The smallest confirmation can hardly miss a gain of this size.
 _PLAIN_GAIN = 1.3
@@ -52,18 +54,20 @@ class Costs:
     fresh_pair: float
     vetting: float
     knobs: int
+    grows: bool = False
 
     @classmethod
     def of(cls, bench: Bench, leader: Trial | None) -> Costs:
         """Estimate from what the baseline and the leader took."""
         loads = bench.baseline.load_seconds + (leader.result.load_seconds if leader else 0)
-        start = bench.start_seconds + loads
+        start, readings = bench.start_seconds + loads, leader.result.readings if leader else ()
         feed_seconds = leader.result.feed_seconds if leader else bench.checker.seconds_a_feed
         return cls(
             build=leader.result.build_seconds if leader else 0,
-            fresh_pair=start + bench.final_timer.reading_seconds + bench.lab.turns.usual_wait,
+            fresh_pair=start + bench.final_reading_seconds + bench.lab.turns.usual_wait,
             vetting=2 * start + bench.checker.vetting_seconds(feed_seconds),
             knobs=len(leader.recipe.knobs) if leader else 0,
+            grows=any(r.candidate.size > MAX_GROWTH * r.baseline.size for r in readings),
         )
 
     @property
@@ -77,9 +81,10 @@ class Costs:
         """What the replay and the report's profiles take."""
         return _PUBLISH_SECONDS + self.build + self.fresh_pair
 
-    def reserve(self, budget: Budget) -> float:
+    def reserve(self, budget: Budget, *, polishes: bool = True) -> float:
         """Return the seconds to keep back from the search."""
-        polish = (3 + self.knobs) * (self.build + 1.3 * self.fresh_pair)
+        ablations = 3 + self.knobs if polishes else 2 * self.grows
+        polish = ablations * (self.build + 1.3 * self.fresh_pair)
         return self.essential + min(polish, _POLISH_SHARE * budget.seconds)
 
     def process_pairs(self, budget: Budget, expected_gain: float) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, Stalled
 from autotune.measure.child import ChildError, Crashed
 from autotune.measure.deadline import OutOfTime
 from autotune.objective.ceilings import over_ceiling
@@ -43,6 +43,16 @@ def shipped(bench: Bench, finalist: Finalist) -> Candidate:
     return candidate
 
 
+def still_builds(bench: Bench, finalist: Finalist) -> bool:
+    """Tell whether a finalist's recipe gives the bytes that were checked."""
+    try:
+        return bool(shipped(bench, finalist))
+    except AutotuneError as error:
+        if isinstance(error, Stalled):
+            raise
+        return False
+
+
 class Examiner:
     """Keeps its results in the database, so that a resume cannot retake a test."""
 
@@ -58,6 +68,7 @@ class Examiner:
         """Check a trial's simplified recipe on the held-out feeds and at other sizes."""
         study = self._study
         finalist = Finalist(trial.number, simple.recipe, simple.errors, simple.worth)
+        finalist = replace(finalist, removed=simple.removed)
         try:
             candidate = study.build(simple.recipe)
             for twin in self.finalists:
@@ -65,17 +76,10 @@ class Examiner:
                     return twin
             finalist = replace(finalist, fingerprint=candidate.fingerprint)
             finalist = self._compile(replace(finalist, placement=simple.placement), candidate)
-            study.narrator.stage(f"Checking #{trial.number} on held-out feeds and at other sizes")
-            vetting = self._persist(lambda: study.bench.checker.vet(shipped(study.bench, finalist)))
+            finalist = self._record(self._vetted(finalist))
         except ChildError as error:
             return self._record(replace(finalist, breach=plain_error(str(error))))
-        limits = study.bench.limits
-        breach = vetting.breach(limits)
-        if finalist.recipe.lossy and study.spec.searches and not breach:
-            # The search chose it for doing well on its own feeds, so those understate its tail.
-            breach = replace(limits, reach=limits.error).breach(vetting.held_out)
-        finalist = self._record(replace(finalist, vetting=vetting, breach=breach))
-        if not breach:
+        if not finalist.breach:
             seal(study.store, "correctness")
         return finalist
 
@@ -83,26 +87,46 @@ class Examiner:
         """Measure a finalist afresh, unless it is out or was measured before."""
         if finalist.breach or finalist.confirmation:
             return finalist
-        study, bench = self._study, self._study.bench
         try:
-            candidate = shipped(bench, finalist)
-            if any(objective.metric == "compile" for objective in study.objectives):
-                candidate = replace(candidate, compiled=None)
-            trial = study.store.trials()[finalist.trial]
-            costs = Costs.of(bench, trial)
-            count = costs.process_pairs(study.budget, trial.gain)
-            if count * costs.fresh_pair * _BEST_CASE > bench.lab.deadline.remaining():
-                raise OutOfTime
-            study.narrator.stage(
-                f"Confirming #{finalist.trial} in {count} fresh pairs of processes"
-            )
-            readings = self._persist(
-                lambda: bench.final_timer.fresh(bench.opponent, candidate, count)
-            )
+            return self._record(self._confirmed(finalist))
         except ChildError as error:
             return self._record(replace(finalist, breach=plain_error(str(error))))
+
+    def update(self) -> None:
+        """Examine the finalists of an earlier release again. Until that is done, theirs stands."""
+        for finalist in [each for each in self.finalists if each.outdated]:
+            try:
+                new = self._vetted(finalist)
+                self._record(new if new.breach else self._confirmed(new))
+            except ChildError as error:
+                self._record(replace(finalist, breach=plain_error(str(error))))
+
+    def _vetted(self, finalist: Finalist) -> Finalist:
+        study, limits = self._study, self._study.bench.limits
+        study.narrator.stage(f"Checking #{finalist.trial} on held-out feeds and stress inputs")
+        candidate = shipped(study.bench, finalist)
+        vetting = self._persist(lambda: study.bench.checker.vet(candidate, limits))
+        breach = vetting.breach(limits)
+        if finalist.recipe.lossy and study.spec.searches and not breach:
+            # The search chose it for doing well on its own feeds, so those understate its tail.
+            breach = replace(limits, reach=limits.error).breach(vetting.held_out)
+        return replace(finalist, vetting=vetting, breach=breach, confirmation=())
+
+    def _confirmed(self, finalist: Finalist) -> Finalist:
+        study, bench = self._study, self._study.bench
+        candidate = shipped(bench, finalist)
+        if any(objective.metric == "compile" for objective in study.objectives):
+            candidate = replace(candidate, compiled=None)
+        trial = study.store.trials()[finalist.trial]
+        costs = Costs.of(bench, trial)
+        count = costs.process_pairs(study.budget, trial.gain)
+        if count * costs.fresh_pair * _BEST_CASE > bench.lab.deadline.remaining():
+            raise OutOfTime
+        study.narrator.stage(f"Confirming #{finalist.trial} in {count} fresh pairs of processes")
+        timer = bench.final_timer(finalist.vetting, count)
+        readings = self._persist(lambda: timer.fresh(bench.opponent, candidate, count))
         breach = over_ceiling(bench.ceilings, readings)
-        return self._record(replace(finalist, confirmation=readings, breach=breach))
+        return replace(finalist, confirmation=readings, breach=breach, cpu_notice=bench.cpu_notice)
 
     def _compile(self, finalist: Finalist, candidate: Candidate) -> Finalist:
         """A provider that cannot store its work still runs the model, and compiles at each load."""
@@ -130,7 +154,9 @@ class Examiner:
             return test()
 
     def _record(self, finalist: Finalist) -> Finalist:
-        self.finalists = [*(f for f in self.finalists if f.trial != finalist.trial), finalist]
+        self.finalists = [
+            *({f.trial: f for f in self.finalists} | {finalist.trial: finalist}).values()
+        ]
         self._study.store.put(FINALISTS, self.finalists)
         if finalist.breach:
             self._study.narrator.progress.say(f"#{finalist.trial} is out: {finalist.breach}")

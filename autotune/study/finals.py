@@ -16,9 +16,12 @@ from autotune.study.budget import Costs
 from autotune.study.context import Context
 from autotune.study.examiner import MAX_LOOKS, Examiner
 from autotune.study.ranking import best, leader, promising
+from autotune.study.repair import repair
 from autotune.study.simplify import Simplified, simplify
+from autotune.study.state import Finalist
 
 _RETIMED = 3
+_MAX_REPAIRS = 3
 
 
 class Finals:
@@ -33,14 +36,19 @@ class Finals:
         examiner = self._examiner
         while top := best(filter(self._eligible, self._study.store.trials()), _RETIMED):
             trial = self._choose(top)
-            finalist = examiner.known(trial) or examiner.vet(trial, self._simplified(trial))
+            finalist = examiner.known(trial) or self._vetted(trial)
             if not examiner.confirm(finalist).breach or len(examiner.finalists) > MAX_LOOKS:
                 return
 
     @property
     def _safest_out(self) -> float:
         """The share of the limits that the next finalist has to stay below."""
-        out = (f for f in self._examiner.finalists if f.breach and f.vetting)
+        out = [
+            f
+            for f in self._examiner.finalists
+            # An exact recipe fails under stress for a wrong assumption, not for a large error.
+            if f.breach and f.vetting and (f.recipe.lossy or not f.vetting.findings.failure)
+        ]
         used = self._study.bench.limits.used
         return min((used(finalist.errors) for finalist in out), default=math.inf)
 
@@ -69,6 +77,21 @@ class Finals:
                         gains = study.gains(trial.result.readings + again)
                         retimed.append(replace(trial, gains=gains))
         return leader(retimed) or top[0]
+
+    def _vetted(self, trial: Trial) -> Finalist:
+        """Simplify and vet a trial. A setting that is wrong does not take the others with it."""
+        study, simple = self._study, self._simplified(trial)
+        finalist = self._examiner.vet(trial, simple)
+        for _ in range(_MAX_REPAIRS):
+            if not (
+                finalist.breach and finalist.vetting and study.bench.checker.failed_under_stress
+            ):
+                break
+            study.narrator.stage(f"Finding the setting of #{trial.number} that is to blame")
+            if (repaired := repair(study, simple, finalist.breach)) is None:
+                break
+            simple, finalist = repaired, self._examiner.vet(trial, repaired)
+        return finalist
 
     def _simplified(self, trial: Trial) -> Simplified:
         self._study.narrator.stage(f"Simplifying #{trial.number}")

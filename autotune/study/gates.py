@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from autotune.evidence.contents import BUNDLE, HANDOFF
 from autotune.evidence.manifest import MANIFEST, check_manifest
 from autotune.model.facts import file_hash
 from autotune.space.recipe import digest
-from autotune.store.store import Key, Store
+from autotune.store.store import Store
 from autotune.study.state import FINALISTS, GATES, IDENTITY, ORIGINAL, REPLAYED
 
 Gate = Literal["correctness", "performance", "replay", "publication"]
@@ -34,11 +34,11 @@ def passed(store: Store, folder: Path | None = None) -> dict[str, str]:
 
 
 def _evidence(store: Store, folder: Path | None) -> dict[Gate, str]:
-    finalists = _data(store, FINALISTS) or []
+    finalists = store.stored(FINALISTS) or []
     trials = [trial.result.fingerprint for trial in store.trials() if trial.finished]
     checks = [(f["fingerprint"], f["compiled"], f["vetting"], f["breach"]) for f in finalists]
     parts: dict[Gate, object] = {
-        "correctness": [_data(store, IDENTITY), trials, checks, _data(store, ORIGINAL)],
+        "correctness": [store.stored(IDENTITY), trials, checks, store.stored(ORIGINAL)],
         "performance": [finalist["confirmation"] for finalist in finalists],
         "replay": store.get(REPLAYED),
         "publication": _published(folder) if folder else None,
@@ -53,7 +53,3 @@ def _published(folder: Path) -> list[str] | None:
     if not (folder / HANDOFF).is_file() or check_manifest(folder / BUNDLE):
         return None
     return [file_hash(folder / BUNDLE / MANIFEST), file_hash(folder / HANDOFF)]
-
-
-def _data(store: Store, key: Key[Any]) -> Any:
-    return key.entry(store.get(key))[key.name]

@@ -3,20 +3,16 @@
 from __future__ import annotations
 
 import math
-import warnings
-from collections.abc import Sequence
-
-import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution
+from collections.abc import Mapping, Sequence
+from statistics import median
 
 from autotune.evidence.report import TrialRow, Untried
+from autotune.objective.objective import MIN_GAIN
+from autotune.space.recipe import digest
 from autotune.space.space import Space
 from autotune.store.records import Trial
 
 NOT_REACHED = "the search ended before a trial that it would change"
-# With fewer measured trials, importance is noise.
-_ENOUGH_TRIALS = 8
-_TOP_SHARE = 0.3
 
 
 def history(trials: Sequence[Trial], objectives: Sequence[str]) -> tuple[TrialRow, ...]:
@@ -40,25 +36,25 @@ def history(trials: Sequence[Trial], objectives: Sequence[str]) -> tuple[TrialRo
     return tuple(rows)
 
 
-def importance(space: Space, trials: Sequence[Trial]) -> dict[str, float]:
-    """Share out, by PED-ANOVA, what sets the best trials apart from the rest."""
+def worth_in_search(space: Space, trials: Sequence[Trial], names: Sequence[str]) -> float | None:
+    """Give the factor lost without these knobs, wherever two trials differ in just them."""
     measured = [trial for trial in trials if trial.gains]
-    rows = [{k.name: t.recipe.knobs.get(k.name, k.default) for k in space.free} for t in measured]
-    seen = {k.name: tuple(dict.fromkeys(row[k.name] for row in rows)) for k in space.free}
-    varied: dict[str, BaseDistribution] = {
-        name: CategoricalDistribution(values) for name, values in seen.items() if len(values) > 1
-    }
-    if len(measured) < _ENOUGH_TRIALS or len({trial.gain for trial in measured}) == 1 or not varied:
-        return {}
-    study = optuna.create_study(direction="maximize")
-    for trial, row in zip(measured, rows, strict=True):
-        params = {name: row[name] for name in varied}
-        study.add_trial(optuna.create_trial(value=trial.gain, params=params, distributions=varied))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=_TOP_SHARE)
-        shares = optuna.importance.get_param_importances(study, evaluator=evaluator)
-    return {name: round(float(share), 4) for name, share in shares.items()}
+    gains = {digest(trial.recipe.knobs): trial.gains for trial in measured}
+    factors = []
+    for trial in measured:
+        if set(names) <= trial.recipe.knobs.keys():
+            rest = space.changed({k: v for k, v in trial.recipe.knobs.items() if k not in names})
+            without = gains.get(digest(rest)) if rest else (1.0,) * len(trial.gains)
+            if without and rest != trial.recipe.knobs:
+                factors.append(max(a / b for a, b in zip(trial.gains, without, strict=True)))
+    return median(factors) if factors else None
+
+
+def importance(worth: Mapping[str, float]) -> dict[str, float]:
+    """Share the measured gains out among their knobs. A worth within the noise counts as none."""
+    logs = {name: math.log(factor) if factor > MIN_GAIN else 0 for name, factor in worth.items()}
+    total = sum(logs.values()) or 1
+    return {name: round(log / total, 4) for name, log in logs.items()}
 
 
 def untried(space: Space, trials: Sequence[Trial]) -> tuple[Untried, ...]:

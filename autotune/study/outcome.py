@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from autotune.evidence.report import Confirmation, StopReason
 from autotune.measure.stats import Interval
 from autotune.objective.metrics import HOLD_WHEN_EMULATED
-from autotune.objective.objective import MIN_GAIN
+from autotune.objective.objective import MIN_GAIN, slower_feeds
 from autotune.store.records import Trial
 from autotune.study.state import GIVEN
 from autotune.study.verdict import Decision
 from autotune.targets.placement import Placement, percent
 from autotune.trial.bench import Bench
-from autotune.trial.checker import Vetting
 from autotune.trial.lab import Candidate
+from autotune.trial.vetting import Vetting
 
 # Below this share a result is mostly the CPU's, and must not pass for the target's.
 _MOSTLY = 0.5
@@ -109,6 +109,5 @@ def _keep(outcome: Outcome, bench: Bench, gain: Interval | None, trials: Sequenc
 
 
 def _losses(decision: Decision, confirmation: Confirmation | None) -> str:
-    shapes = confirmation.amounts[decision.objective.metric] if confirmation else ()
-    lost = [each.shape for each in shapes if each.candidate > each.baseline * MIN_GAIN]
-    return f" It loses on {'; '.join(lost)}." if lost else ""
+    metric = decision.objective.metric
+    return slower_feeds(confirmation.amounts[metric]) if confirmation else ""

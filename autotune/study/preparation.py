@@ -26,9 +26,17 @@ from autotune.study.openings import wants_size, wants_time
 from autotune.study.precision import Preparer, open_ranges, quantizes
 from autotune.study.probes import probe
 from autotune.study.recollection import Recollection
-from autotune.study.state import GIVEN, INHERITANCE, PROBED, SEEDS, Identity, Inheritance, Probed
+from autotune.study.state import (
+    GIVEN,
+    IDENTITY,
+    INHERITANCE,
+    PROBED,
+    SEEDS,
+    Identity,
+    Inheritance,
+    Probed,
+)
 from autotune.trial.bench import Bench
-from autotune.trial.checker import NOISE_HELD
 from autotune.trial.jobs import Census
 from autotune.trial.lab import Lab
 
@@ -69,13 +77,14 @@ class Preparation:
                 evaluator=file_hash(task.file) if task else "",
                 libraries=tuple(library.sha256 for library in lab.target.libraries),
             )
+            if (earlier := store.get(IDENTITY)) and not earlier.changed(self.identity):
+                self.identity = earlier  # Its gates and compiled models are bound to its hash.
             admit(self.identity)
             narrator.notice(*feeds.notices)
             self.bench = Bench(lab, worker, spec, model, feeds, searches=spec.searches)
         open_ranges(self.bench, folder)
         lab.contexts = folder / "compiled" / self.identity.key
-        if self.bench.checker.noise_held:
-            narrator.notice(NOISE_HELD)
+        narrator.notice(*self.bench.notices)
         narrator.notice(*(spec.config.notices if spec.config else ()))
         loosened = spec.measure or spec.evaluator or wants_size(spec.aims)
         if loosened and spec.quality == "strict" and spec.searches:
@@ -139,7 +148,9 @@ class Preparation:
             return Probed(Space(knobs, recipe.knobs, {}, {}), {})
         self._narrator.stage("Finding the knobs that act on this model")
         random = bench.checker.random_outputs
-        return probe(self._lab, spec, catalog, bench.model, bench.feeds, random)
+        return probe(
+            self._lab, spec, catalog, bench.model, bench.feeds, random, bench.amplification
+        )
 
     def _rank(self, probed: Probed, seconds: float) -> Probed:
         if wants_size(self._spec.aims) or not self._lab.target.emulated:

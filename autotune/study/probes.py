@@ -20,13 +20,14 @@ from autotune.space.catalog import Catalog
 from autotune.space.evidence import Facts, Finding, Offload, Survey
 from autotune.space.knob import Knob
 from autotune.space.precision import QUANTIZE
-from autotune.space.recipe import FREEZE, TRIM, Recipe
+from autotune.space.recipe import FREEZE, KEEP, TRIM, Recipe
 from autotune.spec import Spec, Value
 from autotune.study.offload_probe import probe_offload
 from autotune.study.recollection import Recollection
 from autotune.study.state import Probed
 from autotune.targets.plan import Setting
 from autotune.targets.readback import VERBOSE, acting_optimizers, hotspots, plain_error
+from autotune.trial.amplification import Amplification
 from autotune.trial.axes import is_batch
 from autotune.trial.jobs import (
     Build,
@@ -53,13 +54,21 @@ class _Surveyed:
 
 
 def probe(
-    lab: Lab, spec: Spec, catalog: Catalog, model: ModelFacts, feeds: Feeds, random: Sequence[str]
+    lab: Lab,
+    spec: Spec,
+    catalog: Catalog,
+    model: ModelFacts,
+    feeds: Feeds,
+    random: Sequence[str],
+    amplification: Amplification | None = None,
 ) -> Probed:
     """Freeze the space of a model, whose outputs named in `random` cannot be checked."""
     knobs = [knob for knob in catalog.knobs if wanted(knob, catalog, spec)]
     graph_knobs = [knob for knob in knobs if knob.stage == "graph"]
     _check_actions(knobs, lab.runtime.options, *lab.run(Extensions()))
     arguments: Arguments = {}
+    if amplification and amplification.last:
+        arguments[KEEP] = dict.fromkeys(amplification.last, True)
     if any(knob.transform == FREEZE for knob in knobs):
         arguments[FREEZE] = {**bound_shapes(model.inputs, (*feeds.search, *feeds.held_out))}
     # A provider that compiles for fixed shapes cannot take a length that depends on values.
@@ -85,7 +94,8 @@ def probe(
         if (found := earlier.read()) is None:
             optimizers = _optimizers(lab, worker, model)
             worker.close()
-            survey = _survey(lab, graph_knobs, model, feeds.typical, random, arguments)
+            kept = set(amplification.kept if amplification else ())
+            survey = _survey(lab, graph_knobs, model, feeds.typical, random, arguments, kept)
             found = _Surveyed(*survey, optimizers)
             # A failure may be a time limit, which the next study need not meet.
             failed = any(f.text.startswith(_FAILS) for f in found.survey.findings.values())
@@ -150,6 +160,7 @@ def _survey(
     feed: Feed,
     random: Sequence[str],
     arguments: Arguments,
+    kept: set[str],
 ) -> tuple[Survey, dict[str, float]]:
     if random:
         return Survey(blocked=f"'{random[0]}' is random, so a changed graph cannot be checked"), {}
@@ -160,7 +171,7 @@ def _survey(
             events = worker.profile(normalized, plan, feed, _PROFILED_RUNS)
         for name in (normalized.path.name, *normalized.weights):
             (lab.scratch / name).unlink()
-        shapes = {event.name: event.inputs[0] for event in events if event.inputs}
+        shapes = {e.name: e.inputs[0] for e in events if e.inputs and e.name not in kept}
         survey = lab.run(SurveyKernels(model.file, shapes))
     except ChildError as error:
         return Survey(blocked=f"the graph cannot be rewritten: {plain_error(str(error))}"), {}
@@ -175,7 +186,7 @@ def _survey_transforms(
 ) -> dict[str, Finding]:
     """Try each transform after the exact ones of the first trial, which may uncover sites."""
     findings: dict[str, Finding] = {}
-    earlier: dict[str, dict[str, Value]] = {}
+    earlier = {name: own for name, own in arguments.items() if name == KEEP}
     order = [*lab.run(Extensions())[0], QUANTIZE]
     for name in sorted({knob.transform for knob in knobs if knob.transform}, key=order.index):
         own = [knob for knob in knobs if knob.transform == name]

@@ -28,8 +28,8 @@ from autotune.study.state import ORIGINAL, REPLAYED, REPORT
 from autotune.study.verdict import Decision
 from autotune.targets.readback import Hotspot, hotspots
 from autotune.trial.bench import Bench
-from autotune.trial.checker import Vetting
 from autotune.trial.lab import Candidate
+from autotune.trial.vetting import REVISION, Vetting
 
 _PROFILED_RUNS = 5
 _HOTSPOTS = 8
@@ -75,7 +75,7 @@ class Publisher:
                 report = report.model_copy(update={"config": file})
             try:
                 if champion:
-                    bundle.write_champion(staged, champion, bench, spec)
+                    bundle.write_champion(staged, champion, bench, spec, bench.workload(vetting))
                     replay_staged(bench, staged)
             finally:
                 report = self._finished(report, folder)
@@ -101,9 +101,12 @@ class Publisher:
         return Report.model_validate(scrubbed(data, places, names))
 
     def _vet_original(self) -> Vetting | None:
-        if self.store.get(ORIGINAL) is None:
+        earlier = self.store.get(ORIGINAL)
+        if earlier is None or earlier.revision < REVISION:
             with suppress(OutOfTime, ChildError), self.in_time():
-                self.store.put(ORIGINAL, self.bench.checker.vet(self.bench.default))
+                self.store.put(
+                    ORIGINAL, self.bench.checker.vet(self.bench.default, self.bench.limits)
+                )
         return self.store.get(ORIGINAL)
 
     def _hotspots(self, champion: Candidate | None) -> Hotspots:

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
+from datetime import UTC, datetime
 from statistics import median
 
+from autotune.evidence.command import command_line
+from autotune.evidence.costs import costs
 from autotune.evidence.quality import quality
 from autotune.evidence.report import (
+    Amplifier,
     Change,
     Confirmation,
     Disqualified,
@@ -17,14 +21,14 @@ from autotune.evidence.report import (
     Report,
 )
 from autotune.measure.stats import NO_CHANGE, Interval
-from autotune.objective.metrics import HOLD_WHEN_EMULATED, pooled
+from autotune.objective.metrics import HOLD_WHEN_EMULATED
 from autotune.objective.objective import Objective, objectives_of
 from autotune.space.precision import QUANTIZE
 from autotune.spec import Spec
 from autotune.store.store import Store
 from autotune.study.advice import advice, failures
 from autotune.study.examiner import MAX_LOOKS
-from autotune.study.history import history, importance, untried
+from autotune.study.history import history, importance, untried, worth_in_search
 from autotune.study.outcome import Outcome, summary
 from autotune.study.precision_report import precision
 from autotune.study.ranking import front
@@ -46,9 +50,9 @@ def write_report(store: Store, bench: Bench, outcome: Outcome) -> Report:
     errors = champion.errors if champion else bench.baseline.errors
     looks, trials = finalists.index(champion) if champion else 0, store.trials()
     diagnosis, compiled = store.get(DIAGNOSIS), champion and champion.compiled
-    uncompiled = [
-        f"It is not compiled ahead: {f.uncompiled}." for f in [champion] if f and f.uncompiled
-    ]
+    shipped, worth = outcome.champion, _worth(store, champion)
+    timed_under = champion.cpu_notice if champion else bench.cpu_notice
+    warnings = tuple(filter(None, [bench.amplification_notice, timed_under]))
     report = Report(
         verdict=decision.verdict,
         summary=summary(outcome, bench, confirmation, trials),
@@ -57,19 +61,17 @@ def write_report(store: Store, bench: Bench, outcome: Outcome) -> Report:
         objectives=tuple(_gain(objective, bench, outcome) for objective in objectives),
         criterion=latency.criterion,
         quality=quality(
-            bench,
-            errors,
-            outcome.vetting,
-            lossy=bool(champion and champion.recipe.lossy),
-            reused=looks if looks >= MAX_LOOKS else 0,
+            bench, shipped or bench.default, errors, outcome.vetting, looks * (looks >= MAX_LOOKS)
         ),
+        costs=shipped and costs(bench, shipped, champion.confirmation if champion else ()),
+        amplification=_amplifier(bench),
         placement=outcome.placement(bench),
         baseline_placement=bench.baseline.placement,
         context=store.spec.context if compiled and store.spec.context != "off" else None,
         divergence=diagnosis.divergence if diagnosis else None,
         failures=failures(bench, store.spec, trials),
         stop_reasons=tuple(outcome.stop_reasons),
-        changes=_changes(store, outcome),
+        changes=_changes(store, outcome, worth),
         precision=precision(probed.space if probed else None, outcome.champion),
         confirmation=confirmation,
         front=_front(store),
@@ -79,7 +81,8 @@ def write_report(store: Store, bench: Bench, outcome: Outcome) -> Report:
         baseline_fault=bench.baseline.unfit,
         trials=Counter(trial.result.status for trial in trials),
         history=history(trials, store.spec.objective),
-        importance=importance(probed.space, trials) if probed else {},
+        worth=worth,
+        importance=importance(worth),
         untried=untried(probed.space, trials) if probed else (),
         holds=_holds(store.spec, bench, outcome.champion) if outcome.champion else (),
         model=bench.model.file.path.name,
@@ -87,11 +90,49 @@ def write_report(store: Store, bench: Bench, outcome: Outcome) -> Report:
         champion_sha256=outcome.champion.file.sha256 if outcome.champion else None,
         processor=identity.processor,
         threads=bench.lab.target.threads,
-        toolchain=identity.toolchain,
-        notices=(*outcome.notices, *uncompiled),
+        toolchain=bench.lab.toolchain,
+        notices=(*dict.fromkeys([*outcome.notices, *warnings, *_notices(bench, outcome)]),),
+        warnings=warnings,
         seconds=0,
+        date=datetime.now(UTC).isoformat(timespec="seconds"),
+        command=command_line(store.spec),
     )
     return report.model_copy(update={"advice": tuple(advice(report, store.spec, bench, trials))})
+
+
+def _notices(bench: Bench, outcome: Outcome) -> Iterator[str]:
+    if (finalist := outcome.decision.finalist) is None or outcome.champion is None:
+        return
+    if finalist.uncompiled:
+        yield f"It is not compiled ahead: {finalist.uncompiled}."
+    for knob, reason in finalist.removed.items():
+        yield f"{knob} was taken out of #{finalist.trial}: {reason}."
+    if (opset := outcome.champion.built.opset) and opset != bench.model.opset:
+        yield f"The graph was upgraded from opset {bench.model.opset} to {opset}."
+
+
+def _amplifier(bench: Bench) -> Amplifier | None:
+    if (found := bench.amplification) is None:
+        return None
+    return Amplifier(
+        node=found.node, op_type=found.op_type, error=found.error, kept_nodes=len(found.kept)
+    )
+
+
+def _worth(store: Store, champion: Finalist | None) -> dict[str, float]:
+    """Give each knob's worth: from the champion without it, or else from pairs of trials."""
+    probed, trials = store.get(PROBED), store.trials()
+    if probed is None or store.spec.objective[0] == "offload":
+        return {}
+    tried = dict.fromkeys(name for trial in trials if trial.gains for name in trial.recipe.knobs)
+    found = {name: worth_in_search(probed.space, trials, [name]) for name in tried}
+    if champion:
+        found |= {k: v for k, v in champion.worth.items() if k in champion.recipe.knobs}
+        for name in champion.recipe.knobs if champion.confirmation else ():
+            rest = {k: v for k, v in champion.recipe.knobs.items() if k != name}
+            if not probed.space.changed(rest):  # Then its worth is the result itself.
+                found[name] = objectives_of(store.spec)[0].gain(champion.confirmation)
+    return dict(sorted(((k, v) for k, v in found.items() if v), key=lambda item: -item[1]))
 
 
 def _holds(spec: Spec, bench: Bench, champion: Candidate) -> tuple[str, ...]:
@@ -128,7 +169,7 @@ def _confirmation(
         knobs=finalist.recipe.knobs,
         process_pairs=len(finalist.confirmation),
         gain=objective.interval(finalist.confirmation),
-        amounts={each.metric: tuple(pooled(each.metric, finalist.confirmation)) for each in shown},
+        amounts={each.metric: each.amounts(finalist.confirmation) for each in shown},
         gains=tuple(objective.gain([reading]) for reading in finalist.confirmation),
         pairs=tuple(
             tuple((median(pair.baseline), median(pair.candidate)) for pair in reading.pairs)
@@ -146,7 +187,7 @@ def _front(store: Store) -> tuple[Point, ...]:
     )
 
 
-def _changes(store: Store, outcome: Outcome) -> tuple[Change, ...]:
+def _changes(store: Store, outcome: Outcome, worth: Mapping[str, float]) -> tuple[Change, ...]:
     probed, finalist = store.get(PROBED), outcome.decision.finalist
     if not (probed and finalist and outcome.champion):
         return ()
@@ -156,7 +197,7 @@ def _changes(store: Store, outcome: Outcome) -> tuple[Change, ...]:
             knob=knob.name,
             value=values[knob.name],
             sites=None if knob.unless else counts.get(knob.transform or knob.kernel or ""),
-            worth=finalist.worth.get(knob.name) if store.spec.objective[0] != "offload" else None,
+            worth=worth.get(knob.name),
             why=knob.why,
         )
         for knob in probed.space.knobs

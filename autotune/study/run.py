@@ -11,11 +11,12 @@ from autotune.evidence import bundle
 from autotune.evidence.report import Report, StopReason
 from autotune.measure.deadline import OutOfTime
 from autotune.objective.objective import objectives_of
+from autotune.space.recipe import KEEP
 from autotune.store.crew import Crew
 from autotune.store.store import Store
 from autotune.study.budget import GRACE_SHARE, Budget
 from autotune.study.context import Context
-from autotune.study.examiner import Examiner
+from autotune.study.examiner import Examiner, still_builds
 from autotune.study.finals import Finals
 from autotune.study.gates import passed
 from autotune.study.narrator import Narrator
@@ -66,11 +67,13 @@ class Run:
             self._identify(prepared.identity)
             store.put(FOOTING, Footing(self._lab.runtime.cores, prepared.bench.baseline.runs))
             store.put(MODEL, prepared.bench.model)
+            self._forget_rebuilt_finalists(prepared.bench)
             reasons: list[StopReason] = ["budget"] if spec.searches else []
             finished = False
             if spec.searches:
                 with suppress(OutOfTime), self._within_budget():
                     study = prepared.study(self._budget, self._crew)
+                    Examiner(study).update()
                     reasons = self._search(study)
                     Finals(study).run()
                     finished = had_its_chance(store.trials(), reasons)
@@ -100,7 +103,9 @@ class Run:
         with self._in_charge() as prepared:
             if prepared.identity != self._store.get(IDENTITY):
                 raise InputError("The model, feeds or tools changed since the study. Resume it.")
+            self._forget_rebuilt_finalists(prepared.bench)
             examiner = Examiner(prepared.study(self._budget, self._crew))
+            examiner.update()
             finalist = examiner.known(trial) or examiner.vet(trial, Simplified.of(trial))
             finalist = examiner.confirm(finalist)
             if finalist.breach:
@@ -135,10 +140,23 @@ class Run:
         if trial.gains:
             changes = study.build(recipe).built.changes
             wanted = dict.fromkeys((*recipe.transforms, *(c.kernel for c in recipe.sites.values())))
-            if idle := [name for name in wanted if name not in changes]:
+            if idle := [name for name in wanted if name not in (*changes, KEEP)]:
                 self._narrator.notice(f"These found nothing to change: {', '.join(idle)}.")
             examiner = Examiner(study)
+            examiner.update()
             examiner.confirm(examiner.known(trial) or examiner.vet(trial, Simplified.of(trial)))
+
+    def _forget_rebuilt_finalists(self, bench: Bench) -> None:
+        """Where this release builds a recipe otherwise, the earlier checks do not hold."""
+        finalists = self._store.get(FINALISTS) or []
+        kept = [each for each in finalists if not each.outdated or still_builds(bench, each)]
+        if len(kept) < len(finalists):
+            retired = bundle.retire(self._folder)
+            self._store.put(FINALISTS, kept)
+            self._narrator.notice(
+                "This release builds the earlier finalist differently, so it is examined again."
+                + (f" The earlier bundle is now {retired.name}." if retired else "")
+            )
 
     def _publisher(self, bench: Bench) -> Publisher:
         return Publisher(self._store, bench, self._narrator, self._budget, self._within_budget)

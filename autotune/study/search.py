@@ -193,8 +193,7 @@ class Search:
         study, best = self._study, leader(t for t in trials if t.number not in self._dropped)
         costs = Costs.of(study.bench, best)
         if best and (promising(best) or study.bench.baseline.unfit):
-            polish = len(self._told) >= _BEFORE_POLISH
-            return costs.reserve(study.budget) if polish else costs.essential
+            return costs.reserve(study.budget, polishes=len(self._told) >= _BEFORE_POLISH)
         return min(costs.essential, _LATE_SHARE * study.budget.seconds)
 
 

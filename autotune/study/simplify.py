@@ -10,15 +10,19 @@ from autotune.measure.child import ChildError
 from autotune.objective.ceilings import over_ceiling
 from autotune.objective.metrics import EXACT
 from autotune.objective.tally import Errors
-from autotune.space.recipe import Recipe, digest
+from autotune.space.recipe import Recipe
 from autotune.store.records import Result, Trial
+from autotune.study.budget import MAX_GROWTH
 from autotune.study.context import Context
+from autotune.study.history import worth_in_search
 from autotune.targets.placement import Placement
 
 # A setting stays if the leader loses more than this without it. Flags have to show more,
 # because most do nothing and each is one more thing to deploy.
 _GRAPH_LOSS = 0.01
 _FLAG_LOSS = 0.03
+# A setting that grows the file has to be shown to be worth this much.
+_GROWTH_LOSS = 0.02
 # A loss that the search measured counts as proved from here; a smaller one is measured again.
 _CLEAR_LOSS = 0.05
 # A setting that keeps the error down earns its place too, unless the error stays this small a
@@ -35,6 +39,8 @@ class Simplified:
     errors: Errors
     placement: Placement | None
     worth: dict[str, float] = field(default_factory=dict)
+    # The knobs that were taken out for being wrong, each with the reason.
+    removed: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def of(cls, trial: Trial) -> Simplified:
@@ -51,14 +57,14 @@ def simplify(study: Context, leader: Trial, state: Simplified, *, safer_than: fl
     """
     used = study.bench.limits.used(state.errors)
     safer_than = min(safer_than, max(used * _ERROR_GROWTH, _HARMLESS))
-    for names, allowed in _droppable(study, leader.recipe):
-        simpler = _without(study, state.recipe, names)
+    for names, allowed in _attempts(study, leader.recipe, state):
+        simpler = without(study, state.recipe, names)
         if simpler.key == state.recipe.key:
             state.recipe = simpler
             continue
-        kept, result = _kept_in_search(study, names), None
+        kept, result = 1 / (worth_in_search(study.space, study.store.trials(), names) or 1), None
         if kept > 1 - _CLEAR_LOSS:
-            kept, result = _measure(study, leader.recipe, simpler, 1 - allowed)
+            kept, result = _measure(study, leader.recipe, simpler, allowed)
         right = result and result.errors and study.bench.limits.used(result.errors) < safer_than
         if right and kept >= 1 - allowed:
             assert result and result.errors
@@ -67,28 +73,36 @@ def simplify(study: Context, leader: Trial, state: Simplified, *, safer_than: fl
             state.worth[names[0]] = 1 / kept
     # A knob that stayed may have acted only through one that went later.
     for name in list(state.recipe.knobs):
-        if (simpler := _without(study, state.recipe, [name])).key == state.recipe.key:
+        if (simpler := without(study, state.recipe, [name])).key == state.recipe.key:
             state.recipe = simpler
 
 
-def _without(study: Context, recipe: Recipe, names: Sequence[str]) -> Recipe:
+def without(study: Context, recipe: Recipe, names: Sequence[str]) -> Recipe:
+    """Take some knobs out of a recipe."""
     values = {name: value for name, value in recipe.knobs.items() if name not in names}
     return study.space.recipe(values, study.seeds.timings)
 
 
-def _kept_in_search(study: Context, names: Sequence[str]) -> float:
-    """Give the share of the gain that was kept wherever two trials differ in just these knobs."""
-    trials = [trial for trial in study.store.trials() if trial.gains]
-    gains = {digest(trial.recipe.knobs): trial.gains for trial in trials}
-    shares = []
-    for trial in trials:
-        if set(names) <= trial.recipe.knobs.keys():
-            rest = study.space.changed(
-                {k: v for k, v in trial.recipe.knobs.items() if k not in names}
-            )
-            if rest != trial.recipe.knobs and (without := gains.get(digest(rest))):
-                shares.append(min(a / b for a, b in zip(without, trial.gains, strict=True)))
-    return median(shares or [1.0])
+def _attempts(
+    study: Context, recipe: Recipe, state: Simplified
+) -> Iterator[tuple[list[str], float]]:
+    """Put the settings that grow the file first, since there may be no time for the others."""
+    pending = list(_droppable(study, recipe))
+    for attempt in [each for each in pending if each[1] == _GRAPH_LOSS]:
+        if _grows(study, state.recipe, attempt[0]):
+            pending.remove(attempt)
+            yield attempt[0], _GROWTH_LOSS
+    yield from pending
+
+
+def _grows(study: Context, recipe: Recipe, names: Sequence[str]) -> bool:
+    try:
+        size = study.build(recipe).file.size
+        if size <= MAX_GROWTH * study.bench.model.file.size:
+            return False
+        return size > MAX_GROWTH * study.build(without(study, recipe, names)).file.size
+    except ChildError:
+        return False
 
 
 def _droppable(study: Context, recipe: Recipe) -> Iterator[tuple[list[str], float]]:
@@ -107,10 +121,10 @@ def _droppable(study: Context, recipe: Recipe) -> Iterator[tuple[list[str], floa
 
 
 def _measure(
-    study: Context, leader: Recipe, simpler: Recipe, enough: float
+    study: Context, leader: Recipe, simpler: Recipe, allowed: float
 ) -> tuple[float, Result | None]:
     """Return the least share of the leader's gains that a recipe keeps; 0 if it is not right."""
-    bench = study.bench
+    bench, enough = study.bench, 1 - allowed
     try:
         with bench.lab.worker() as worker:
             full, candidate = study.build(leader), study.build(simpler)
@@ -122,10 +136,12 @@ def _measure(
         looks = [bench.look(candidate, full)]
         if all(objective.metric in EXACT for objective in study.objectives) and not bench.ceilings:
             return min(study.gains(looks[0])), result
-        # One process can be off by a tenth, so it takes two out of three to drop a setting.
-        if min(study.gains(looks[0])) >= enough:
+        # One process can be off by a tenth, so it takes two out of three to drop a setting, and
+        # as many to keep one that grows the file, unless the loss is plain.
+        first = min(study.gains(looks[0]))
+        if first >= (1 - 2 * _CLEAR_LOSS if allowed == _GROWTH_LOSS else enough):
             looks.append(bench.look(candidate, full))
-            if min(study.gains(looks[1])) < enough:
+            if (min(study.gains(looks[1])) >= enough) != (first >= enough):
                 looks.append(bench.look(candidate, full))
     except ChildError:
         return 0, None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 
 from autotune.evidence.report import Report, StopReason
 from autotune.kernels.seeding import Seeds
+from autotune.measure.machine import PACKAGE
 from autotune.model.facts import ModelFacts
 from autotune.objective.metrics import Reading
 from autotune.objective.tally import Errors
@@ -14,8 +15,8 @@ from autotune.space.space import Space
 from autotune.spec import Value
 from autotune.store.store import Key, Store
 from autotune.targets.placement import Placement
-from autotune.trial.checker import Vetting
 from autotune.trial.divergence import Divergence
+from autotune.trial.vetting import REVISION, Vetting
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,9 @@ class Identity:
         return digest({k: v for k, v in asdict(self).items() if k != "libraries" or v})[:12]
 
     def changed(self, other: Identity) -> list[str]:
-        """Name the parts that differ."""
-        return [f.name for f in fields(self) if getattr(self, f.name) != getattr(other, f.name)]
+        """Name the parts that differ. A model's times do not depend on who built its bytes."""
+        mine, theirs = (replace(i, toolchain=i.toolchain | {PACKAGE: ""}) for i in (self, other))
+        return [f.name for f in fields(self) if getattr(mine, f.name) != getattr(theirs, f.name)]
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,14 @@ class Finalist:
     compiled: str = ""
     uncompiled: str = ""
     placement: Placement | None = None
+    # The knobs that were taken out for being wrong, and the limit on CPUs that it was timed under.
+    removed: dict[str, str] = field(default_factory=dict)
+    cpu_notice: str = ""
+
+    @property
+    def outdated(self) -> bool:
+        """Whether it passed the checks of an earlier release only."""
+        return bool(self.vetting and not self.breach and self.vetting.revision < REVISION)
 
 
 @dataclass(frozen=True)

@@ -94,11 +94,13 @@ def _changed(store: Store) -> tuple[str, ...]:
     spec, identity, model = store.spec, store.get(IDENTITY), store.get(MODEL)
     if identity is None or model is None:
         return ()
-    local = [*machine.tools(), *([] if spec.runner else identity.toolchain)]
+    local = {*machine.tools(), *([] if spec.runner else identity.toolchain)}
     checks: dict[str, Callable[[], bool]] = {
         "model": lambda: ModelFile.read(spec.model, model.file.weights).sha256 == identity.model,
         "feeds": lambda: gather_feeds(spec, model).sha256 == identity.feeds,
-        "toolchain": lambda: all(_version(n) in (None, identity.toolchain.get(n)) for n in local),
+        "toolchain": lambda: all(
+            _version(n) in (None, identity.toolchain.get(n)) for n in local - {machine.PACKAGE}
+        ),
         "processor": lambda: bool(spec.runner) or identity.processor.startswith(processor()),
         "libraries": lambda: tuple(map(file_hash, spec.custom_ops)) == identity.libraries,
         "evaluator": lambda: (

@@ -14,7 +14,7 @@ from autotune.model.facts import ModelFile
 from autotune.spec import Spec, absolute_paths, anchored, as_given
 from autotune.targets.profile import target_name
 
-_TABLES = ("set", "shape", "ep_option", "measure", "mask", "limit")
+_TABLES = ("set", "shape", "ep_option", "measure", "mask", "state", "limit")
 _FEED_SOURCES = ("inputs", "dataset")
 
 

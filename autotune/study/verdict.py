@@ -25,11 +25,13 @@ class Decision:
 def had_its_chance(trials: Sequence[Trial], reasons: Sequence[StopReason]) -> bool:
     """Tell whether a search went far enough for "nothing is better" to be an answer."""
     judged = [trial for trial in trials if trial.result.status in ("measured", "rejected")]
-    if reasons == ["user"] and not judged:
+    measured = [trial for trial in judged if trial.result.status == "measured"]
+    if reasons == ["user"] and not measured:
         return False
     if reasons == ["budget"]:
-        return any(trial.origin != QUEUED for trial in judged)
-    return bool(judged) or not any(trial.finished for trial in trials)
+        return any(trial.origin != QUEUED for trial in measured)
+    # With nothing timed, a rejection is an answer only if the others did not crash.
+    return bool(measured) or len(judged) == sum(trial.finished for trial in trials)
 
 
 def decide(

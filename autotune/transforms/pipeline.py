@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
 from autotune.model.load import load
+from autotune.transforms import kept
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.cases import case_of
 from autotune.transforms.kernels import KERNELS, declined
@@ -22,6 +23,8 @@ Outcomes = dict[str, Outcome]
 # For each node name: the kernel, its variant, and the input shape that they were chosen for.
 Choices = Mapping[str, tuple[str, str, tuple[int, ...]]]
 
+# Not a transform: its settings name the nodes up to which the graph stays as it is.
+KEEP = "keep_up_to"
 # Cached graphs share their unchanged weights, so each costs little.
 _CACHED_STAGES = 24
 # These subtract large, nearly equal sums.
@@ -44,16 +47,16 @@ class Pipeline:
         ranges: Ranges | None = None,
     ) -> tuple[ir.Model, Outcomes]:
         """Return a new model, and what each transform and kernel did to it."""
-        model, outcomes, kept = self.in_float(transforms, choices, float_nodes or {})
+        model, outcomes, in_float = self.in_float(transforms, choices, float_nodes or {})
         if QUANTIZE in transforms:
-            outcomes[QUANTIZE] = quantize(model, transforms[QUANTIZE], kept, ranges)
+            outcomes[QUANTIZE] = quantize(model, transforms[QUANTIZE], in_float, ranges)
         return model, outcomes
 
     def in_float(
         self, transforms: Mapping[str, Settings], choices: Choices, float_nodes: Mapping[str, str]
     ) -> tuple[ir.Model, Outcomes, dict[str, str]]:
         """Build up to quantization, and give the reason for each node that must stay in float."""
-        if unknown := transforms.keys() - TRANSFORMS.keys():
+        if unknown := transforms.keys() - TRANSFORMS.keys() - {KEEP}:
             raise ValueError(f"there is no transform named {min(unknown)}")
         staged, outcomes = self._staged(transforms)
         model = staged.clone()
@@ -63,15 +66,16 @@ class Pipeline:
             for kernel in _FLOAT_KERNELS
             for site in outcomes.get(kernel, Outcome()).sites
         }
-        return (
-            model,
-            outcomes,
-            _inherited(model, reasons | dict(float_nodes), self._normalized, staged),
-        )
+        reasons = _inherited(model, reasons | dict(float_nodes), self._normalized, staged)
+        amplified = dict.fromkeys(kept.reveal(model), "the model amplifies its rounding")
+        return model, outcomes, reasons | amplified
 
     def _staged(self, transforms: Mapping[str, Settings]) -> tuple[ir.Model, Outcomes]:
         model, history = self._normalized, ""
         outcomes: Outcomes = {}
+        if KEEP in transforms:
+            model, history = model.clone(), f"{KEEP}{sorted(transforms[KEEP])}"
+            kept.hide(model, transforms[KEEP])
         for name, transform in STAGED.items():
             if name not in transforms:
                 continue

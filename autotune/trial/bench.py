@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,9 +12,8 @@ from pathlib import Path
 from autotune.errors import InputError
 from autotune.measure.child import ChildError, Crashed
 from autotune.measure.client import WorkerClient
-from autotune.measure.paired import Slot
 from autotune.model.facts import ModelFacts
-from autotune.model.feeds import Feed, Feeds
+from autotune.model.feeds import Feeds
 from autotune.objective.ceilings import over_ceiling, read_ceilings
 from autotune.objective.limits import Limits
 from autotune.objective.metrics import HOLD_WHEN_EMULATED, Reading
@@ -26,12 +25,16 @@ from autotune.store.records import Result
 from autotune.targets.placement import Placement
 from autotune.targets.readback import plain_error, telling_lines
 from autotune.trial.admission import Admission, refusal_log
-from autotune.trial.checker import Checker
+from autotune.trial.amplification import Amplification, find_amplification
+from autotune.trial.checker import DRIFT, NOISE_HELD, Checker
 from autotune.trial.lab import Candidate, Lab
 from autotune.trial.loaded import Loaded, Loader
+from autotune.trial.long_run import STEPS
 from autotune.trial.placer import Placer
 from autotune.trial.scorer import Scorer
-from autotune.trial.timer import Timer
+from autotune.trial.timer import MIN_PROCESS_PAIRS, Timer
+from autotune.trial.vetting import Vetting
+from autotune.trial.workload import Workload
 
 # A step may take this many times what the baseline took, plus the floor, before it is a hang.
 _LIMIT_FACTOR = 20
@@ -67,7 +70,7 @@ class Bench:
     """The reference, the baseline and the limits that every candidate is held against.
 
     `default` is the baseline. `opponent` is what candidates are timed against, which is the
-    same unless the baseline does not run. `timer` times trials, and `final_timer` finalists.
+    same unless the baseline does not run. `timer` times trials.
     Only a bench that `searches` keeps a margin below the limits.
     """
 
@@ -112,6 +115,7 @@ class Bench:
         self.limits = replace(
             Limits.of(spec.quality, model, self.baseline.errors), losses=self.checker.rules.allowed
         )
+        self.amplification = self._amplification(worker, standing)
         if self.baseline.errors:
             self.baseline = replace(self.baseline, fault=self.limits.breach(self.baseline.errors))
         self.scorer = self._scorer(Task.of(spec), spec.evaluator_folder or Path.cwd())
@@ -119,18 +123,36 @@ class Bench:
         if not standing.alive:
             standing = lab.worker()
             standing.open(self.opponent.file, self.opponent.plan.data())
-        self.timer = self.final_timer = self._stand(standing, feeds.workload)
-        if feeds.timed != feeds.workload:
-            self.timer = self._stand(standing, feeds.timed)
-        relayed = partial(self._loader.fresh_next, feeds.relay())
-        self.final_timer = replace(self.final_timer, load=relayed)
+        searched = Workload.for_search(feeds, self.checker.reference.seconds)
+        (self._timed,) = searched.draws(1)
+        self.timer = self._stand(standing, searched)
+        self.footprint = self._standing.footprint()
         if self.ceilings and self.baseline.runs and not self.baseline.over:
-            readings = self.final_timer.fresh(self.default, self.default)
+            readings = self.final_timer().fresh(self.default, self.default)
             self.baseline = replace(self.baseline, over=over_ceiling(self.ceilings, readings))
 
-        step = self.baseline.load_seconds + self.final_timer.round_seconds
+        final = self.final_timer()
+        self.final_reading_seconds = final.reading_seconds
+        step = self.baseline.load_seconds + final.round_seconds
         floor = _COMPILER_FLOOR if lab.target.offloads else _LIMIT_FLOOR
         lab.limit = spec.trial_timeout or floor + _LIMIT_FACTOR * step
+
+    @property
+    def notices(self) -> list[str]:
+        """What every result on this bench has to be read with."""
+        noise = NOISE_HELD * self.checker.noise_held
+        return [*filter(None, [noise, self.amplification_notice, self.cpu_notice])]
+
+    @property
+    def amplification_notice(self) -> str:
+        """That the model amplifies rounding, if it does."""
+        optimized = self.checker.reference.optimized
+        return self.amplification.notice(against_default=optimized) if self.amplification else ""
+
+    @property
+    def cpu_notice(self) -> str:
+        """That fewer CPUs are allowed than the machine has, if so."""
+        return self.lab.runtime.cpu_notice(self.lab.target.threads)
 
     def trial(self, candidate: Candidate, worker: WorkerClient, bar: float) -> Result:
         """Check a candidate and, only if it is right, time it. `bar` is the leader's gain."""
@@ -151,6 +173,10 @@ class Bench:
             if ceiling.metric == "size" and (reason := ceiling.breach(candidate.file.size)):
                 return Result("rejected", reason, candidate.fingerprint)
         limits = self.limits.for_search() if self._searches else self.limits
+        # Other trials differ by rounding, and their finalists' long run is enough.
+        drift = self._searches and candidate.recipe.lossy and self.checker.sees_drift
+        if drift:
+            limits = replace(limits, losses=limits.losses | {DRIFT: limits.error})
         try:
             seconds, placement, reason = self._admission.open(candidate, worker, self.opponent, bar)
             if reason:
@@ -161,10 +187,9 @@ class Bench:
             start = time.monotonic()
             # Elsewhere the whole error is wanted, to name a limit that would pass.
             hasty = self._searches and not self.lab.target.offloads
-            errors = self.checker.search(
-                candidate, worker, _HOPELESS * limits.error if hasty else math.inf
-            )
-            feed_seconds = (time.monotonic() - start) / errors.feeds
+            hopeless = _HOPELESS * limits.error if hasty else math.inf
+            errors = self.checker.search(candidate, worker, hopeless, drift=drift)
+            feed_seconds = (time.monotonic() - start) / (errors.feeds + STEPS * drift)
             placement = self.placer.timed(candidate, worker)
         except ChildError as error:
             result = failure(error, "on the target", candidate.fingerprint)
@@ -192,17 +217,39 @@ class Bench:
         count = max(1, *(objective.fresh_pairs for objective in self._objectives))
         return self.timer.fresh(opponent or self.opponent, candidate, count)
 
+    def workload(self, vetting: Vetting | None) -> Workload:
+        """Group all feeds by what they cost in a candidate's vetting, or else by their size."""
+        return Workload.of(self.feeds.weights, vetting.seconds if vetting else ())
+
+    def final_timer(
+        self, vetting: Vetting | None = None, count: int = MIN_PROCESS_PAIRS
+    ) -> Timer[Candidate]:
+        """Make the timer of a confirmation, whose `count` readings together stand for all feeds."""
+        if self.lab.target.emulated:
+            return self.timer
+        workload, known = self.workload(vetting), self.checker.reference.seconds
+        draws = workload.draws(count)
+        # The reference's single runs, scaled to the baseline's warm ones.
+        scale = sum(self._standing.warm_seconds) / sum(known[feed] for feed in self._timed)
+        seconds = [scale * self.checker.reference.estimate(feed) for feed in draws[0]]
+        return replace(
+            self.timer,
+            load=partial(self._loader.fresh_next, itertools.cycle(draws)),
+            slots=workload.slots(seconds),
+            round_seconds=max(self.timer.round_seconds, 4 * sum(seconds) / len(seconds)),
+        )
+
     def _read(self, candidate: Candidate, worker: WorkerClient, bar: float) -> tuple[Reading, ...]:
         if any(objective.fresh_pairs for objective in self._objectives):
             worker.close()
             return self.look(candidate)
         if not self._standing.worker.alive:  # A deadline or a hang has ended it.
             self._standing.worker.close()
-            self._standing = self._loader.open(self.lab.worker(), self.opponent, self.feeds.timed)
+            self._standing = self._loader.open(self.lab.worker(), self.opponent, self._timed)
         by_latency = [objective.metric for objective in self._objectives] == ["latency"]
         if not self.lab.target.emulated:
             self.placer.make_timeable(candidate, worker)
-        loaded = self._loader.hold(worker, candidate, self.feeds.timed)
+        loaded = self._loader.hold(worker, candidate, self._timed)
         return (self.timer.read(self._standing, loaded, bar * by_latency),)
 
     def _try_baseline(self, worker: WorkerClient) -> Baseline:
@@ -223,6 +270,23 @@ class Bench:
             fault = f"it does not run: {plain_error(str(error))}"
             return Baseline(False, fault, None, 0.0, log=log)
 
+    def _amplification(self, worker: WorkerClient, standing: WorkerClient) -> Amplification | None:
+        """Before the baseline is blamed, find out whether any rounding at all breaks the limit."""
+        checker, errors = self.checker, self.baseline.errors
+        blamed = errors if errors and self.limits.breach(errors) else None
+        blamed = None if self.lab.target.offloads else blamed
+        if (
+            self.model.quantized and not blamed
+        ):  # Its limit allows for the steps that rounding moves.
+            return None
+        found = find_amplification(
+            self.lab, worker, checker.reference, self.feeds, checker.rules, self.limits, blamed
+        )
+        if found and found.sound and blamed:
+            checker.reference.optimize(worker)
+            self.baseline = replace(self.baseline, errors=checker.search(self.default, standing))
+        return found
+
     def _scorer(self, task: Task | None, folder: Path) -> Scorer | None:
         if task is None:
             return None
@@ -231,16 +295,13 @@ class Bench:
         self.limits = replace(self.limits, losses=self.limits.losses | {DROP: scorer.allowed})
         return scorer
 
-    def _stand(self, worker: WorkerClient, feeds: Sequence[Feed]) -> Timer[Candidate]:
+    def _stand(self, worker: WorkerClient, workload: Workload) -> Timer[Candidate]:
         """Make the worker the opponent of all trials, and size a timer by its runs."""
+        feeds = self._timed
         self._standing = self._loader.hold(worker, self.opponent, feeds)
         if self.lab.target.emulated:
             return Timer(partial(self._loader.fresh, feeds), (), 0.0)
-        counts = self.feeds.counts(feeds)
-        warm = zip(feeds, self._standing.warm_seconds, strict=True)
-        slots = [
-            replace(Slot.sized(f.shape, seconds), feeds=counts[f.shape]) for f, seconds in warm
-        ]
+        slots = workload.slots(self._standing.warm_seconds)
         start = time.monotonic()
         for index, slot in enumerate(slots):
             self._standing.block(index, slot.runs, slot.warm_up)

@@ -74,6 +74,9 @@ class Built:
     ranges: Path | None = None
     # The inputs, where the recipe has fixed some of their axes.
     inputs: tuple[Port, ...] = ()
+    # Of a model that was rebuilt.
+    opset: int = 0
+    oldest_runtime: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,7 @@ class Build:
 
     def run(self) -> Built:
         from autotune.model.load import save
+        from autotune.model.runtimes import oldest_runtime
         from autotune.model.structure import check_structure
         from autotune.transforms.quantization.scheme import Quantized
 
@@ -101,7 +105,9 @@ class Build:
         inputs = check_structure(model, self.source, frozen=frozen)
         quantized = outcomes.get(QUANTIZE)
         left = dict(quantized.float_nodes) if isinstance(quantized, Quantized) else {}
-        return Built(save(model, self.destination), changes, left, self.ranges, inputs * frozen)
+        needs = model.opset_imports[""], oldest_runtime(model)
+        file = save(model, self.destination)
+        return Built(file, changes, left, self.ranges, inputs * frozen, *needs)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from autotune.objective.metrics import Footprint
 from autotune.trial.lab import Candidate, Lab
 from autotune.trial.placer import Placer
 
+_CHEAP_RUN = 0.1
+
 
 class Loaded:
     """Hands the timed feeds to a worker that has opened a candidate. An emulator gets none."""
@@ -33,13 +35,14 @@ class Loaded:
         self._streams = int(candidate.plan.serving.get("streams", 1))
         self._batch = candidate.plan.batch
         # Buffers are planned by shape, so one feed warms a session for all that are like it.
+        # Time can depend on values too, so where that is cheap each feed gets a run of its own.
         warm: dict[str, float] = {}
+        self.warm_seconds = []
         for slot, feed in enumerate(feeds):
-            if feed.shape in warm:
-                worker.keep(slot, feed, runs=0)
-            else:
-                warm[feed.shape] = min(worker.keep(slot, feed))
-        self.warm_seconds = [warm[feed.shape] for feed in feeds]
+            runs = 2 if feed.shape not in warm else int(warm[feed.shape] < _CHEAP_RUN)
+            seconds = min(worker.keep(slot, feed, runs) or [warm[feed.shape]])
+            warm.setdefault(feed.shape, seconds)
+            self.warm_seconds.append(seconds)
         self._first_batch = len(feeds) if self._batch > 1 else 0
         if self._batch > 1:
             for slot, feed in enumerate(feeds, self._first_batch):
@@ -95,7 +98,7 @@ class Loader:
             yield [self.open(*pair, feeds) for pair in zip(workers, candidates, strict=True)]
 
     def fresh_next(
-        self, relay: Iterator[Sequence[Feed]], candidates: Sequence[Candidate]
+        self, draws: Iterator[Sequence[Feed]], candidates: Sequence[Candidate]
     ) -> AbstractContextManager[list[Loaded]]:
-        """Do the same on the next feeds of a relay."""
-        return self.fresh(next(relay), candidates)
+        """Do the same on the next draw of a workload."""
+        return self.fresh(next(draws), candidates)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 import shutil
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +18,12 @@ from autotune.measure.client import WorkerClient
 from autotune.model.facts import DRAWS, ModelFacts, ModelFile
 from autotune.model.feeds import Arrays, Feed, Feeds
 from autotune.objective.limits import Limits
+from autotune.objective.rules import Rules
 from autotune.objective.tally import Tally
 from autotune.targets.readback import plain_error
 from autotune.trial.lab import Candidate, Lab
 
+_SCALE_FEEDS = 8
 _TOO_NEW = re.compile(r"Opset (\d+) is under .* domain (\S+) is till opset (\d+)", re.DOTALL)
 
 
@@ -44,44 +48,78 @@ class Reference:
 
     A random model is run with its noise held fixed, and `held` counts the
     nodes that this replaced. `random` names the outputs that differ between runs all the same.
+    `seconds` has the time of one run of each feed that it has seen. It is `optimized` only where a
+    model amplifies rounding so much that the default session has to take its place.
     """
 
     def __init__(self, lab: Lab, worker: WorkerClient, model: ModelFacts, feeds: Feeds) -> None:
         self._lab = lab
         self._model = model
         self._feeds = feeds
-        self._file = model.file
+        self.source = self.file = model.file
         self.held = 0
+        self.optimized = False
+        self.seconds: dict[Feed, float] = {}
         # Two runs can agree by chance, so any noise that can be held is.
         if model.operators.keys() & set(DRAWS):
             self._hold(worker)
         if not self.held:
             self._observe(worker)
 
-    def open(self, worker: WorkerClient) -> None:
+    def open(self, worker: WorkerClient, *, optimized: bool = False) -> None:
         """Load it in a worker."""
+        target = self._lab.target
+        plan = target.on_cpu().plan() if optimized or self.optimized else target.reference_plan()
         try:
-            worker.open(self._file, self._lab.target.reference_plan().data())
+            worker.open(self.file, plan.data())
         except ChildError as error:
             raise InputError(self._why_it_does_not_load(str(error))) from None
 
-    def run(self, worker: WorkerClient, feed: Feed) -> Arrays:
+    @contextmanager
+    def opened(self, *, optimized: bool = False) -> Iterator[WorkerClient]:
+        """Load it in a worker of its own."""
+        with self._lab.host_worker() as worker:
+            self.open(worker, optimized=optimized)
+            yield worker
+
+    def optimize(self, worker: WorkerClient) -> None:
+        """Take the outputs of a default session on the CPU as the right ones from now on."""
+        self.optimized = True
+        self._observe(worker)
+
+    def scale(self, rules: Rules) -> Tally:
+        """Give a tally that knows how large the outputs usually are, and has no error yet."""
+        tally = Tally(rules)
+        for feed, outputs in zip(self._feeds.search[:_SCALE_FEEDS], self.outputs, strict=False):
+            tally.add(feed, outputs, outputs)
+        return tally
+
+    def estimate(self, feed: Feed) -> float:
+        """Give the seconds of a run, going by the nearest size if the feed was not seen."""
+        if feed in self.seconds:
+            return self.seconds[feed]
+        near = min(self.seconds, key=lambda other: abs(other.size - feed.size))
+        return self.seconds[near] * max(feed.size, 1) / max(near.size, 1)
+
+    def run(self, worker: WorkerClient, feed: Feed, patience: float = 0) -> Arrays:
         """Run one of the user's feeds, which it has to accept."""
         try:
-            return worker.run(feed)
+            outputs, seconds = worker.timed_run(feed, patience)
         except ChildError as error:
             advice = " Give real feeds with --inputs, or sizes with --shape." * self._feeds.made_up
             raise InputError(
                 f"The model cannot run {feed.name} ({feed.shape}).{advice} "
                 f"The runtime says: {plain_error(str(error))}."
             ) from None
+        self.seconds[feed] = min(seconds, self.seconds.get(feed, seconds))
+        return outputs
 
     def comparable(self, candidate: Candidate) -> ModelFile:
         """Give the form of a candidate whose outputs should equal the reference's."""
         if not self.held:
             return candidate.file
         if candidate.built.file.sha256 == self._model.file.sha256:
-            return self._file
+            return self.file
         file, count = self._steady(candidate.built.file, "steady_candidate")
         if count != self.held:
             # All nodes read one table, so two that were merged would pass unseen.
@@ -90,7 +128,7 @@ class Reference:
 
     def _hold(self, worker: WorkerClient) -> None:
         try:
-            self._file, count = self._steady(self._model.file, "steady_original")
+            self.file, count = self._steady(self._model.file, "steady_original")
             if count:
                 self._observe(worker)
             self.held = count
@@ -100,7 +138,7 @@ class Reference:
             if not worker.alive:
                 raise
         if not self.held:
-            self._file = self._model.file
+            self.file = self._model.file
 
     def _steady(self, file: ModelFile, name: str) -> tuple[ModelFile, int]:
         folder = self._lab.scratch / name
@@ -114,7 +152,7 @@ class Reference:
         self.outputs = [self.run(worker, feed) for feed in feeds]
         self.seconds_a_feed = (time.monotonic() - start) / len(feeds)
         # Noise may be scaled to nothing on one feed, or lie in a branch that it does not take.
-        unheld = self._model.operators.keys() & set(DRAWS) and self._file == self._model.file
+        unheld = self._model.operators.keys() & set(DRAWS) and self.file == self._model.file
         random = dict.fromkeys(self._model.sampled_outputs)
         for feed, first in zip(feeds if unheld else feeds[:1], self.outputs, strict=False):
             second = self.run(worker, feed)

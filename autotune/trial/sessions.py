@@ -27,10 +27,16 @@ def session_options(threads: int | None = None) -> Any:
     return options
 
 
-def open_graph(model: ir.Model, threads: int | None, *, profile: bool = False) -> Any:
+def open_graph(
+    model: ir.Model, threads: int | None, *, profile: bool = False, optimized: bool = True
+) -> Any:
     """Open a session on a graph in memory, with any noise held fixed so that runs compare."""
     options, model = session_options(threads), model.clone()
     options.enable_profiling = profile
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # In the graph's own order, a value is freed as soon as the nodes next to it have read it.
+        options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     hold_noise(model)
     source: bytes | Path
     if weight_bytes(model) > INLINE_LIMIT:

@@ -63,9 +63,9 @@ class Timer(Generic[C]):
 
     @property
     def reading_seconds(self) -> float:
-        """What a full reading takes, warming each shape up included, at the baseline's speed."""
-        shapes = len({slot.shape for slot in self.slots})
-        return (shapes + self.rounds * (1 + 3 * self.bursts)) * self.round_seconds
+        """What a full reading takes, warming each stratum up included, at the baseline's speed."""
+        strata = len({slot.stratum for slot in self.slots})
+        return (strata + self.rounds * (1 + 3 * self.bursts)) * self.round_seconds
 
     def read(self, baseline: Side, candidate: Side, bar: float = 0.0) -> Reading:
         """Time two loaded sides. A candidate whose speed-up is clearly below `bar` stops early."""
@@ -78,10 +78,8 @@ class Timer(Generic[C]):
             rounds(baseline.block, candidate.block, self.slots), self.rounds
         ):
             pairs += more
-            every_shape = {pair.shape for pair in pairs} == {slot.shape for slot in self.slots}
-            if every_shape and max(map(pair_ratio, pairs)) < bar * (
-                0.93 if len(pairs) > 2 else 0.7
-            ):
+            seen = {pair.stratum for pair in pairs} == {slot.stratum for slot in self.slots}
+            if seen and max(map(pair_ratio, pairs)) < bar * (0.93 if len(pairs) > 2 else 0.7):
                 break
         loaded = rounds(baseline.burst, candidate.burst, self.slots)
         bursts = tuple(itertools.chain(*itertools.islice(loaded, self.rounds * self.bursts)))

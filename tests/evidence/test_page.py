@@ -84,6 +84,7 @@ def report(name="latency", gain=FASTER, **fields):
             "baseline_fault": "",
             "trials": {"measured": 15, "rejected": 5},
             "history": [*rows(20, [name])],
+            "worth": {"fuse": 1.9, "threads": 1.07},
             "importance": {"fuse": 0.9, "threads": 0.1},
             "untried": [{"knob": "strassen", "reason": "no node fits"}],
             "hotspots": {"before": [spot], "after": [spot | {"seconds": 0.001}]},
@@ -165,7 +166,7 @@ def test_a_tie_is_an_answer_and_claims_no_champion():
 @pytest.mark.parametrize("verdict", ["tie", "unconfirmed", "corrected", "built", "failed"])
 @pytest.mark.parametrize("trials", [0, 1, 4])
 def test_every_verdict_reads_with_next_to_nothing(verdict, trials):
-    bare = {"confirmation": None, "changes": [], "hotspots": {}, "importance": {}, "holds": []}
+    bare = {"confirmation": None, "changes": [], "hotspots": {}, "worth": {}, "holds": []}
     history = [row | {"gains": {}, "error": None, "offload": None} for row in rows(trials)]
     text = text_of(
         report(gain={}, verdict=verdict, history=history, baseline_placement=None, **bare)

@@ -7,7 +7,7 @@ from scipy import stats
 from autotune import InputError
 from autotune.kernels import analyze_latencies
 from autotune.measure.paired import Slot, rounds
-from autotune.measure.stats import t_interval, typical_ratio
+from autotune.measure.stats import jackknife, typical_ratio
 
 TABLE = [[2, 8, 10], [1, 4, 20], [4, 4, 5]]
 
@@ -32,7 +32,7 @@ def test_pairs_split_by_load_are_ignored():
 
 def test_interval_is_students():
     logs = [0.1, 0.12, 0.07, 0.15, 0.09, 0.11]
-    interval = t_interval([math.exp(x) for x in logs])
+    interval = jackknife(math.exp(sum(logs) / 6), [math.exp((sum(logs) - x) / 5) for x in logs])
     expected = stats.ttest_1samp(logs, 0).confidence_interval()
     assert [interval.low, interval.high] == pytest.approx([math.exp(x) for x in expected])
 

@@ -5,8 +5,9 @@ import pytest
 from autotune import InputError
 from autotune.model.census import census
 from autotune.model.gather import gather_feeds
-from autotune.model.resize import batched, other_sizes
+from autotune.model.resize import batched, joint_sizes, resized
 from autotune.spec import Spec
+from autotune.trial.workload import Workload
 from tests.cases import CASES
 from tests.nets import ROWS, WIDTH, plain_mlp, wide_cnn
 from tests.support import save, save_feeds
@@ -26,16 +27,17 @@ def test_repeats_are_dropped_and_half_is_held_out(tmp_path):
     feeds = gather(plain_mlp(), tmp_path, inputs=save_feeds(values, tmp_path / "in"))
     assert (len(feeds.search), len(feeds.held_out)) == (3, 3)
     assert len({feed.digest() for feed in every(feeds)}) == 6
-    assert set(feeds.timed) <= set(feeds.search)
+    assert sorted(feeds.weights.values()) == [1, 1, 1, 2, 2, 2]
     assert "3 of 9" in feeds.notices[0]
 
 
 def test_finalists_are_timed_on_every_shape(tmp_path):
     case = CASES["token_ids"]()
     feeds = gather(case.model, tmp_path, inputs=save_feeds(case.feeds, tmp_path / "in"))
-    assert set(feeds.timed) == set(feeds.search)
-    assert [feed.arrays["input_ids"].size for feed in feeds.workload] == [7, 19, 32, 48]
-    assert sum(feeds.counts(feeds.timed).values()) == 4
+    (timed,) = Workload.of(feeds.weights).draws(1)
+    assert [feed.arrays["input_ids"].size for feed in timed] == [7, 19, 32, 48]
+    searched = Workload.for_search(feeds, dict.fromkeys(feeds.search, 1.0))
+    assert (set(searched.draws(1)[0]), sum(searched.weights)) == (set(feeds.search), 4)
 
 
 def test_dataset_is_cut_into_batches(tmp_path):
@@ -92,8 +94,9 @@ def test_an_axis_that_is_a_sum_is_added_up(tmp_path):
 def test_axes_of_one_name_are_resized_together(tmp_path):
     feed = gather(CASES["token_ids"]().model, tmp_path, shape=["length=8"]).search[0]
     inputs = census(tmp_path / "model.onnx").inputs
-    shapes = [{array.shape for array in each.arrays.values()} for each in other_sizes(feed, inputs)]
-    assert shapes == [{(2, 8)}, {(5, 8)}, {(1, 1)}, {(1, 5)}, {(1, 11)}, {(1, 16)}]
+    shapes = {frozenset(resized(feed, each).shapes.values()) for each in joint_sizes(feed, inputs)}
+    others = [(2, 8), (5, 8), (1, 1), (1, 2), (1, 5), (1, 11), (1, 16), (1, 32)]
+    assert shapes == {frozenset([shape]) for shape in others}
     assert batched(feed, inputs, 4).shape == "input_ids=4x8 segment_ids=4x8"
 
 

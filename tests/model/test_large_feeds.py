@@ -19,6 +19,11 @@ from tests.support import save, save_feeds
 WIDTH = 1 << 16
 
 
+def write_samples(folder, feeds):
+    chosen = dict.fromkeys(samples.choose_samples(feeds, ()), 1)
+    samples.write_samples(folder, feeds, chosen, with_data=True)
+
+
 @pytest.fixture
 def gather(tmp_path, monkeypatch):
     """Gathers feeds for a model of one input, x[batch, rows, columns], keeping one in memory."""
@@ -57,14 +62,14 @@ def test_feeds_are_not_all_held_in_memory(tmp_path, gather, source):
     else:
         settings = {"inputs": save_feeds([{"x": row[None]} for row in values], tmp_path / "in")}
     if source == "bundle":
-        samples.write_samples(tmp_path, gather(**settings), with_data=True)
+        write_samples(tmp_path, gather(**settings))
         settings = {"inputs": tmp_path}
     tracemalloc.start()
     try:
         feeds = gather(**settings)
         firsts = {float(feed.arrays["x"].flat[0]) for feed in every(feeds)}
         (tmp_path / "out").mkdir()
-        samples.write_samples(tmp_path / "out", feeds, with_data=True)
+        write_samples(tmp_path / "out", feeds)
         held, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
@@ -158,7 +163,7 @@ def test_the_sum_of_all_feeds_is_limited_too(tmp_path, gather):
 
 
 def test_a_bundles_samples_are_limited_too(tmp_path, gather):
-    samples.write_samples(tmp_path, gather(shape="x=1x1x1"), with_data=True)
+    write_samples(tmp_path, gather(shape="x=1x1x1"))
     claiming(tmp_path / "eval_inputs.npz", {f"{i}/x": (1, 1, 1 << 29) for i in range(8)})
     with pytest.raises(InputError, match="the limit is 1 GiB"):
         gather(inputs=tmp_path)

@@ -30,12 +30,13 @@ from autotune.study.state import FINALISTS
 from autotune.study.verdict import decide, had_its_chance
 from autotune.targets.target import Target
 from autotune.trial.bench import Baseline
-from autotune.trial.checker import Vetting
 from autotune.trial.timer import Timer
+from autotune.trial.vetting import Vetting
 
 BLOCK_NOISE, PROCESS_BIAS, SLOW_SPELL = 0.05, 0.02, 1.5
 RUN_SECONDS = 0.025
 CANDIDATES = 20
+FILE = SimpleNamespace(size=100)
 
 
 class Machine:
@@ -85,18 +86,24 @@ class SimulatedBench:
             build=self.build,
             target=Target.named("cpu", {}, 1),
         )
-        self.model = SimpleNamespace(float16=False, quantized=False)
+        self.model = SimpleNamespace(float16=False, quantized=False, file=FILE)
         self.default = self.opponent = self.build(None, Recipe())
         self.baseline = Baseline(True, "", Errors(), 0)
         self.limits, self.ceilings = Limits(0.05, 0.01), ()
         self.checker = SimpleNamespace(vet=self.vet, seconds_a_feed=0, vetting_seconds=abs)
+        self.checker.failed_under_stress, self.cpu_notice = False, ""
         self.feeds = SimpleNamespace(held_out=())
         self.start_seconds = 0
-        self.timer = self.final_timer = Timer(self.load, [Slot("", 1, 0)], 4 * RUN_SECONDS)
+        self.timer = Timer(self.load, [Slot("", 1, 0)], 4 * RUN_SECONDS)
+        self.final_reading_seconds = self.timer.reading_seconds
         self.standing = self.start(self.opponent)
 
     def build(self, model, recipe):
-        return SimpleNamespace(recipe=recipe, fingerprint=recipe.key, compiled=None)
+        file = SimpleNamespace(size=FILE.size * (1.28 if "large" in recipe.knobs else 1))
+        return SimpleNamespace(recipe=recipe, fingerprint=recipe.key, compiled=None, file=file)
+
+    def final_timer(self, vetting, count):
+        return self.timer
 
     def start(self, candidate):
         return Process(self.machine, self.speed(candidate.recipe.knobs.get("pick")))
@@ -115,7 +122,7 @@ class SimulatedBench:
     def look(self, candidate, opponent=None):
         return self.timer.fresh(opponent or self.opponent, candidate)
 
-    def vet(self, candidate):
+    def vet(self, candidate, limits):
         pick = candidate.recipe.knobs.get("pick")
         self.vetted.append(pick)
         return Vetting(Errors(error=self.held_out_error(pick)), Errors(), ())
@@ -130,6 +137,9 @@ class MemoryStore:
 
     def get(self, key):
         return self.attributes.get(key.name)
+
+    def stored(self, key):
+        return key.entry(self.get(key))[key.name]
 
     def put(self, key, value):
         self.attributes[key.name] = value
@@ -213,6 +223,24 @@ def test_simplification_drops_idle_settings_and_keeps_one_that_earns_its_place()
     assert sum("idle" in knobs for knobs in results) <= 35
 
 
+@pytest.mark.parametrize(("worth", "fewest", "most"), [(1.0, 0, 30), (1.1, 95, 100)])
+def test_a_setting_that_grows_the_file_has_to_show_its_worth(worth, fewest, most):
+    def simplified(seed):
+        study = simulated(seed, lambda pick: 1)
+        study.bench.start = lambda candidate: Process(
+            study.bench.machine, worth if "large" in candidate.recipe.knobs else 1
+        )
+        knobs = [Knob(name=n, type="bool", default=False, transform=n) for n in ("small", "large")]
+        study = replace(study, space=replace(study.space, knobs=tuple(knobs)))
+        recipe = study.space.recipe({"small": True, "large": True}, {})
+        leader = Trial(0, recipe, "", Result("measured", errors=Errors()), (worth,))
+        state = Simplified.of(leader)
+        simplify(study, leader, state, safer_than=1)
+        return state.recipe.knobs
+
+    assert fewest <= sum("large" in simplified(seed) for seed in range(100)) <= most
+
+
 def test_a_resume_does_not_confirm_the_same_recipe_again():
     study = simulated(0, lambda pick: 1.5 if pick == "7" else 1)
     first = conclude(study)
@@ -255,7 +283,9 @@ def test_a_search_that_never_got_going_is_no_tie():
 
     assert not had_its_chance([trial("queued", "measured")], ["budget"])
     assert not had_its_chance([trial("step", "crashed")], ["trials"])
-    assert had_its_chance([trial("step", "rejected")], ["budget"])
+    assert not had_its_chance([trial("step", "rejected")], ["budget"])
+    assert not had_its_chance([trial("step", "rejected"), trial("step", "crashed")], ["trials"])
+    assert had_its_chance([trial("step", "measured")], ["budget"])
     assert had_its_chance([], ["exhausted"])
 
 

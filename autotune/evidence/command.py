@@ -1,0 +1,50 @@
+"""The command that a study's settings come to, as its report shows it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+from autotune.errors import quoted
+from autotune.space.recipe import show
+from autotune.spec import Spec
+
+# Settings with no flag of their own, or that say nothing of the result.
+_LEFT_OUT = {"model", "out", "storage", "ep_document", "evaluator_folder"}
+# Their values may be private, or are not kept.
+_HIDDEN = {"runner": "COMMAND", "config": "FILE.json"}
+
+
+def command_line(spec: Spec) -> str:
+    """Write the settings that differ from their defaults as flags. Files have only their names."""
+    hidden = dict(_HIDDEN)
+    if "inputs" in spec.leave_out:
+        hidden |= {"inputs": "FEEDS", "dataset": "FEEDS"}
+    words = ["autotune", "build" if spec.recipe else "tune", spec.model.name]
+    for name, field in Spec.model_fields.items():
+        if name not in _LEFT_OUT and (value := getattr(spec, name)) != field.default:
+            flag = f"--{name.replace('_', '-')}"
+            for text in [hidden[name]] if name in hidden else _values(name, value):
+                words += [flag, text] if text else [flag]
+    return quoted(words)
+
+
+def _values(name: str, value: object) -> Iterator[str]:
+    match value:
+        case True:
+            yield ""
+        case dict():
+            for key, item in value.items():
+                yield f"{key}={'x'.join(map(str, item)) if isinstance(item, tuple) else show(item)}"
+        case tuple():
+            yield from (text for item in value for text in _values(name, item))
+        case Path():
+            yield value.name
+        case str() if name in ("evaluator", "space"):
+            yield PurePath(value).name
+        case float() if name in ("budget", "trial_timeout"):
+            yield f"{value:g}s"
+        case int() if name == "memory_limit":
+            yield f"{value / 1e6:g}MB"
+        case _:
+            yield str(value)
