@@ -62,15 +62,15 @@ def quality(
         other_shapes=vetting.shapes if vetting else (),
         assumptions=assumptions,
         unchecked=tuple(_unchecked(bench, findings)),
-        agreement=_agreement([*filter(None, [searched, vetting and vetting.held_out])]),
+        agreement=_agreement([searched, vetting.held_out if vetting else None]),
         stress=vetting.stress if vetting else {},
         state=vetting.state if vetting else None,
         reference="default" if bench.checker.reference.optimized else "unoptimized",
     )
 
 
-def _agreement(parts: Sequence[Errors]) -> tuple[Agreement, ...]:
-    counts = [part.labels for part in parts]
+def _agreement(parts: Sequence[Errors | None]) -> tuple[Agreement, ...]:
+    counts = [part.labels for part in parts if part]
     return tuple(
         Agreement(
             output=name,

@@ -80,7 +80,7 @@ def advice(report: Report, spec: Spec, bench: Bench, trials: Sequence[Trial]) ->
     elif "budget" in report.stop_reasons and any(u.reason == NOT_REACHED for u in report.untried):
         yield "The budget left some knobs untried: `autotune resume` goes on with them."
     if bench.feeds.made_up:
-        yield "Give real feeds with --inputs, so that quality can be verified."
+        yield "Give real feeds with --inputs, so that quality is checked on your own data."
     elif report.quality.doubts and _too_few_held_out(report, bench) and not failed:
         yield f"Give {2 * LOSSY_HELD_OUT} or more distinct feeds, so that enough are held out."
     if spec.quality == "strict" and spec.searches and not (failed or bench.model.quantized):

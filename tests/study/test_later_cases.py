@@ -103,4 +103,4 @@ def test_a_limit_on_cpus_is_beside_the_verdict(tmp_path):
         ["taskset", "-c", str(cpu), *COMMAND, *words], capture_output=True, text=True
     )
     assert "Warning Only 1 of this machine's" in " ".join(done.stdout.split())
-    assert "UNCONFIRMED" in done.stdout and "verified" not in done.stdout
+    assert "UNCONFIRMED" in done.stdout and "Quality" not in done.stdout
