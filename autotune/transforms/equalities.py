@@ -63,7 +63,8 @@ class Equalities:
 
     def covers(self, whole: Size, part: Size) -> bool:
         """Tell whether `part` is known to be `whole` or else 1."""
-        found, seen, part = [self.find(whole)], set(), self.find(part)
+        found, part = [self.find(whole)], self.find(part)
+        seen: set[Size] = set()
         for size in found:
             if size == part:
                 return True

@@ -64,7 +64,16 @@ def refresh(model: ir.Model) -> None:
 
 def adopt(model: ir.Model, result: ir.Model) -> None:
     """Give the model the graph that another tool made from it, keeping its own interface."""
+    kept = {
+        y.name: y
+        for node in model.graph.all_nodes()
+        if node.domain == shapes.KEPT_DOMAIN
+        for y in node.outputs
+    }
     _take_graph(model, result)
+    for value in (y for node in model.graph.all_nodes() for y in node.outputs if y.name in kept):
+        # Inference takes a hidden node's shapes as they stand, and the tool may have guessed them.
+        proved.copy_type(kept[value.name], value)
     model.graph.sort()
     _settle(model)
     refresh(model)

@@ -22,6 +22,8 @@ from autotune.transforms.equalities import Size as Size
 from autotune.transforms.folding import Array
 from autotune.transforms.proved import axis_name, set_sizes
 from autotune.transforms.proved import sizes as sizes
+from autotune.transforms.shape_rules import broadcast as broadcast
+from autotune.transforms.shape_rules import concatenated, filled_operands, quotient
 
 # Nodes of this domain are hidden from transforms for a while. Their outputs keep the shapes that
 # were inferred before, so nothing may change the shapes of their inputs.
@@ -169,7 +171,7 @@ class _Inference:
             self.facts.equate(shapes[0][-1], shapes[1][-2:][0])
         elif node.op_type == "Concat" and result:
             axis = node.attributes["axis"].as_int() % len(result)
-            for shape in _filled_operands(node):
+            for shape in filled_operands(node):
                 for i, (size, joined) in enumerate(zip(shape, result, strict=False)):
                     if i != axis:
                         self.facts.equate(size, joined)
@@ -218,7 +220,7 @@ class _Inference:
                 return None
             return [*(self._broadcast(node, [a[:-2], b[:-2]]) or ()), a[-2], b[-1]]
         if node.op_type == "Concat" and inferred:
-            return _concatenated(node, inferred)
+            return concatenated(node, inferred)
         return self._follow_contents(node, inferred)
 
     def _follow_contents(self, node: ir.Node, inferred: list[Size] | None) -> list[Size] | None:
@@ -305,7 +307,7 @@ class _Inference:
         ]
         if -1 in shape:
             axis, others = shape.index(-1), [size for size in shape if size != -1]
-            shape[axis] = None if source is None else _quotient(source, others)
+            shape[axis] = None if source is None else quotient(source, others)
             if self.solving and source is not None and shape[axis] is None:
                 shape[axis] = self.facts.quotient(source, others, axis_name(node.outputs[0], axis))
         return shape
@@ -349,56 +351,6 @@ class _Inference:
 
     def _is_foldable(self, value: ir.Value) -> bool:
         return value.const_value is not None or value in self.contents or _is_short_list(value)
-
-
-def broadcast(a: Sequence[Size], b: Sequence[Size]) -> list[Size]:
-    """Broadcast two shapes."""
-    rank = max(len(a), len(b))
-    pairs = zip([1] * (rank - len(a)) + [*a], [1] * (rank - len(b)) + [*b], strict=True)
-    return [
-        q
-        if p in (1, q)
-        else p
-        if q == 1 or isinstance(p, int)
-        else q
-        if isinstance(q, int)
-        else None
-        for p, q in pairs
-    ]
-
-
-def _concatenated(node: ir.Node, inferred: list[Size]) -> list[Size]:
-    """The runtime lets an empty operand have any shape, as an empty cache may."""
-    axis = node.attributes["axis"].as_int() % len(inferred)
-    shapes = _filled_operands(node) or [sizes(x) or [None] * len(inferred) for x in node.inputs]
-    for i, size in enumerate(inferred):
-        names = {shape[i] for shape in shapes}
-        if i != axis and isinstance(size, str) and names != {size}:
-            named = [shape[i] for shape in _filled_operands(node) if shape[i] is not None]
-            inferred[i] = named[0] if named else None
-    return inferred
-
-
-def _filled_operands(concat: ir.Node) -> list[list[Size]]:
-    """List the shapes of the operands that have a fixed size, not 0, along the joined axis."""
-    axis = concat.attributes["axis"].as_int()
-    shapes = [s for s in map(sizes, concat.inputs) if s and -len(s) <= axis < len(s)]
-    return [shape for shape in shapes if isinstance(shape[axis], int) and shape[axis]]
-
-
-def _quotient(whole: list[Size], part: list[Size]) -> Size:
-    if None in whole or None in part:
-        return None
-    names = [size for size in whole if isinstance(size, str)]
-    for size in part:
-        if isinstance(size, str):
-            if size not in names:
-                return None
-            names.remove(size)
-    above, below = (math.prod(d for d in dims if isinstance(d, int)) for dims in (whole, part))
-    if not names and below and above % below == 0:
-        return above // below
-    return names[0] if len(names) == 1 and above == below else None
 
 
 def _is_graph(attribute: ir.Attr) -> bool:

@@ -14,6 +14,7 @@ from autotune.transforms.registry import STAGED
 from autotune.transforms.shapes import KEPT_DOMAIN, sizes
 from tests.nets import FLOAT, INT64, Net, tensor
 from tests.transforms.graph_checks import assert_normal_form, assert_same_outputs, normalized, run
+from tests.transforms.test_fuse import EVERY_FUSION, bert_layer
 
 BELIEVERS = pytest.mark.parametrize("name", ["simplify", "onnxscript"])
 MS = "com.microsoft"
@@ -165,3 +166,14 @@ def test_shapes_of_the_runtimes_operators(op_type: str, weights: Any, attributes
     original = net.model([tensor("x", [2, 3, 8])], [tensor("y", None)], 18, [MS])
     ((y,),) = run(original.SerializeToString(), [{"x": net.normal(2, 3, 8)}])
     assert sizes(normalized(original).graph.outputs[0]) == list(y.shape)
+
+
+def test_a_hidden_node_keeps_its_shape_through_the_runtimes_fusions() -> None:
+    model = normalized(bert_layer())
+    first = next(node for node in model.graph if node.op_type == "Relu")
+    before = first.outputs[0].name, sizes(first.outputs[0])
+    first.domain, first.op_type = KEPT_DOMAIN, "Kept"
+    model.opset_imports[KEPT_DOMAIN] = 1
+    assert STAGED["transformer"](model, EVERY_FUSION).sites
+    (kept,) = (node.outputs[0] for node in model.graph if node.domain == KEPT_DOMAIN)
+    assert (kept.name, sizes(kept)) == before
