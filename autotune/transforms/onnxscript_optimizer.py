@@ -12,9 +12,10 @@ from onnx_ir.passes import common
 from autotune.model.facts import DRAWS
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.cases import OPERATORS
+from autotune.transforms.emit import Emitter
 from autotune.transforms.normalize import adopt, prune, quiet
-from autotune.transforms.proved import proved_copy
-from autotune.transforms.rewrites.sweep import kind, scalar
+from autotune.transforms.proved import proved_copy, sizes
+from autotune.transforms.rewrites.sweep import constant, kind, scalar
 
 _SITE = "autotune.site"
 _HIDDEN = "autotune.hidden"
@@ -51,6 +52,11 @@ def onnxscript_optimizer(model: ir.Model, settings: Settings, /) -> Outcome:
     sites = tuple(str(node.name) for node in before if (node.name, node.op_type) not in kept)
     if not sites:
         return Outcome(declined="ONNX Script's optimizer replaces no node")
+    names = {node.name for node in before}
+    if not all(
+        _solve_target(node) for node in list(result.graph.all_nodes()) if node.name not in names
+    ):
+        return Outcome(declined="ONNX Script's optimizer would fail on an empty batch")
     _restore_names(before, result)
     adopt(model, result)
     return Outcome(sites)
@@ -70,6 +76,24 @@ def _epsilons_hidden(model: ir.Model) -> Iterator[None]:
     for node in model.graph.all_nodes():
         if node.domain == _HIDDEN:
             node.domain = ""
+
+
+def _solve_target(node: ir.Node) -> bool:
+    """Give a new Reshape the size that its -1 stands for, if another of its axes can be empty.
+
+    A Flatten takes an empty batch, but the rules write it as a Reshape to [0, -1], which does not.
+    """
+    target = constant(node.inputs[1]) if kind(node) == "Reshape" else None
+    if target is None or -1 not in target or 0 not in target:
+        return True
+    shape = sizes(node.outputs[0]) or [None] * len(target)
+    if all(isinstance(size, int) for size, given in zip(shape, target, strict=True) if given == 0):
+        return True
+    size = shape[target.tolist().index(-1)]
+    if isinstance(size, int):
+        solved = [size if given == -1 else given for given in target]
+        node.replace_input_with(1, Emitter(node, "target").ints(*solved))
+    return isinstance(size, int)
 
 
 def _draws(model: ir.Model) -> int:

@@ -205,3 +205,10 @@ def test_a_kernel_with_no_site_gives_the_reason_of_its_own_operator(tmp_path: Pa
     assert "the channels are in groups" in repr(findings["toom_cook"])
     assert "the model has no ConvTranspose" in repr(findings["subpixel"])
     assert "a side of the weight is odd" in repr(findings["strassen"])
+
+
+def test_onnxscript_flattens_an_empty_batch() -> None:
+    net = Net()
+    original = finish(net, ["n", 2, 3], net.op("Neg", net.op("Flatten", "x")))
+    feeds = [{"x": net.normal(n, 2, 3)} for n in (0, 2)]
+    assert_same_outputs(original, applied("onnxscript", original), feeds)

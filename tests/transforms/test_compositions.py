@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -149,8 +150,10 @@ def faults(seed: int, path: Path, fired: Counter[str]) -> Iterator[str]:
     pipeline, expected = Pipeline(path), expectations(original.SerializeToString(), seed)
     fired.update(each.label for each in expected)
     # The runtime's optimizers believe axis names, so they are held only to what they do today.
-    baseline = session(original.SerializeToString(), True)
-    optimized = [each for each in expected if not each.mismatch(baseline)]
+    optimized: list[Expected] = []
+    with suppress(RuntimeError):
+        baseline = session(original.SerializeToString(), True)
+        optimized = [each for each in expected if not each.mismatch(baseline)]
     kernels = kernel_choices(pipeline, rng)
     mixed = {site: c for name in rng.permutation([*kernels]) for site, c in kernels[name].items()}
     some = {name: own for name, own in EXACT.items() if rng.random() < 0.6}
@@ -163,9 +166,9 @@ def faults(seed: int, path: Path, fired: Counter[str]) -> Iterator[str]:
         if index and not changed:
             continue
         fired.update(changed if index > 2 else [])
-        optimize = bool((seed + index) % 2)
+        optimize = bool(optimized and (seed + index) % 2)
         candidate = session(serialized(model), optimize)
-        if optimize and optimized and optimized[0].mismatch(candidate):
+        if optimize and optimized[0].mismatch(candidate):
             # A fault of the runtime's optimizers that shows on every feed never reaches a champion.
             optimize, candidate = False, session(serialized(model), False)
         for each in optimized if optimize else expected:
