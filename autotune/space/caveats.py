@@ -11,6 +11,10 @@ from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import FREEZE, Recipe
 
 _EXTREME = "a NaN, an infinity or a huge value such as 1e20"
+_PADDING = (
+    "Padding is skipped, so a NaN or an overflow at a padded position, which spoils the "
+    "original's outputs, may not show in the champion's."
+)
 _OF_CHANGE = {
     FREEZE: "The inputs' sizes are frozen, so the champion refuses inputs of other sizes.",
     "freeze_weights": "The weights are frozen, so they can no longer be fed as inputs.",
@@ -64,6 +68,8 @@ def caveats(recipe: Recipe, changed: Mapping[str, int]) -> tuple[str, ...]:
     found = [sentence for name, sentence in _OF_CHANGE.items() if name in acted]
     if "transformer" in acted and recipe.transforms.get("transformer", {}).get("attention"):
         found.append(_ATTENTION)
+    if acted & {"trim_padding", "skip_masked_keys"}:
+        found.append(_PADDING)
     if QUANTIZE in acted:
         found += _of_quantization(recipe)
     return tuple(found)

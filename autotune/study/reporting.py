@@ -27,6 +27,7 @@ from autotune.space.precision import QUANTIZE
 from autotune.spec import Spec
 from autotune.store.store import Store
 from autotune.study.advice import advice, failures
+from autotune.study.budget import MAX_GROWTH
 from autotune.study.examiner import MAX_LOOKS
 from autotune.study.history import history, importance, untried, worth_in_search
 from autotune.study.outcome import Outcome, summary
@@ -107,6 +108,9 @@ def _notices(bench: Bench, outcome: Outcome) -> Iterator[str]:
         yield f"It is not compiled ahead: {finalist.uncompiled}."
     for knob, reason in finalist.removed.items():
         yield f"{knob} was taken out of #{finalist.trial}: {reason}."
+    grown = outcome.champion.file.size > MAX_GROWTH * bench.model.file.size
+    if grown and len(outcome.champion.built.changes) > 1 and not finalist.worth:
+        yield "There was no time to measure whether each setting is worth the larger file."
     if (opset := outcome.champion.built.opset) and opset != bench.model.opset:
         yield f"The graph was upgraded from opset {bench.model.opset} to {opset}."
 

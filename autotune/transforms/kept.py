@@ -6,7 +6,10 @@ from collections.abc import Collection, Iterable, Iterator
 
 import onnx_ir as ir
 
-DOMAIN = "autotune.kept"
+from autotune.transforms.emit import names_in
+from autotune.transforms.normalize import prune
+from autotune.transforms.shapes import KEPT_DOMAIN as DOMAIN
+
 _SEPARATOR = "::"
 
 
@@ -42,3 +45,49 @@ def reveal(model: ir.Model) -> list[str]:
         model.opset_imports.setdefault(node.domain, 1)
     model.opset_imports.pop(DOMAIN, None)
     return [str(node.name) for node in kept]
+
+
+def restore(model: ir.Model, original: ir.Model, values: Collection[str]) -> None:
+    """Compute these values by the original's own nodes, which this takes out of `original`.
+
+    Folded constants and known shapes let the runtime fuse more, and so round differently.
+    """
+    graph = model.graph
+    own = {y.name: y for node in graph for y in node.outputs if y.name in values}
+    theirs = {y.name: y for node in original.graph for y in node.outputs if y.name in own}
+    moved = ancestors(source for y in theirs.values() if (source := y.producer()) is not None)
+    nodes = [node for node in original.graph if node in moved]
+    sources = dict.fromkeys(x for node in nodes for x in reads(node) if x.producer() is None)
+    original.graph.outputs.clear()
+    original.graph.remove(nodes)
+    for name, new in theirs.items():
+        old = own[name]
+        if old.is_graph_output():
+            new.type, new.shape = old.type, old.shape
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    inputs = {x.name: x for x in graph.inputs}
+    weights = [x for x in sources if x.name not in inputs]
+    for x in sources.keys() - set(weights):
+        x.replace_all_uses_with(inputs[x.name])
+    prune(model)
+    taken = names_in(graph) | set(graph.initializers) | {node.name for node in graph}
+    for weight in weights:
+        del original.graph.initializers[str(weight.name)]
+        twin = graph.initializers.get(str(weight.name))
+        if twin is not None and _same(twin.const_value, weight.const_value):
+            weight.replace_all_uses_with(twin)
+        else:
+            weight.name = f"{weight.name}/kept" if weight.name in taken else weight.name
+            graph.register_initializer(weight)
+    for item in (*nodes, *(y for node in nodes for y in node.outputs)):
+        if item.name and item.name in taken:
+            item.name = f"{item.name}/kept"
+    graph.extend(nodes)
+    graph.sort()
+
+
+def _same(first: ir.TensorProtocol | None, second: ir.TensorProtocol | None) -> bool:
+    if first is None or second is None or first.dtype == ir.DataType.STRING:
+        return False
+    alike = (first.dtype, first.shape) == (second.dtype, second.shape)
+    return alike and first.tobytes() == second.tobytes()

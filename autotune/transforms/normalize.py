@@ -23,16 +23,19 @@ class NormalizeError(Exception):
     """The model cannot be brought to the normal form, so no transform can run on it."""
 
 
-def normalize(model: ir.Model) -> None:
-    """Normalize the model in place; after a `NormalizeError` it is only fit to be dropped."""
+def normalize(model: ir.Model, *, infers: bool = True) -> None:
+    """Normalize the model in place; after a `NormalizeError` it is only fit to be dropped.
+
+    Unless it `infers`, no constant is folded and the declared shapes stay as they are.
+    """
     with quiet():
         try:
-            _normalize(model)
+            _normalize(model, infers=infers)
         except (ir.passes.PassError, RuntimeError, ValueError) as error:
             raise NormalizeError(f"the graph cannot be prepared for rewriting: {error}") from error
 
 
-def _normalize(model: ir.Model) -> None:
+def _normalize(model: ir.Model, *, infers: bool) -> None:
     if "ai.onnx" in model.opset_imports:
         model.opset_imports[""] = model.opset_imports.pop("ai.onnx")
     if model.functions:
@@ -48,11 +51,12 @@ def _normalize(model: ir.Model) -> None:
         if model.opset_imports[""] < 13 and _has_softmax(model):
             # Without ranks the converter wraps every Softmax in Flatten and Reshape.
             shapes.infer(model)
-        else:
+        elif infers:
             proved.forget_declarations(model)
         _take_graph(model, upgraded(model, OPSET))
         _settle(model)
-    refresh(model)
+    if infers:
+        refresh(model)
 
 
 def refresh(model: ir.Model) -> None:

@@ -35,7 +35,8 @@ class Pipeline:
     """Builds candidates of one model, and remembers the graph after each transform."""
 
     def __init__(self, path: Path) -> None:
-        self._normalized = load(path)
+        self._loaded = load(path)
+        self._normalized = self._loaded.clone()
         normalize(self._normalized)
         self._stages: OrderedDict[str, tuple[ir.Model, Outcomes]] = OrderedDict()
 
@@ -50,6 +51,10 @@ class Pipeline:
         model, outcomes, in_float = self.in_float(transforms, choices, float_nodes or {})
         if QUANTIZE in transforms:
             outcomes[QUANTIZE] = quantize(model, transforms[QUANTIZE], in_float, ranges)
+        if KEEP in transforms:
+            first = kept.ancestors(n for n in self._normalized.graph if n.name in transforms[KEEP])
+            normalize(original := self._loaded.clone(), infers=False)
+            kept.restore(model, original, {str(y.name) for node in first for y in node.outputs})
         return model, outcomes
 
     def in_float(
