@@ -11,9 +11,9 @@ from autotune._lazy import lazy_names
 from autotune.errors import AutotuneError, InputError
 
 if TYPE_CHECKING:
-    from autotune.evidence.report import Report
-    from autotune.study.api import build, export, replay, resume, tune, validate
-    from autotune.study.table import trials
+    from autotune.api import build, export, replay, resume, tune, validate
+    from autotune.commands.trials import trials
+    from autotune.report.schema import Report
 
 __all__ = [
     "AutotuneError",
@@ -33,10 +33,10 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 __getattr__ = lazy_names(
     {
-        "Report": "autotune.evidence.report",
-        "trials": "autotune.study.table",
+        "Report": "autotune.report.schema",
+        "trials": "autotune.commands.trials",
         **dict.fromkeys(
-            ("build", "export", "replay", "resume", "tune", "validate"), "autotune.study.api"
+            ("build", "export", "replay", "resume", "tune", "validate"), "autotune.api"
         ),
     }
 )

@@ -28,7 +28,7 @@ class InputError(AutotuneError):
     exit_status = 2
 
 
-class Stalled(InputError):
+class Unavailable(InputError):
     """The disk is full, or the database or a feed is away. No trial is at fault; it may pass."""
 
 

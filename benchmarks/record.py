@@ -27,15 +27,15 @@ from contender import open_session
 from judge import LIMITS, worst_error
 from pydantic import TypeAdapter
 
-from autotune.kernels.seeding import Seeds
+from autotune.kernels.study_calibration import KernelCalibration
 from autotune.measure import worker
 from autotune.model.load import save
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.store import Store
-from autotune.study.openings import exact_values
-from autotune.study.state import PROBED, SEEDS
+from autotune.study.search.initial_recipes import exact_values
+from autotune.study.state import KERNEL_CALIBRATION, PROBED
 from autotune.targets.target import Target
 from autotune.transforms.pipeline import Pipeline
 
@@ -50,7 +50,7 @@ TOP, SESSIONS = 16, 3
 LEFT_OUT = "denormal_as_zero"
 
 
-def every_recipe(space: Space, seeds: Seeds) -> dict[str, Recipe]:
+def every_recipe(space: Space, seeds: KernelCalibration) -> dict[str, Recipe]:
     """Give each distinct recipe of a space, by key."""
     names, grid = [k.name for k in space.free], itertools.product(*(k.choices for k in space.free))
     recipes = (
@@ -59,7 +59,7 @@ def every_recipe(space: Space, seeds: Seeds) -> dict[str, Recipe]:
     return {recipe.key: recipe for recipe in recipes}
 
 
-def narrowed(space: Space, seeds: Seeds) -> Space:
+def narrowed(space: Space, seeds: KernelCalibration) -> Space:
     """Free one knob after another, for as long as the table stays small enough."""
     opening = exact_values(space) | seeds.values
     knobs = [knob for knob in space.free if knob.name != LEFT_OUT and not knob.optimizer]
@@ -127,7 +127,7 @@ class Recorder:
 def main(study: Path, table: Path) -> None:
     """Build, check and time every recipe."""
     with Store.open(study) as store:
-        spec, probed, seeds = store.spec, store.get(PROBED), store.get(SEEDS)
+        spec, probed, seeds = store.spec, store.get(PROBED), store.get(KERNEL_CALIBRATION)
     assert probed and seeds
     space = narrowed(probed.space, seeds)
     recipes = {key[:8]: recipe for key, recipe in every_recipe(space, seeds).items()}
@@ -140,7 +140,7 @@ def main(study: Path, table: Path) -> None:
             for key in sorted(due, key=lambda key: recipes[key].graph_key):
                 rows[key] = recorder.row(recipes[key], SESSIONS)
             again |= due
-    data = TypeAdapter(tuple[Space, Seeds]).dump_python(
+    data = TypeAdapter(tuple[Space, KernelCalibration]).dump_python(
         (space, seeds), mode="json", exclude_defaults=True
     )
     for knob in data[0]["knobs"]:

@@ -20,18 +20,18 @@ from pathlib import Path
 import optuna
 from pydantic import TypeAdapter
 
-from autotune.kernels.seeding import Seeds
-from autotune.measure.deadline import Deadline
+from autotune.kernels.study_calibration import KernelCalibration
+from autotune.measure.clock import Clock
+from autotune.objective.errors import Errors
 from autotune.objective.limits import SEARCH_SHARE
-from autotune.objective.tally import Errors
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
+from autotune.store.ranking import leader
 from autotune.store.records import Result, Trial
-from autotune.study.openings import openings
-from autotune.study.ranking import leader
-from autotune.study.sampler import Sampler
+from autotune.study.search.initial_recipes import initial_recipes
+from autotune.study.search.sampler import Sampler
 
-SEEDS = 20
+KERNEL_CALIBRATION = 20
 NOISE = 0.02
 NEAR_BEST = 0.97
 SHARE_OF_TABLE = 0.05
@@ -45,7 +45,7 @@ class Table:
     """Each recipe's speed-up, and its error as a share of the limit."""
 
     space: Space
-    seeds: Seeds
+    seeds: KernelCalibration
     rows: dict[str, tuple[float, float]]
 
     @classmethod
@@ -75,9 +75,9 @@ class Table:
 def own(table: Table, trials: list[Trial], seed: int) -> Iterator[tuple[Recipe, str]]:
     """The product's sampler, with its openings."""
     space, seeds = table.space, table.seeds
-    queue = openings(space, seeds.values, baseline_wrong=False)
+    queue = initial_recipes(space, seeds.values, baseline_wrong=False)
     sampler = Sampler(space, seeds.timings, seeds.values, queue, seed)
-    while proposal := sampler.propose(trials, Deadline()):
+    while proposal := sampler.propose(trials, Clock()):
         yield proposal.recipe, proposal.origin
 
 
@@ -132,9 +132,9 @@ def main() -> None:
         )
         cells = [path.stem, str(len(table.rows)), str(near), str(table.allowance)]
         for strategy in STRATEGIES.values():
-            ends = [play(table, strategy, seed)[-1] for seed in range(SEEDS)]
+            ends = [play(table, strategy, seed)[-1] for seed in range(KERNEL_CALIBRATION)]
             arrived = sum(share >= NEAR_BEST for share in ends)
-            cells.append(f"{statistics.fmean(ends):.1%} ({arrived} of {SEEDS})")
+            cells.append(f"{statistics.fmean(ends):.1%} ({arrived} of {KERNEL_CALIBRATION})")
         print("|", " | ".join(cells), "|")
 
 

@@ -27,17 +27,17 @@ import onnx
 import psutil
 from onnx import TensorProto, helper
 
-from autotune.measure.deadline import Deadline
+from autotune.measure.clock import Clock
 from autotune.measure.paired import Pair
 from autotune.objective.metrics import Footprint, Reading
 from autotune.space.knob import Knob
 from autotune.space.space import Space
 from autotune.spec import Spec
-from autotune.store.crew import Crew
+from autotune.store.membership import Membership
+from autotune.store.ranking import leader
 from autotune.store.records import Result
 from autotune.store.store import Store
-from autotune.study.ranking import leader
-from autotune.study.sampler import Sampler
+from autotune.study.search.sampler import Sampler
 
 PARTS = ("large", "nodes", "feeds", "trials")
 TRIALS = 1000
@@ -109,24 +109,26 @@ def trials(folder: Path, storage: str | None) -> None:
     readings = (Reading((Pair("x=1x4", times, times),) * 16, Footprint(), Footprint(), ()),)
     folder.mkdir(parents=True)
     Store.create(folder, Spec(model=folder / "model.onnx", storage=storage))
-    with Store.open(folder, storage) as store, (crew := Crew(store)).joined(folder):
+    with Store.open(folder, storage) as store, (membership := Membership(store)).joined(folder):
         for number in range(TRIALS):
             start = time.perf_counter()
             recipe, values = space.recipe({n: rng.random() < 0.3 for n in names}, {}), {}
             if number >= TRIALS - LAST - 1:
-                crew.free_abandoned()
+                membership.free_abandoned()
                 leader(so_far := store.trials())
-                crew.open(60)
-                crew.others()
-                proposal = sampler.propose(so_far, Deadline())
+                membership.open(60)
+                membership.others()
+                proposal = sampler.propose(so_far, Clock())
                 assert proposal is not None
                 recipe, values = proposal.recipe, proposal.params
-                crew.building(recipe.key)
-            record = partial(store.claim, recipe, "tpe", values, sampler.distributions, crew.name)
-            claim = crew.claim(recipe, recipe.key, None, record) if values else record()
+                membership.building(recipe.key)
+            record = partial(
+                store.claim, recipe, "tpe", values, sampler.distributions, membership.name
+            )
+            claim = membership.claim(recipe, recipe.key, None, record) if values else record()
             result = Result("measured", fingerprint=recipe.key, readings=readings)
             store.finish(claim or 0, result, [1.1 - rng.random() * len(recipe.knobs) / 30])
-            crew.building("")
+            membership.building("")
             seconds.append(time.perf_counter() - start)
     last = seconds[-LAST:]
     figures = {"mean_seconds": statistics.fmean(last), "most_seconds": max(last)}

@@ -13,7 +13,7 @@ from autotune.cli.options import flag
 from autotune.cli.output import handled, print_json, print_table
 
 if TYPE_CHECKING:
-    from autotune.evidence.judge import Validation
+    from autotune.bundle.compare import Validation
 
 
 def validate(
@@ -43,7 +43,7 @@ def validate(
 ) -> None:
     """Judge any two models: structure, interface, numerics, then paired timing."""
     with handled():
-        from autotune.study.api import validate
+        from autotune.api import validate
 
         found = validate(**options.settings(invocation))
         if json:
@@ -70,7 +70,7 @@ def replay(
 ) -> None:
     """Check a bundle's files, rebuild its champion, and check quality and speed here."""
     with handled():
-        from autotune.study.api import replay
+        from autotune.api import replay
 
         found = replay(**options.settings(invocation))
         if json:

@@ -14,8 +14,8 @@ from autotune.cli.output import handled, print_json, print_table, size
 from autotune.cli.placement import placement_rows
 
 if TYPE_CHECKING:
+    from autotune.commands.inspect import Inspection, KnobStatus
     from autotune.model.facts import Port
-    from autotune.study.inspection import Inspection, KnobStatus
     from autotune.targets.readback import Hotspot
 
 # The rows of a ranking and of the ports without --full, and the shapes beside a time.
@@ -49,7 +49,7 @@ def inspect(
 ) -> None:
     """Show what a model is, where its time goes, and what a study would search and need."""
     with handled():
-        from autotune.study.inspection import inspect
+        from autotune.commands.inspect import inspect
         from autotune.study.study_file import make_spec
 
         found = inspect(
@@ -90,7 +90,7 @@ def _show(found: Inspection, *, full: bool) -> None:
 
 
 def _costs(found: Inspection) -> Iterator[tuple[str, str]]:
-    from autotune.study.forecast import TRIALS
+    from autotune.commands.suggested_budget import TRIALS
 
     if found.run_seconds is not None:
         sizes = ((name, "x".join(map(str, s)) or "scalar") for name, s in found.run_shapes.items())

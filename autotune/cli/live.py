@@ -12,7 +12,7 @@ from rich.live import Live
 from rich.text import Text
 
 from autotune.store.records import Trial
-from autotune.study.progress import Progress, clock
+from autotune.study.progress import Progress, duration_text
 
 
 class LiveProgress(Progress):
@@ -45,7 +45,7 @@ class LiveProgress(Progress):
         super().trial(trial, leader, seconds_left)
 
     def __rich__(self) -> Text:
-        left = clock(self._ends - time.monotonic())
+        left = duration_text(self._ends - time.monotonic())
         return Text(f"{self._stage} | {self.describe_leader(self._leader)} | {left} left", "bold")
 
 

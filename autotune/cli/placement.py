@@ -9,7 +9,7 @@ from autotune.cli import options
 from autotune.cli.output import duration, handled, print_json, print_table
 
 if TYPE_CHECKING:
-    from autotune.study.listing import TargetStatus
+    from autotune.commands.targets import TargetStatus
     from autotune.targets.placement import Placement
 
 _TESTED = {
@@ -22,7 +22,7 @@ _TESTED = {
 def targets(runner: options.Runner = None, json: options.Json = False) -> None:
     """Show which targets are installed, their devices, and how to get the rest."""
     with handled():
-        from autotune.study.listing import list_targets
+        from autotune.commands.targets import list_targets
 
         found = list_targets(runner)
         if json:

@@ -14,8 +14,8 @@ from autotune.cli.options import flag
 from autotune.cli.output import handled, print_json, print_table
 
 if TYPE_CHECKING:
-    from autotune.evidence.report import TrialRow
-    from autotune.study.table import Table
+    from autotune.commands.trials import Table
+    from autotune.report.schema import TrialRow
 
 _LATEST = 20
 _BEST = 5
@@ -29,7 +29,7 @@ def trials(
 ) -> None:
     """List a study's trials, also while it runs, or export them."""
     with handled():
-        from autotune.study.table import read_table, write_csv
+        from autotune.commands.trials import read_table, write_csv
 
         table = read_table(folder)
         if csv:
@@ -64,7 +64,7 @@ def dashboard(
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
 
     with handled(), suppress(KeyboardInterrupt):
-        from autotune.study.dashboard import serve
+        from autotune.commands.dashboard import serve
 
         serve(folder, port, ready)
 

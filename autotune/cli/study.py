@@ -14,7 +14,7 @@ from autotune.cli.options import flag
 from autotune.cli.output import handled, print_json
 
 if TYPE_CHECKING:
-    from autotune.evidence.report import Report
+    from autotune.report.schema import Report
 
 
 def init(
@@ -23,8 +23,8 @@ def init(
 ) -> None:
     """Write a commented study file for a model."""
     with handled():
+        from autotune.commands.init import write_template
         from autotune.errors import quoted
-        from autotune.study.template import write_template
 
         write_template(model, out.expanduser())
         print(f"Wrote {out}. Edit it, then run: {quoted(['autotune', 'tune', str(out)])}")
@@ -131,11 +131,11 @@ def resume(
     started = time.monotonic()
     with handled():
         from autotune.cli.live import shown_progress
-        from autotune.study.launch import go_on
+        from autotune.study.launch import resume_study
 
         with shown_progress() as progress:
             changes = options.settings(invocation, "folder")
-            report = go_on(folder, changes, progress, started)
+            report = resume_study(folder, changes, progress, started)
         _finish(report, json=json)
 
 
@@ -143,7 +143,7 @@ def status(folder: options.Folder, json: options.Json = False) -> None:
     """Show where a study stands, also while it runs."""
     with handled():
         from autotune.cli.summary import print_status
-        from autotune.study.status import status
+        from autotune.commands.status import status
 
         found = status(folder)
         for notice in found.notices:
@@ -162,7 +162,7 @@ def export(
 ) -> None:
     """Check and confirm another trial of a study, and write a bundle of it."""
     with handled():
-        from autotune.study.api import export
+        from autotune.api import export
 
         _finish(export(folder, trial, out), json=json)
 
@@ -197,7 +197,7 @@ def build(
 ) -> None:
     """Apply a recipe with no search, to its model or a retrained one, and check the result."""
     with handled():
-        from autotune.study.api import build
+        from autotune.api import build
 
         _finish(build(source, **options.settings(invocation)), json=json)
 

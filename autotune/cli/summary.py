@@ -7,15 +7,15 @@ from pathlib import Path
 
 from autotune.cli.output import print_table
 from autotune.cli.placement import placement_rows
+from autotune.commands.status import Status
 from autotune.errors import resume_command
-from autotune.evidence import page_words
-from autotune.evidence.page_words import HOLDS, STOPS
-from autotune.evidence.report import Change, Quality, Report
-from autotune.objective.ceilings import show_amount
 from autotune.objective.metrics import Amounts
+from autotune.objective.resource_limits import show_amount
+from autotune.report import wording as page_words
+from autotune.report.schema import Change, Quality, Report
+from autotune.report.wording import HOLDS, STOPS
 from autotune.space.recipe import Recipe
-from autotune.study.progress import clock
-from autotune.study.status import Status
+from autotune.study.progress import duration_text
 
 _FAILURES = 3
 
@@ -30,7 +30,7 @@ def print_status(status: Status, folder: Path) -> None:
     """Print where a study stands."""
     state: str = status.state
     if status.stage:
-        state += f": {status.stage}, {clock(status.seconds_left or 0)} left"
+        state += f": {status.stage}, {duration_text(status.seconds_left or 0)} left"
     rows = [("State", state), ("Model", str(status.model)), ("Trials", _counts(status.trials))]
     if status.workers:
         rows.append(("Workers", f"{status.workers} joined"))

@@ -37,8 +37,8 @@ def worker(
         if (folder is None) == (storage is None):
             raise InputError("Give either the study's folder or --storage.")
         from autotune.spec import seconds
-        from autotune.study.joining import work
         from autotune.study.progress import Progress
+        from autotune.study.worker import work
 
         place = folder or storage or ""
         where = place if storage is not None or "://" in place else Path(place).expanduser()

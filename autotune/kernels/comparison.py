@@ -12,12 +12,12 @@ from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.kernels.cache import Cache, Host
+from autotune.kernels.host import kernel_processes
 from autotune.kernels.ladders import ladder, time_variant
 from autotune.kernels.schema import MIN_SIZE, schema, variant_of
-from autotune.kernels.stopwatch import Stopwatch, Timing
-from autotune.kernels.workplace import kernel_lab
+from autotune.kernels.timer import KernelTimer, Timing
+from autotune.measure.clock import OutOfTime
 from autotune.measure.criteria import Scores, analyze_latencies, check_criterion
-from autotune.measure.deadline import OutOfTime
 from autotune.space.evidence import Site
 from autotune.space.sites import ALL, AUTO, WIN
 from autotune.spec import Value, seconds
@@ -85,14 +85,17 @@ def compare(
     criterion, limit = check_criterion(criterion), seconds("timeout", timeout)
     alternatives = _alternatives(kernel, parameters)
     contents = Cache(cache).read()
-    with kernel_lab(ep, threads) as (lab, host), Stopwatch(lab, host.threads) as stopwatch:
-        sites = _matching(ladder(lab, kernel), cases)
+    with (
+        kernel_processes(ep, threads) as (processes, host),
+        KernelTimer(processes, host.threads) as timer,
+    ):
+        sites = _matching(ladder(processes, kernel), cases)
         active = contents.profile(kernel, host).active
         columns = [dict.fromkeys([active[name], *more]) for name, more in alternatives.items()]
         sets = [
             active | dict(zip(alternatives, v, strict=True)) for v in itertools.product(*columns)
         ]
-        table = _Table(stopwatch, kernel, limit)
+        table = _Table(timer, kernel, limit)
         rows = []
         for number, values in enumerate(sets, 1):
             rows.append([table.timing(site, values) for site in sites])
@@ -116,8 +119,8 @@ def compare(
 class _Table:
     """Times each variant of a case once, so sets that take the same path get the same figure."""
 
-    def __init__(self, stopwatch: Stopwatch, kernel: str, limit: float) -> None:
-        self._stopwatch = stopwatch
+    def __init__(self, timer: KernelTimer, kernel: str, limit: float) -> None:
+        self._timer = timer
         self._kernel = kernel
         self._limit = limit
         self._timings: dict[tuple[Site, str], Timing] = {}
@@ -138,10 +141,10 @@ class _Table:
 
     def _measured(self, site: Site, variant: str) -> Timing:
         if (site, variant) not in self._timings:
-            self._stopwatch.ready()
+            self._timer.ready()
             try:
-                with self._stopwatch.lab.deadline.within(self._limit):
-                    timing = time_variant(self._stopwatch, self._kernel, site.case, variant)
+                with self._timer.processes.clock.within(self._limit):
+                    timing = time_variant(self._timer, self._kernel, site.case, variant)
             except OutOfTime:
                 timing = _TIMED_OUT
             if timing.failure:

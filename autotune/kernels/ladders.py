@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 
+from autotune.builder.child.kernel_jobs import kernel_ladder
+from autotune.builder.processes import Processes
 from autotune.kernels.cache import Host, Profile
 from autotune.kernels.crossover import Rung, find_crossover
-from autotune.kernels.jobs import Ladder
 from autotune.kernels.schema import MIN_SIZE, THREADED
-from autotune.kernels.stopwatch import Stopwatch, Timing
-from autotune.measure.deadline import OutOfTime
+from autotune.kernels.timer import KernelTimer, Timing
+from autotune.measure.clock import OutOfTime
 from autotune.model.case import Case
 from autotune.space.evidence import Site
-from autotune.trial.lab import Lab
 
 _PADS = (("pads", (1, 1, 1, 1)),)
 _THREAD_CASES = {
@@ -34,29 +34,29 @@ def work(case: Case) -> int:
     return elements // max(channels, 1) * math.prod(case.weight_shape)
 
 
-def ladder(lab: Lab, kernel: str) -> list[Site]:
+def ladder(processes: Processes, kernel: str) -> list[Site]:
     """List a kernel's typical cases, by growing size."""
     if kernel in THREADED:
         return [Site(case.label, case, work(case), ("on",)) for case in _THREAD_CASES[kernel]]
-    return lab.run(Ladder(kernel))
+    return processes.run(kernel_ladder, kernel)
 
 
-def time_variant(stopwatch: Stopwatch, kernel: str, case: Case, variant: str) -> Timing:
+def time_variant(timer: KernelTimer, kernel: str, case: Case, variant: str) -> Timing:
     """Time one alternative, of either kind, or with no variant what it is an alternative to."""
     if not variant:
-        return stopwatch.stock(case, threads=1 if kernel in THREADED else None)
+        return timer.stock(case, threads=1 if kernel in THREADED else None)
     if kernel in THREADED:
-        return stopwatch.threads(case)
-    return stopwatch.kernel(case, kernel, variant)
+        return timer.threads(case)
+    return timer.kernel(case, kernel, variant)
 
 
-def climb(stopwatch: Stopwatch, kernel: str, host: Host) -> Profile:
+def climb(timer: KernelTimer, kernel: str, host: Host) -> Profile:
     """Measure until the wins are stable, or the ladder, the time, the memory or a worker ends."""
     rungs: list[Rung] = []
     complete = False
     try:
-        for site in ladder(stopwatch.lab, kernel):
-            if not stopwatch.fits(site.case) or not (rung := _rung(stopwatch, kernel, site)):
+        for site in ladder(timer.processes, kernel):
+            if not timer.fits(site.case) or not (rung := _rung(timer, kernel, site)):
                 break
             rungs.append(rung)
             if find_crossover(rungs).threshold:
@@ -71,11 +71,11 @@ def climb(stopwatch: Stopwatch, kernel: str, host: Host) -> Profile:
     return Profile(kernel, host, {MIN_SIZE: crossover.threshold}, crossover=crossover)
 
 
-def _rung(stopwatch: Stopwatch, kernel: str, site: Site) -> Rung | None:
+def _rung(timer: KernelTimer, kernel: str, site: Site) -> Rung | None:
     """Return None if a crash leaves open whether the kernel wins at this size."""
     rung, crashed = Rung(site.size, None), False
     for variant in site.variants:
-        timing = time_variant(stopwatch, kernel, site.case, variant)
+        timing = time_variant(timer, kernel, site.case, variant)
         best = max(timing.speedup, rung.speedup or 0)
         rung, crashed = Rung(site.size, best or None, not best), crashed or timing.crashed
         if rung.won:

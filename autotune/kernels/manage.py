@@ -10,10 +10,10 @@ from typing import Literal
 from autotune.errors import InputError
 from autotune.kernels.cache import Cache, Contents, Host, Profile
 from autotune.kernels.crossover import Crossover
+from autotune.kernels.host import host_of, kernel_processes
 from autotune.kernels.ladders import climb
 from autotune.kernels.schema import THREADED, schema, schemas
-from autotune.kernels.stopwatch import DEFAULT_MEMORY_MB, Stopwatch
-from autotune.kernels.workplace import host_of, kernel_lab
+from autotune.kernels.timer import DEFAULT_MEMORY_MB, KernelTimer
 from autotune.spec import Value, positive, seconds
 
 
@@ -104,7 +104,10 @@ def calibrate(
     store, notes, updates = Cache(cache), list[str](), []
     contents = store.read()
     memory = positive("memory_mb", memory_mb)
-    with kernel_lab(ep, threads) as (lab, host), Stopwatch(lab, host.threads, memory) as stopwatch:
+    with (
+        kernel_processes(ep, threads) as (processes, host),
+        KernelTimer(processes, host.threads, memory) as timer,
+    ):
         for name in names:
             if only_missing and contents.profile(name, host).calibrated:
                 notes.append(f"Skipped {name}: it has a profile already.")
@@ -113,9 +116,9 @@ def calibrate(
             else:
                 if progress:
                     progress(f"Calibrating {name}")
-                stopwatch.ready()
-                with lab.deadline.within(limit):
-                    updates.append(climb(stopwatch, name, host))
+                timer.ready()
+                with processes.clock.within(limit):
+                    updates.append(climb(timer, name, host))
                 if save:
                     notes += store.update(updates[-1:])
     fresh = [contents.profile(update.kernel, host).merged(update) for update in updates]

@@ -17,9 +17,9 @@ from typing import Any
 import psutil
 
 from autotune.disk import is_full
-from autotune.errors import AutotuneError, Stalled
+from autotune.errors import AutotuneError, Unavailable
 from autotune.measure import machine
-from autotune.measure.deadline import Deadline
+from autotune.measure.clock import Clock
 from autotune.measure.worker import BOUND_TO_PARENT, Message, read_message, write_message
 from autotune.model.feeds import Arrays
 
@@ -57,7 +57,7 @@ class Child:
         role: str,
         command: Sequence[str],
         folder: Path,
-        deadline: Deadline,
+        clock: Clock,
         bootstrap: bytes = b"",
         memory: int | None = None,
     ) -> None:
@@ -65,7 +65,7 @@ class Child:
         self._memory = memory or int(_MEMORY_SHARE * machine.memory())
         self._role = role
         self._bootstrap = bootstrap
-        self._deadline = deadline
+        self._clock = clock
         handle, log = tempfile.mkstemp(".log", dir=folder)
         self._log = Path(log)
         environment = os.environ | {
@@ -99,7 +99,7 @@ class Child:
 
     def ask(self, header: dict[str, Any], arrays: Arrays | None, limit: float) -> Message:
         """Send a request and wait for the reply, at most `limit` seconds."""
-        self._deadline.check()
+        self._clock.check()
         replies: list[Message] = []
         self._out_of_memory = False
         # In a thread, because a write blocks just like a read when the child hangs.
@@ -111,7 +111,7 @@ class Child:
             while exchange.is_alive():
                 if time.monotonic() > give_up:
                     raise Crashed(f"the {self._role} gave no answer within {limit:.3g} s")
-                self._deadline.check()
+                self._clock.check()
                 exchange.join(min(_WAIT_STEP, limit))
                 with contextlib.suppress(psutil.Error):
                     self.require_room(psutil.Process(self._process.pid).memory_info().rss)
@@ -124,7 +124,7 @@ class Child:
             return replies[0]
         reply = replies[0][0] if replies else {"error": self._obituary()}
         if is_full(self._folder, reply["error"]):
-            raise Stalled(f"The disk is full: the {self._role} could not write its files.")
+            raise Unavailable(f"The disk is full: the {self._role} could not write its files.")
         raise Refused(reply["error"], reply["kind"]) if replies else Crashed(reply["error"])
 
     def require_room(self, held: int) -> None:

@@ -17,7 +17,7 @@ from pydantic import TypeAdapter
 from autotune.errors import AutotuneError, InputError
 from autotune.measure import machine, worker
 from autotune.measure.child import Child, ChildError, Crashed
-from autotune.measure.deadline import Deadline
+from autotune.measure.clock import Clock
 from autotune.measure.replies import Group, NodeRun, ProfiledRun, Runtime
 from autotune.measure.runner import bootstrap, runner_command
 from autotune.model.facts import ModelFile, file_hash
@@ -45,7 +45,7 @@ class WorkerClient:
     def __init__(
         self,
         folder: Path,
-        deadline: Deadline,
+        clock: Clock,
         limit: float,
         runner: str | None = None,
         libraries: Sequence[ModelFile] = (),
@@ -54,7 +54,7 @@ class WorkerClient:
         self._libraries = libraries
         self._memory = memory
         self._folder = folder
-        self._deadline = deadline
+        self._clock = clock
         self._limit = limit
         self._runner = runner
         self._ready = False
@@ -189,10 +189,10 @@ class WorkerClient:
     def _start(self) -> Child:
         if not self._runner:
             command = [sys.executable, "-P", worker.__file__]
-            return Child("worker", command, self._folder, self._deadline, memory=self._memory)
+            return Child("worker", command, self._folder, self._clock, memory=self._memory)
         command = runner_command(self._runner)
         try:
-            return Child("worker", command, self._folder, self._deadline, bootstrap(), self._memory)
+            return Child("worker", command, self._folder, self._clock, bootstrap(), self._memory)
         except OSError as error:
             raise InputError(f"Cannot start the runner {command[0]}: {error.strerror}.") from None
 

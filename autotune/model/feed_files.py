@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autotune.disk import cache_folder, is_full, unnamed_file
-from autotune.errors import InputError, Stalled
+from autotune.errors import InputError, Unavailable
 from autotune.model.array_files import SavedArray, feed_paths, open_arrays
 from autotune.model.facts import ModelFacts, Port
 from autotune.model.feeds import Arrays, Feed
@@ -47,7 +47,7 @@ class _Batches:
         except OSError as error:
             if not is_full(cache_folder(), error):
                 raise
-            raise Stalled(
+            raise Unavailable(
                 f"The disk is full: {cache_folder()} has no room for the dataset's batches."
             ) from None
 

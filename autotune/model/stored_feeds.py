@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Callable
 
-from autotune.errors import InputError, Stalled
+from autotune.errors import InputError, Unavailable
 from autotune.model.feeds import Arrays, Feed
 
 CACHE_BYTES = 128 << 20
@@ -71,7 +71,7 @@ class StoredFeed(Feed):
         try:
             arrays = self._read()
         except InputError as error:
-            raise Stalled(f"{changed} {error}") from None
+            raise Unavailable(f"{changed} {error}") from None
         if Feed(self.name, arrays).digest() != self._digest:
-            raise Stalled(f"{changed} It now holds other values.")
+            raise Unavailable(f"{changed} It now holds other values.")
         return arrays

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from autotune.documents import shipped
 from autotune.model.facts import ModelFacts
-from autotune.objective.tally import Errors
+from autotune.objective.errors import Errors
 
 # The search keeps to this share of the limit, so that its leader also passes on new feeds.
 SEARCH_SHARE = 0.8

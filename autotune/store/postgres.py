@@ -12,7 +12,7 @@ import sqlalchemy
 from optuna.storages import RDBStorage
 from sqlalchemy.engine import URL
 
-from autotune.errors import InputError, Stalled
+from autotune.errors import InputError, Unavailable
 from autotune.store.database import FAILURES, NoStudy, Storage, cause
 
 # Any number will do that no other program takes for an advisory lock.
@@ -60,7 +60,9 @@ class Postgres:
                 storage = kind(url, settings, skip_table_creation=not create)
         except FAILURES as error:
             advice = " Put it in the URL, or set PGPASSWORD." * ("password" in cause(error))
-            raise Stalled(f"Cannot connect to {self.url}: {self._said(error)}.{advice}") from None
+            raise Unavailable(
+                f"Cannot connect to {self.url}: {self._said(error)}.{advice}"
+            ) from None
         except RuntimeError as error:  # Optuna's tables are those of another version.
             raise InputError(f"Cannot use {self.url}: {self._said(error)}.") from None
         finally:
@@ -83,7 +85,7 @@ class Postgres:
             )
 
     def trouble(self, error: Exception) -> InputError:
-        return Stalled(f"The database {self.url} has stopped answering: {self._said(error)}.")
+        return Unavailable(f"The database {self.url} has stopped answering: {self._said(error)}.")
 
     def _said(self, error: Exception) -> str:
         return cause(error).removeprefix("connection failed: ")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from autotune.objective.errors import Errors
 from autotune.objective.metrics import Reading
-from autotune.objective.tally import Errors
 from autotune.space.recipe import Recipe
 from autotune.targets.placement import Placement
 

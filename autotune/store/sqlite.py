@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from optuna.storages import RDBStorage
 
 from autotune.disk import is_full
-from autotune.errors import InputError, Stalled, require_utf8
+from autotune.errors import InputError, Unavailable, require_utf8
 from autotune.store.database import (
     FAILURES,
     UNREADABLE,
@@ -76,7 +76,9 @@ class SQLite:
             with FileLock(self.path.with_name(f".{self.path.name}-lock"), _BUSY_SECONDS):
                 yield
         except Timeout:
-            raise Stalled(f"A command that may be suspended keeps {self.path} locked.") from None
+            raise Unavailable(
+                f"A command that may be suspended keeps {self.path} locked."
+            ) from None
 
     def now(self, storage: RDBStorage) -> float:
         return time.time()
@@ -85,9 +87,9 @@ class SQLite:
         """Only a full disk and a lock are known to leave the trials as they were."""
         code = getattr(root_cause(error), "sqlite_errorcode", 0) & 0xFF
         if code in _NO_ROOM and is_full(self.path.parent, cause(error)) and self._writable:
-            return Stalled(f"The disk is full: {self.path} cannot be written.")
+            return Unavailable(f"The disk is full: {self.path} cannot be written.")
         if code in _LOCKED:
-            return Stalled(f"Another program keeps {self.path} locked.")
+            return Unavailable(f"Another program keeps {self.path} locked.")
         if code in _NO_ROOM:
             return InputError(f"{self.path} cannot be used as a study: {cause(error)}.")
         return Damaged(self.path, cause(error).partition(" with text ")[0])

@@ -25,8 +25,8 @@ from autotune.space.recipe import Recipe
 from autotune.spec import Spec, Value
 from autotune.store import checksums
 from autotune.store.address import DATABASE, OWN_NAME, POINTER, Address, database_at
+from autotune.store.connection import Connection
 from autotune.store.database import UNREADABLE, Damaged, NoStudy, cause
-from autotune.store.link import Link
 from autotune.store.location import Located, locate
 from autotune.store.records import Result, Trial
 from autotune.store.sqlite import SQLite
@@ -73,8 +73,8 @@ class Store:
     `folder` is where the study is, which tells whether its files have moved.
     """
 
-    def __init__(self, link: Link, name: str, folder: Path | None = None) -> None:
-        self.link = link
+    def __init__(self, connection: Connection, name: str, folder: Path | None = None) -> None:
+        self.connection = connection
         self.name = name
         self._folder = folder
         self._located: tuple[Spec, Located] | None = None
@@ -91,8 +91,10 @@ class Store:
         if spec.storage:
             stem = re.sub(r"[^\w.]+", "_", folder.name)[:40]
             address = Address(database_at(spec.storage), f"{stem}_{secrets.token_hex(3)}")
-        with connected(address, create=True) as link:
-            link.persist(lambda: _begin(link.storage, address.name, spec, attributes or {}))
+        with connected(address, create=True) as connection:
+            connection.persist(
+                lambda: _begin(connection.storage, address.name, spec, attributes or {})
+            )
         if spec.storage:
             address.point(folder)
         else:
@@ -105,13 +107,13 @@ class Store:
     ) -> Iterator[Store]:
         """Open a folder's study, at `url` if that is given."""
         address = Address.of(folder, url)
-        with connected(address, read_only=read_only) as link:
+        with connected(address, read_only=read_only) as connection:
             try:
-                store = cls(link, address.name, folder)
+                store = cls(connection, address.name, folder)
                 store._read_all()
             except UNREADABLE as error:
                 problem = f"a record cannot be read ({cause(error)})"
-                raise Damaged(link.database.url.removeprefix("sqlite:///"), problem) from None
+                raise Damaged(connection.database.url.removeprefix("sqlite:///"), problem) from None
             yield store
 
     @classmethod
@@ -119,7 +121,9 @@ class Store:
         """Remove a study that has no trial."""
         if (folder / POINTER).exists():
             with suppress(InputError), cls.open(folder, url) as store:
-                store.link.persist(lambda: store.link.storage.delete_study(store.study_id))
+                store.connection.persist(
+                    lambda: store.connection.storage.delete_study(store.study_id)
+                )
         for name in (DATABASE, f".{DATABASE}-lock", POINTER):
             (folder / name).unlink(missing_ok=True)
 
@@ -143,17 +147,17 @@ class Store:
 
     def refresh(self) -> None:
         """Move on to the newest study of this name."""
-        storage = self.link.storage
-        known = self.link.persist(lambda: studies(storage))
+        storage = self.connection.storage
+        known = self.connection.persist(lambda: studies(storage))
         if self.name not in known:
             raise NoStudy(
-                f"{self.link.database.url}: {unknown_name('study', self.name, known)}"
+                f"{self.connection.database.url}: {unknown_name('study', self.name, known)}"
                 if known
-                else f"{self.link.database.url} holds no study made by autotune."
+                else f"{self.connection.database.url} holds no study made by autotune."
             )
         newest = known[self.name]
-        self.study_id = self.link.persist(lambda: storage.get_study_id_from_name(newest))
-        self._study = self.link.persist(
+        self.study_id = self.connection.persist(lambda: storage.get_study_id_from_name(newest))
+        self._study = self.connection.persist(
             lambda: optuna.load_study(study_name=newest, storage=storage)
         )
         self._ended: dict[int, Trial] = {}
@@ -163,7 +167,7 @@ class Store:
     def begin_again(self, attributes: Mapping[str, Any]) -> None:
         """Start an empty study with the same settings; the old one stays in the storage."""
         spec, kept = self.spec, {**ABSOLUTE.entry(self.get(ABSOLUTE)), **attributes}
-        self.link.persist(lambda: _begin(self.link.storage, self.name, spec, kept))
+        self.connection.persist(lambda: _begin(self.connection.storage, self.name, spec, kept))
         self.refresh()
 
     def get(self, key: Key[T]) -> T | None:
@@ -178,12 +182,14 @@ class Store:
     def put(self, key: Key[T], value: T | None) -> None:
         """Write a study attribute."""
         data = key.entry(value)[key.name]
-        self.link.persist(lambda: checksums.write(self.link.storage, self.study_id, key.name, data))
+        self.connection.persist(
+            lambda: checksums.write(self.connection.storage, self.study_id, key.name, data)
+        )
 
     def trials(self) -> list[Trial]:
         """Return every trial, in order."""
         trials = []
-        for frozen in self.link.persist(lambda: self._study.get_trials(deepcopy=False)):
+        for frozen in self.connection.persist(lambda: self._study.get_trials(deepcopy=False)):
             trial = self._ended.get(frozen.number) or parse_trial(frozen)
             if frozen.state.is_finished():
                 self._ended[frozen.number] = trial
@@ -207,8 +213,8 @@ class Store:
             distributions={name: distributions[name] for name in params},
             user_attrs=attributes | {"recipe": _RECIPE.dump_python(recipe, mode="json")},
         )
-        storage = self.link.storage
-        return self.link.persist(
+        storage = self.connection.storage
+        return self.connection.persist(
             lambda: storage.get_trial_number_from_id(
                 storage.create_new_trial(self.study_id, template)
             )
@@ -218,7 +224,7 @@ class Store:
         """End a trial, unless another process has. Its state is written last, so it is whole."""
 
         def write() -> None:
-            storage = self.link.storage
+            storage = self.connection.storage
             own = storage.get_trial_id_from_study_id_trial_number(self.study_id, number)
             if (claimed := storage.get_trial(own)).state.is_finished():
                 return
@@ -233,32 +239,36 @@ class Store:
                 trial.set_constraint("quality", result.excess)
             storage.set_trial_state_values(own, _STATES.get(result.status, TrialState.FAIL), gains)
 
-        self.link.atomically(write)
+        self.connection.atomically(write)
 
     def _read_all(self) -> None:
         """Find damage now, before anything is shown or written."""
-        attributes, storage = self._attributes(), self.link.storage
-        system = self.link.persist(lambda: storage.get_study_system_attrs(self.study_id))
+        attributes, storage = self._attributes(), self.connection.storage
+        system = self.connection.persist(lambda: storage.get_study_system_attrs(self.study_id))
         checksums.check(attributes, system)
         for name, data in attributes.items():
             if name in _KEYS and data is not None:
                 _KEYS[name].adapter.validate_python(data)
-        for frozen in self.link.persist(lambda: self._study.get_trials(deepcopy=False)):
+        for frozen in self.connection.persist(lambda: self._study.get_trials(deepcopy=False)):
             checksums.check_trial(frozen)
         self.trials()
 
     def _attributes(self) -> dict[str, Any]:
-        return self.link.persist(lambda: self.link.storage.get_study_user_attrs(self.study_id))
+        return self.connection.persist(
+            lambda: self.connection.storage.get_study_user_attrs(self.study_id)
+        )
 
 
 @contextmanager
-def connected(address: Address, *, create: bool = False, read_only: bool = False) -> Iterator[Link]:
+def connected(
+    address: Address, *, create: bool = False, read_only: bool = False
+) -> Iterator[Connection]:
     """Open the database of an address."""
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     # It would warn of a failed query with all its text, just before the error that we report.
     optuna.logging.get_logger(RDBStorage.__module__).setLevel(optuna.logging.ERROR)
     with address.database.connect(RDBStorage, create=create, read_only=read_only) as storage:
-        yield Link(address.database, storage)
+        yield Connection(address.database, storage)
 
 
 def studies(storage: RDBStorage) -> dict[str, str]:

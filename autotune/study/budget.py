@@ -5,9 +5,9 @@ from __future__ import annotations
 import time
 from dataclasses import dataclass, field
 
+from autotune.evaluate.evaluator import Bench
+from autotune.evaluate.timer import MAX_PROCESS_PAIRS, MIN_PROCESS_PAIRS
 from autotune.store.records import Trial
-from autotune.trial.bench import Bench
-from autotune.trial.timer import MAX_PROCESS_PAIRS, MIN_PROCESS_PAIRS
 
 # Probes and calibration together.
 PREPARATION_SHARE = 0.25
@@ -64,7 +64,7 @@ class Costs:
         feed_seconds = leader.result.feed_seconds if leader else bench.checker.seconds_a_feed
         return cls(
             build=leader.result.build_seconds if leader else 0,
-            fresh_pair=start + bench.final_reading_seconds + bench.lab.turns.usual_wait,
+            fresh_pair=start + bench.final_reading_seconds + bench.processes.timing_lock.usual_wait,
             vetting=2 * start + bench.checker.vetting_seconds(feed_seconds),
             knobs=len(leader.recipe.knobs) if leader else 0,
             grows=any(r.candidate.size > MAX_GROWTH * r.baseline.size for r in readings),

@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.kernels.seeding import Seeds
+from autotune.builder.processes import Candidate
+from autotune.evaluate.evaluator import Bench
+from autotune.kernels.study_calibration import KernelCalibration
 from autotune.objective.metrics import Reading
 from autotune.objective.objective import Objective
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
 from autotune.spec import Spec
-from autotune.store.crew import Crew
+from autotune.store.membership import Membership
 from autotune.store.store import Store
+from autotune.study.announcer import Announcer
 from autotune.study.budget import Budget
-from autotune.study.narrator import Narrator
-from autotune.trial.bench import Bench
-from autotune.trial.lab import Candidate
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,17 @@ class Context:
 
     spec: Spec
     store: Store
-    crew: Crew
+    membership: Membership
     bench: Bench
     objectives: tuple[Objective, ...]
     space: Space
-    seeds: Seeds
+    seeds: KernelCalibration
     budget: Budget
-    narrator: Narrator
+    announcer: Announcer
 
     def build(self, recipe: Recipe) -> Candidate:
         """Build a recipe of this study's model."""
-        return self.bench.lab.build(self.bench.model, recipe)
+        return self.bench.processes.build(self.bench.model, recipe)
 
     def gains(self, readings: Sequence[Reading]) -> tuple[float, ...]:
         """Give the gain on each objective."""

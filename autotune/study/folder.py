@@ -10,8 +10,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from autotune.bundle.contents import BUNDLE
 from autotune.errors import InputError, require_utf8, resume_command
-from autotune.evidence.contents import BUNDLE
 from autotune.spec import Spec
 from autotune.store.address import holds_study
 

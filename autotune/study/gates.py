@@ -10,8 +10,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
-from autotune.evidence.contents import BUNDLE, HANDOFF
-from autotune.evidence.manifest import MANIFEST, check_manifest
+from autotune.bundle.contents import BUNDLE, HANDOFF
+from autotune.bundle.manifest import MANIFEST, check_manifest
 from autotune.model.facts import file_hash
 from autotune.space.recipe import digest
 from autotune.store.store import Store

@@ -6,34 +6,19 @@ import os
 import posixpath
 import re
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 
+from autotune.builder.child.model_jobs import weight_files
+from autotune.builder.client import Builder
 from autotune.disk import cache_folder, scratch_folder
 from autotune.errors import InputError
-from autotune.measure.deadline import Deadline
-from autotune.trial.builder import Builder
+from autotune.measure.clock import Clock
 
 _NAME = r"\w[\w.-]*"
 _ADDRESS = re.compile(
     rf"hf:/+({_NAME}/{_NAME})(?:@({_NAME}))?/(?:(?:blob|resolve)/({_NAME})/)?(.+)"
 )
 _PARSE_LIMIT = 600.0
-
-
-@dataclass(frozen=True)
-class NameWeightFiles:
-    """List the files beside a model that hold its weights."""
-
-    path: Path
-
-    def run(self) -> tuple[str, ...]:
-        from autotune.model import load, weights
-
-        names = weights.locations(load.parse(self.path))
-        for name in names:
-            weights.refuse_outside(name, self.path)
-        return names
 
 
 def fetch(address: str) -> Path:
@@ -48,9 +33,9 @@ def fetch(address: str) -> Path:
     model = _download(repo, revision, file)
     with (
         scratch_folder() as folder,
-        closing(Builder(folder, Deadline())) as child,
+        closing(Builder(folder, Clock())) as child,
     ):
-        names = child.run(NameWeightFiles(model), _PARSE_LIMIT)
+        names = child.run(_PARSE_LIMIT, weight_files, model)
     for name in names:
         _download(repo, revision, posixpath.normpath(posixpath.join(file, "..", name)))
     return model

@@ -8,38 +8,38 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from autotune.builder.processes import Processes
+from autotune.bundle.contents import read_recipe
 from autotune.configs.exchange import check_document
 from autotune.disk import cache_folder, is_full
 from autotune.errors import (
     InputError,
     Interrupted,
-    Stalled,
+    Unavailable,
     out_of_memory,
     quoted,
     require_utf8,
     resume_command,
 )
-from autotune.evidence.contents import read_recipe
-from autotune.evidence.report import Report
 from autotune.measure.client import Unreachable
-from autotune.objective.ceilings import read_ceilings
 from autotune.objective.objective import objectives_of
+from autotune.objective.resource_limits import read_resource_limits
 from autotune.objective.task import Task
+from autotune.report.schema import Report
 from autotune.space.assemble import check_names
 from autotune.space.catalog import read_catalog
 from autotune.spec import Spec, absolute_paths
 from autotune.store.address import Address, database_at, holds_study
-from autotune.store.crew import Crew
+from autotune.store.membership import Membership
 from autotune.store.store import ABSOLUTE, SPEC, Store
 from autotune.study import folder as folders
 from autotune.study.budget import Budget
+from autotune.study.prepare.warm_start import winning_knobs
 from autotune.study.progress import Progress
 from autotune.study.run import Run
 from autotune.study.state import GIVEN, HINTS, SEARCHED
 from autotune.study.study_file import relocated
-from autotune.study.warm_start import winning_knobs
 from autotune.targets.target import Target
-from autotune.trial.lab import Lab
 
 
 def start(spec: Spec, progress: Progress, started: float, absolute: Sequence[str] = ()) -> Report:
@@ -59,7 +59,7 @@ def start(spec: Spec, progress: Progress, started: float, absolute: Sequence[str
         folders.require_unused(folder)
         keep = False
         try:
-            with _resumable(folder), Lab(folder / folders.SCRATCH, target) as lab:
+            with _resumable(folder), Processes(folder / folders.SCRATCH, target) as processes:
                 attributes = HINTS.entry(hints) | GIVEN.entry(recipe) | ABSOLUTE.entry([*absolute])
                 Store.create(folder, spec, attributes)
                 keep = True
@@ -67,9 +67,11 @@ def start(spec: Spec, progress: Progress, started: float, absolute: Sequence[str
                     _announce(folder, store, progress, shared=bool(spec.storage))
                     try:
                         budget = Budget(spec.budget, started)
-                        return Run(folder, store, lab, budget, progress).to_the_end()
+                        return Run(folder, store, processes, budget, progress).to_the_end()
                     except Exception as error:
-                        may_pass = isinstance(error, Stalled | Unreachable | OSError | MemoryError)
+                        may_pass = isinstance(
+                            error, Unavailable | Unreachable | OSError | MemoryError
+                        )
                         keep = may_pass or bool(store.trials())
                         raise
         except Exception:
@@ -78,7 +80,9 @@ def start(spec: Spec, progress: Progress, started: float, absolute: Sequence[str
             raise
 
 
-def go_on(folder: Path, changes: Mapping[str, Any], progress: Progress, started: float) -> Report:
+def resume_study(
+    folder: Path, changes: Mapping[str, Any], progress: Progress, started: float
+) -> Report:
     """Resume a study, with those of its settings replaced that are not None in `changes`."""
     folder, url = folder.expanduser().absolute(), changes.get("storage")
     address = Address.of(folder, url)
@@ -88,15 +92,17 @@ def go_on(folder: Path, changes: Mapping[str, Any], progress: Progress, started:
         given = {name: value for name, value in changes.items() if value is not None}
         progress.note(*store.located.notices(given))
         spec = relocated(before, changes)
-        Crew(store).require_vacant(folder)
+        Membership(store).require_vacant(folder)
         if url:
             address.point(folder)
         if spec.trials != before.trials:
             store.put(SEARCHED, None)
         store.put(ABSOLUTE, sorted({*(store.get(ABSOLUTE) or ()), *absolute_paths(given)}))
         store.put(SPEC, spec.model_copy(update={"budget": before.budget}))
-        with Lab(folder / folders.SCRATCH, Target.of(spec)) as lab:
-            return Run(folder, store, lab, Budget(spec.budget, started), progress).to_the_end()
+        with Processes(folder / folders.SCRATCH, Target.of(spec)) as processes:
+            return Run(
+                folder, store, processes, Budget(spec.budget, started), progress
+            ).to_the_end()
 
 
 def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Report:
@@ -108,9 +114,9 @@ def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Re
     with folders.hold(folder), Store.open(folder) as store:
         spec = store.spec
         progress.note(*store.located.notices())
-        with Lab(folder / folders.SCRATCH, Target.of(spec)) as lab:
+        with Processes(folder / folders.SCRATCH, Target.of(spec)) as processes:
             budget = Budget(spec.budget, time.monotonic())
-            return Run(folder, store, lab, budget, progress).export(number, out)
+            return Run(folder, store, processes, budget, progress).export(number, out)
 
 
 def _check_settings(spec: Spec, target: Target) -> None:
@@ -118,7 +124,7 @@ def _check_settings(spec: Spec, target: Target) -> None:
     check_document(target)
     check_names(read_catalog(target.name, spec.space), spec)
     objectives_of(spec)
-    read_ceilings(spec.limit)
+    read_resource_limits(spec.limit)
     Task.of(spec)
     if (file := spec.save_calibration) and (
         file.is_dir() or any(p.is_file() for p in file.parents)
@@ -129,7 +135,14 @@ def _check_settings(spec: Spec, target: Target) -> None:
 def _announce(folder: Path, store: Store, progress: Progress, *, shared: bool) -> None:
     progress.say(f"Study folder: {folder}")
     if shared:
-        words = ["autotune", "worker", "--storage", store.link.database.url, "--study", store.name]
+        words = [
+            "autotune",
+            "worker",
+            "--storage",
+            store.connection.database.url,
+            "--study",
+            store.name,
+        ]
         progress.say(f"Others can join with: {quoted(words)}")
 
 
@@ -144,13 +157,15 @@ def _resumable(folder: Path) -> Iterator[None]:
         raise
     except Unreachable as error:
         raise Unreachable(f"{error} Once it is back: {resume_command(folder)}") from None
-    except (Stalled, OSError, MemoryError) as error:
+    except (Unavailable, OSError, MemoryError) as error:
         if isinstance(error, OSError) and not is_full(folder, error):
             raise
         cause = (
-            str(error) if isinstance(error, Stalled) else f"The disk that holds {folder} is full."
+            str(error)
+            if isinstance(error, Unavailable)
+            else f"The disk that holds {folder} is full."
         )
         if isinstance(error, MemoryError):
             cause = out_of_memory(error)
         then = f" No finished trial is lost. Once that is mended: {resume_command(folder)}"
-        raise Stalled(f"{cause}{then * holds_study(folder)}") from None
+        raise Unavailable(f"{cause}{then * holds_study(folder)}") from None

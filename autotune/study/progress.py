@@ -38,7 +38,7 @@ class Progress:
 
     def stage(self, name: str, seconds_left: float) -> None:
         """Announce the next stage."""
-        self.say(f"[{clock(seconds_left)} left] {name}")
+        self.say(f"[{duration_text(seconds_left)} left] {name}")
 
     def trial(self, trial: Trial, leader: Trial | None, seconds_left: float) -> None:
         """Show a finished trial."""
@@ -51,7 +51,7 @@ class Progress:
         ):
             detail = f"{percent(placement.offload)} on {placement.target} | {detail}"
         self.say(
-            f"[{clock(seconds_left)} left] #{trial.number:<3} {outcome:<8} "
+            f"[{duration_text(seconds_left)} left] #{trial.number:<3} {outcome:<8} "
             f"{self.describe_leader(leader)} | {detail}"
         )
 
@@ -73,7 +73,7 @@ def changes(trial: Trial, leader: Trial | None) -> str:
     return trial.recipe.against(leader.recipe)
 
 
-def clock(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     """Write a duration as m:ss."""
     minutes, rest = divmod(max(0, round(seconds)), 60)
     return f"{minutes}:{rest:02}"

@@ -6,79 +6,82 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
+from autotune.builder.processes import Processes
+from autotune.bundle import write as bundle
 from autotune.errors import AutotuneError, InputError
-from autotune.evidence import bundle
-from autotune.evidence.report import Report, StopReason
-from autotune.measure.deadline import OutOfTime
+from autotune.evaluate.evaluator import Bench
+from autotune.measure.clock import OutOfTime
 from autotune.objective.objective import objectives_of
+from autotune.report.schema import Report, StopReason
 from autotune.space.recipe import KEEP
-from autotune.store.crew import Crew
+from autotune.store.membership import Membership
+from autotune.store.ranking import best
 from autotune.store.store import Store
+from autotune.study.announcer import Announcer
 from autotune.study.budget import GRACE_SHARE, Budget
 from autotune.study.context import Context
-from autotune.study.examiner import Examiner, still_builds
-from autotune.study.finals import Finals
+from autotune.study.finalize.ablate import Ablated
+from autotune.study.finalize.publish import Publisher
+from autotune.study.finalize.select import Finals
+from autotune.study.finalize.validate import Examiner, still_builds
+from autotune.study.finalize.verdict import decide, had_its_chance
 from autotune.study.gates import passed
-from autotune.study.narrator import Narrator
-from autotune.study.openings import weights_in_reach
-from autotune.study.preparation import INHERITED, Preparation
+from autotune.study.prepare.stages import INHERITED, Preparation
 from autotune.study.progress import Progress
-from autotune.study.publisher import Publisher
-from autotune.study.ranking import best
-from autotune.study.search import Search
-from autotune.study.simplify import Simplified
+from autotune.study.search.initial_recipes import weights_in_reach
+from autotune.study.search.loop import Search
 from autotune.study.state import (
+    EARLIER_RECIPES,
     FINALISTS,
-    FOOTING,
     GIVEN,
     IDENTITY,
-    INHERITANCE,
     MODEL,
     REPORT,
     SEARCHED,
-    Footing,
+    WORKER_REQUIREMENTS,
+    EarlierRecipes,
     Identity,
-    Inheritance,
     Searched,
+    WorkerRequirements,
 )
-from autotune.study.verdict import decide, had_its_chance
-from autotune.trial.bench import Bench
-from autotune.trial.lab import Lab
 
 
 class Run:
     """Takes a study as far as one budget allows."""
 
     def __init__(
-        self, folder: Path, store: Store, lab: Lab, budget: Budget, progress: Progress
+        self, folder: Path, store: Store, processes: Processes, budget: Budget, progress: Progress
     ) -> None:
         self._folder = folder
         self._store = store
         self._objectives = objectives_of(store.spec)
-        self._lab = lab
-        self._crew = Crew(store)
+        self._processes = processes
+        self._membership = Membership(store)
         self._budget = budget
-        self._narrator = Narrator(progress, store, budget, self._crew)
+        self._announcer = Announcer(progress, store, budget, self._membership)
 
     def to_the_end(self) -> Report:
         """Prepare, search, confirm and publish."""
         store, spec = self._store, self._store.spec
         with self._in_charge() as prepared:
             self._identify(prepared.identity)
-            store.put(FOOTING, Footing(self._lab.runtime.cores, prepared.bench.baseline.runs))
+            store.put(
+                WORKER_REQUIREMENTS,
+                WorkerRequirements(self._processes.runtime.cores, prepared.bench.baseline.runs),
+            )
             store.put(MODEL, prepared.bench.model)
             self._forget_rebuilt_finalists(prepared.bench)
             reasons: list[StopReason] = ["budget"] if spec.searches else []
             finished = False
             if spec.searches:
                 with suppress(OutOfTime), self._within_budget():
-                    study = prepared.study(self._budget, self._crew)
+                    study = prepared.study(self._budget, self._membership)
                     Examiner(study).update()
                     reasons = self._search(study)
                     Finals(study).run()
                     finished = had_its_chance(store.trials(), reasons)
             else:
-                self._build(prepared.study(self._budget, self._crew))
+                self._build(prepared.study(self._budget, self._membership))
             # A resume that adds no evidence takes none away, however short it is.
             finished = finished or "performance" in passed(store)
             finalists, baseline = store.get(FINALISTS) or [], prepared.bench.baseline
@@ -92,7 +95,7 @@ class Run:
             if decision.finalist and spec.searches:
                 prepared.remember(decision.finalist.recipe)
             if file := spec.save_calibration:
-                self._lab.ranges.gathered(report.model_sha256).write(file)
+                self._processes.ranges.gathered(report.model_sha256).write(file)
             return report
 
     def export(self, number: int, out: Path) -> Report:
@@ -104,9 +107,9 @@ class Run:
             if prepared.identity != self._store.get(IDENTITY):
                 raise InputError("The model, feeds or tools changed since the study. Resume it.")
             self._forget_rebuilt_finalists(prepared.bench)
-            examiner = Examiner(prepared.study(self._budget, self._crew))
+            examiner = Examiner(prepared.study(self._budget, self._membership))
             examiner.update()
-            finalist = examiner.known(trial) or examiner.vet(trial, Simplified.of(trial))
+            finalist = examiner.known(trial) or examiner.vet(trial, Ablated.of(trial))
             finalist = examiner.confirm(finalist)
             if finalist.breach:
                 raise AutotuneError(f"Trial {number} cannot be exported: {finalist.breach}.")
@@ -119,13 +122,13 @@ class Run:
     def _search(self, study: Context) -> list[StopReason]:
         """Search, unless a command was cut short after its search: then the open gates are next."""
         if searched := self._store.get(SEARCHED):
-            self._narrator.progress.say("The search had ended; going on from its first open gate.")
+            self._announcer.progress.say("The search had ended; going on from its first open gate.")
             return searched.reasons
         limit = study.spec.trials
         if limit and sum(trial.finished for trial in self._store.trials()) >= limit:
-            self._narrator.progress.say(f"The study has its {limit} trials; --trials raises that.")
-        self._narrator.stage(f"Searching {len(study.space.free)} knobs")
-        self._narrator.progress.say(
+            self._announcer.progress.say(f"The study has its {limit} trials; --trials raises that.")
+        self._announcer.stage(f"Searching {len(study.space.free)} knobs")
+        self._announcer.progress.say(
             "A trial's + and - are what it has and lacks beside the leader."
         )
         reasons = Search(study).lead()
@@ -135,16 +138,16 @@ class Run:
     def _build(self, study: Context) -> None:
         """Take the one recipe that the user gave, as a file or as pins, through the same tests."""
         recipe = self._store.get(GIVEN) or study.space.recipe(weights_in_reach(study.space), {})
-        self._narrator.stage(f"Building: {recipe}")
+        self._announcer.stage(f"Building: {recipe}")
         trial = Search(study).only(recipe)
         if trial.gains:
             changes = study.build(recipe).built.changes
             wanted = dict.fromkeys((*recipe.transforms, *(c.kernel for c in recipe.sites.values())))
             if idle := [name for name in wanted if name not in (*changes, KEEP)]:
-                self._narrator.notice(f"These found nothing to change: {', '.join(idle)}.")
+                self._announcer.notice(f"These found nothing to change: {', '.join(idle)}.")
             examiner = Examiner(study)
             examiner.update()
-            examiner.confirm(examiner.known(trial) or examiner.vet(trial, Simplified.of(trial)))
+            examiner.confirm(examiner.known(trial) or examiner.vet(trial, Ablated.of(trial)))
 
     def _forget_rebuilt_finalists(self, bench: Bench) -> None:
         """Where this release builds a recipe otherwise, the earlier checks do not hold."""
@@ -153,25 +156,25 @@ class Run:
         if len(kept) < len(finalists):
             retired = bundle.retire(self._folder)
             self._store.put(FINALISTS, kept)
-            self._narrator.notice(
+            self._announcer.notice(
                 "This release builds the earlier finalist differently, so it is examined again."
                 + (f" The earlier bundle is now {retired.name}." if retired else "")
             )
 
     def _publisher(self, bench: Bench) -> Publisher:
-        return Publisher(self._store, bench, self._narrator, self._budget, self._within_budget)
+        return Publisher(self._store, bench, self._announcer, self._budget, self._within_budget)
 
     @contextmanager
     def _in_charge(self) -> Iterator[Preparation]:
         """Clear up after a command that was killed, and leave nothing running in turn."""
-        with self._crew.joined(self._folder):
+        with self._membership.joined(self._folder):
             bundle.recover(self._folder)
             yield Preparation(
-                self._folder, self._store.spec, self._store, self._lab, self._narrator
+                self._folder, self._store.spec, self._store, self._processes, self._announcer
             )
 
     def _within_budget(self) -> AbstractContextManager[None]:
-        return self._lab.deadline.within(self._budget.left + GRACE_SHARE * self._budget.seconds)
+        return self._processes.clock.within(self._budget.left + GRACE_SHARE * self._budget.seconds)
 
     def _identify(self, identity: Identity) -> None:
         """Never mix measurements: under a new identity, old recipes are only hints."""
@@ -179,12 +182,12 @@ class Run:
         if earlier and earlier != identity:
             knobs = [trial.recipe.knobs for trial in best(self._store.trials(), INHERITED)]
             retired = bundle.retire(self._folder)
-            self._crew.close()
-            self._crew.release("the study began again", everyone=True)
+            self._membership.close()
+            self._membership.release("the study began again", everyone=True)
             given = GIVEN.entry(self._store.get(GIVEN))
-            self._store.begin_again(given | INHERITANCE.entry(Inheritance(knobs)))
-            self._crew.enter()
-            self._narrator.notice(
+            self._store.begin_again(given | EARLIER_RECIPES.entry(EarlierRecipes(knobs)))
+            self._membership.enter()
+            self._announcer.notice(
                 f"The {' and '.join(earlier.changed(identity))} changed, so the earlier trials "
                 "no longer count. A new study starts from their best recipes."
                 + (f" Their bundle is now {retired.name}." if retired else "")

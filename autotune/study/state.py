@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, fields, replace
 
-from autotune.evidence.report import Report, StopReason
-from autotune.kernels.seeding import Seeds
+from autotune.evaluate.divergence import Divergence
+from autotune.evaluate.records import REVISION, FinalCheck
+from autotune.kernels.study_calibration import KernelCalibration
 from autotune.measure.machine import PACKAGE
 from autotune.model.facts import ModelFacts
+from autotune.objective.errors import Errors
 from autotune.objective.metrics import Reading
-from autotune.objective.tally import Errors
+from autotune.report.schema import Report, StopReason
 from autotune.space.recipe import Recipe, digest
 from autotune.space.space import Space
 from autotune.spec import Value
 from autotune.store.store import Key, Store
 from autotune.targets.placement import Placement
-from autotune.trial.divergence import Divergence
-from autotune.trial.vetting import REVISION, Vetting
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Identity:
 
 
 @dataclass(frozen=True)
-class Footing:
+class WorkerRequirements:
     """What a worker must share with the command in charge, beside the identity."""
 
     cores: int
@@ -70,7 +70,7 @@ class Finalist:
     errors: Errors
     worth: dict[str, float]
     fingerprint: str = ""
-    vetting: Vetting | None = None
+    vetting: FinalCheck | None = None
     breach: str = ""
     confirmation: tuple[Reading, ...] = ()
     # The hash of the compiled model that was vetted in its place, or why there is none.
@@ -96,7 +96,7 @@ class Activity:
 
 
 @dataclass(frozen=True)
-class Inheritance:
+class EarlierRecipes:
     """Knob values to try first: the best under an earlier identity, or of earlier studies."""
 
     knobs: list[dict[str, Value]] = field(default_factory=list)
@@ -117,7 +117,7 @@ class Searched:
 
 
 IDENTITY = Key("identity", Identity)
-FOOTING = Key("footing", Footing)
+WORKER_REQUIREMENTS = Key("footing", WorkerRequirements)
 MODEL = Key("model", ModelFacts)
 HINTS = Key("hints", list[dict[str, Value]])
 GIVEN = Key("given", Recipe)
@@ -125,11 +125,11 @@ DIAGNOSIS = Key("diagnosis", Diagnosis)
 SEARCHED = Key("searched", Searched)
 REPLAYED = Key("replayed", str)
 GATES = Key("gates", dict[str, str])
-INHERITANCE = Key("inheritance", Inheritance)
+EARLIER_RECIPES = Key("inheritance", EarlierRecipes)
 PROBED = Key("space", Probed)
-SEEDS = Key("calibration", Seeds)
+KERNEL_CALIBRATION = Key("calibration", KernelCalibration)
 FINALISTS = Key("finalists", list[Finalist])
-ORIGINAL = Key("original", Vetting)
+ORIGINAL = Key("original", FinalCheck)
 ACTIVITY = Key("activity", Activity)
 REPORT = Key("report", Report)
 

@@ -73,9 +73,9 @@ def relocated(spec: Spec, changes: Mapping[str, Any]) -> Spec:
 
 def build_spec(model: Path | str, recipe: Path | str, settings: Mapping[str, Any]) -> Spec:
     """Make the spec of a build. A recipe that lies in a bundle brings that bundle's settings."""
-    from autotune.evidence.contents import LOCK, RECIPE, Lock, read
-    from autotune.evidence.manifest import check_manifest
-    from autotune.evidence.replay import bundle_settings, find_bundle
+    from autotune.bundle.contents import LOCK, RECIPE, Lock, read
+    from autotune.bundle.manifest import check_manifest
+    from autotune.bundle.replay import bundle_settings, find_bundle
 
     path = Path(recipe).expanduser().absolute()
     path = find_bundle(path) / RECIPE if path.is_dir() else path

@@ -10,12 +10,12 @@ import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
 from autotune.model.load import load
-from autotune.transforms import kept
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.cases import case_of
-from autotune.transforms.kernels import KERNELS, declined
-from autotune.transforms.layout import settle_layout
-from autotune.transforms.normalize import normalize, prune
+from autotune.transforms.graph import kept
+from autotune.transforms.graph.normalize import normalize, prune
+from autotune.transforms.kernels.cases import case_of
+from autotune.transforms.kernels.layout import settle_layout
+from autotune.transforms.kernels.registry import KERNELS, declined
 from autotune.transforms.quantization.stage import quantize
 from autotune.transforms.registry import QUANTIZE, STAGED, TRANSFORMS
 

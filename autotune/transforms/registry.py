@@ -7,7 +7,6 @@ model: the table that `fold_table` folds into may be the one that `one_hot_gathe
 from __future__ import annotations
 
 from autotune.transforms.base import Transform
-from autotune.transforms.freeze_weights import freeze_weights
 from autotune.transforms.lowering.clamp_masks import clamp_masks
 from autotune.transforms.lowering.drop_nan_guards import drop_nan_guards
 from autotune.transforms.lowering.freeze_shapes import freeze_shapes
@@ -15,22 +14,23 @@ from autotune.transforms.lowering.lower_rank import lower_rank
 from autotune.transforms.lowering.slice_to_split import slice_to_split
 from autotune.transforms.lowering.split_operators import split_operators
 from autotune.transforms.lowering.split_to_slice import split_to_slice
-from autotune.transforms.onnxscript_optimizer import onnxscript_optimizer
 from autotune.transforms.quantization.stage import quantize
 from autotune.transforms.rewrites.absorb_projection import absorb_projection
 from autotune.transforms.rewrites.bias_row import bias_row
 from autotune.transforms.rewrites.fold_affine import fold_affine
 from autotune.transforms.rewrites.fold_table import fold_table
+from autotune.transforms.rewrites.freeze_weights import freeze_weights
 from autotune.transforms.rewrites.fuse_gelu import fuse_gelu
 from autotune.transforms.rewrites.fuse_norm import fuse_norm
 from autotune.transforms.rewrites.one_hot_gather import one_hot_gather
+from autotune.transforms.rewrites.onnxscript_optimizer import onnxscript_optimizer
 from autotune.transforms.rewrites.pool_first import pool_first
 from autotune.transforms.rewrites.push_slice import push_slice
 from autotune.transforms.rewrites.separate_residual import separate_residual
 from autotune.transforms.rewrites.simplify import simplify
 from autotune.transforms.rewrites.skip_masked_keys import skip_masked_keys
+from autotune.transforms.rewrites.transformer_fusion import transformer_fusion
 from autotune.transforms.rewrites.trim_padding import trim_padding
-from autotune.transforms.transformer_fusion import transformer_fusion
 
 FREEZE: dict[str, Transform] = {"freeze_shapes": freeze_shapes}
 FUSE: dict[str, Transform] = {

@@ -5,8 +5,8 @@ import re
 from typer.testing import CliRunner
 
 from autotune.cli.main import app
-from autotune.study import inspection
-from autotune.study.forecast import suggest_budget
+from autotune.commands import inspect as inspection
+from autotune.commands.suggested_budget import suggest_budget
 from tests.nets import Net, tensor
 from tests.support import save
 

@@ -3,10 +3,10 @@ import csv
 import pytest
 
 from autotune import InputError, kernels
+from autotune.kernels.host import kernel_processes
 from autotune.kernels.ladders import ladder
 from autotune.kernels.schema import schemas
-from autotune.kernels.stopwatch import Stopwatch
-from autotune.kernels.workplace import kernel_lab
+from autotune.kernels.timer import KernelTimer
 from autotune.model.case import Case
 from tests.support import run, run_json
 
@@ -19,14 +19,14 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def test_every_ladder_grows_and_its_first_rung_is_right():
-    with kernel_lab("cpu", 1) as (lab, _), Stopwatch(lab, 1) as stopwatch:
+    with kernel_processes("cpu", 1) as (processes, _), KernelTimer(processes, 1) as timer:
         for name in schemas():
-            sites = ladder(lab, name)
+            sites = ladder(processes, name)
             assert len({site.size for site in sites}) == len(sites) >= 3, name
             if not name.startswith("threads."):
-                timing = stopwatch.kernel(sites[0].case, name, sites[0].variants[0])
+                timing = timer.kernel(sites[0].case, name, sites[0].variants[0])
                 assert timing.speedup > 0, (name, timing.failure)
-        assert not stopwatch.fits(Case("MatMul", (1, 2**14), (2**14, 2**14)))
+        assert not timer.fits(Case("MatMul", (1, 2**14), (2**14, 2**14)))
 
 
 def test_set_list_inspect_and_remove(tmp_path):

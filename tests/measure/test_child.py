@@ -7,7 +7,7 @@ import pytest
 
 from autotune.measure.child import Crashed, Refused
 from autotune.measure.client import WorkerClient
-from autotune.measure.deadline import Deadline, OutOfTime
+from autotune.measure.clock import Clock, OutOfTime
 from autotune.model.facts import ModelFile
 from autotune.model.feeds import Feed
 from autotune.targets.target import Target
@@ -39,7 +39,7 @@ def model(tmp_path):
 
 
 def test_an_error_leaves_the_worker_usable(tmp_path, model):
-    with WorkerClient(tmp_path, Deadline(), 60) as worker:
+    with WorkerClient(tmp_path, Clock(), 60) as worker:
         with pytest.raises(Refused, match="NoSuchProvider is not part"):
             worker.open(model, PLAN | {"provider": "NoSuchProvider"})
         worker.open(model, PLAN)
@@ -49,7 +49,7 @@ def test_an_error_leaves_the_worker_usable(tmp_path, model):
 
 
 def test_a_hang_ends_at_the_time_limit(tmp_path, model):
-    with WorkerClient(tmp_path, Deadline(), 2) as worker:
+    with WorkerClient(tmp_path, Clock(), 2) as worker:
         worker.open(model, PLAN)
         with pytest.raises(Crashed, match="no answer within 2 s"):
             worker.run(count_to(2**60))
@@ -57,15 +57,15 @@ def test_a_hang_ends_at_the_time_limit(tmp_path, model):
 
 
 def test_a_deadline_is_not_the_workers_fault(tmp_path, model):
-    deadline = Deadline()
-    with WorkerClient(tmp_path, deadline, 60) as worker:
+    clock = Clock()
+    with WorkerClient(tmp_path, clock, 60) as worker:
         worker.open(model, PLAN)
-        with pytest.raises(OutOfTime), deadline.within(0.2):
+        with pytest.raises(OutOfTime), clock.within(0.2):
             worker.run(count_to(2**60))
 
 
 def test_only_keys_of_the_runtime_are_known(tmp_path):
-    with WorkerClient(tmp_path, Deadline(), 60) as worker:
+    with WorkerClient(tmp_path, Clock(), 60) as worker:
         keys = ["session.disable_prepacking", "session.disable_prepack", "session.go_faster"]
         assert worker.known_keys(keys) == ("session.disable_prepacking",)
 

@@ -7,13 +7,13 @@ import psutil
 import pytest
 
 import autotune
+from autotune.evaluate.evaluator import Bench
 from autotune.measure import client
 from autotune.measure.client import Unreachable, WorkerClient
-from autotune.measure.deadline import Deadline
+from autotune.measure.clock import Clock
 from autotune.model.census import census
 from autotune.model.feeds import Feed
 from autotune.targets.target import Target
-from autotune.trial.bench import Bench
 from tests.providers import board
 from tests.support import one_hot_feeds, one_hot_model, save, save_feeds, write_case
 
@@ -32,7 +32,7 @@ def test_a_model_and_its_weights_travel_once(remote, tmp_path):
     feed = Feed("", {p.name: np.ones(p.shape, p.dtype) for p in facts.inputs})
     plan, outputs = Target.named("cpu", {}, 1).plan().data(), []
     for each in (None, runner, runner):
-        with WorkerClient(tmp_path, Deadline(), 60, each) as worker:
+        with WorkerClient(tmp_path, Clock(), 60, each) as worker:
             worker.open(facts.file, plan)
             outputs.append(worker.run(feed))
         if each:
@@ -80,5 +80,5 @@ def test_a_runner_is_checked_before_anything_is_written(runner, cause, tmp_path)
 def test_a_runner_that_stays_down_is_no_trials_fault(tmp_path, monkeypatch):
     monkeypatch.setattr(client, "_PAUSES", (0, 0))
     runner = f"{sys.executable} -c exit(255)"
-    with WorkerClient(tmp_path, Deadline(), 60, runner) as worker, pytest.raises(Unreachable):
+    with WorkerClient(tmp_path, Clock(), 60, runner) as worker, pytest.raises(Unreachable):
         worker.ready()

@@ -3,11 +3,11 @@ import onnx
 import pytest
 
 from autotune import InputError
+from autotune.evaluate.workload import Workload
 from autotune.model.census import census
 from autotune.model.gather import gather_feeds
 from autotune.model.resize import batched, joint_sizes, resized
 from autotune.spec import Spec
-from autotune.trial.workload import Workload
 from tests.cases import CASES
 from tests.nets import ROWS, WIDTH, plain_mlp, wide_cnn
 from tests.support import save, save_feeds

@@ -8,7 +8,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from autotune.errors import InputError, Stalled
+from autotune.errors import InputError, Unavailable
 from autotune.model import array_files, samples, stored_feeds
 from autotune.model.census import census
 from autotune.model.gather import gather_feeds
@@ -126,7 +126,7 @@ def test_a_file_that_changes_is_named(tmp_path, gather, harm):
     before = feed.shape, feed.size, feed.digest()
     harm(tmp_path / "in" / "0.npz")
     assert (feed.shape, feed.size, feed.digest()) == before
-    with pytest.raises(Stalled, match=r"0\.npz was changed or removed"):
+    with pytest.raises(Unavailable, match=r"0\.npz was changed or removed"):
         _ = feed.arrays
 
 

@@ -2,12 +2,12 @@ import pytest
 
 from autotune import InputError
 from autotune.measure.paired import Pair
-from autotune.objective.ceilings import over_ceiling, read_ceilings
 from autotune.objective.metrics import Footprint, Reading
 from autotune.objective.objective import Objective, first_won
+from autotune.objective.resource_limits import over_resource_limit, read_resource_limits
 from autotune.space.recipe import Recipe
+from autotune.store.ranking import front, leader
 from autotune.store.records import Result, Trial
-from autotune.study.ranking import front, leader
 
 TWO_SHAPES = Reading((Pair("short", (1.0,), (2.0,)), Pair("long", (9.0,), (3.0,))))
 
@@ -55,7 +55,9 @@ def test_the_front_and_its_leader():
 
 
 def test_a_limit_holds_for_every_shape():
-    assert not over_ceiling(read_ceilings({"latency": "3.5 s"}), [TWO_SHAPES])
-    assert "latency of 3 s" in over_ceiling(read_ceilings({"Latency": "2500ms"}), [TWO_SHAPES])
+    assert not over_resource_limit(read_resource_limits({"latency": "3.5 s"}), [TWO_SHAPES])
+    assert "latency of 3 s" in over_resource_limit(
+        read_resource_limits({"Latency": "2500ms"}), [TWO_SHAPES]
+    )
     with pytest.raises(InputError, match="size=25MB"):
-        read_ceilings({"size": 25})
+        read_resource_limits({"size": 25})

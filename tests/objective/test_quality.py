@@ -6,9 +6,9 @@ import pytest
 from autotune import InputError
 from autotune.model.census import census
 from autotune.model.feeds import Feed
+from autotune.objective.errors import Errors, ErrorTracker
 from autotune.objective.limits import Limits
 from autotune.objective.rules import Rules
-from autotune.objective.tally import Errors, Tally
 from autotune.spec import Spec
 from tests.cases import CASES
 from tests.support import save
@@ -18,10 +18,10 @@ VALUES = np.random.default_rng(0).standard_normal((1, 6, 128)).astype(np.float32
 
 
 def errors(*pairs, rules=None, inputs=None):
-    tally = Tally(rules)
+    tracker = ErrorTracker(rules)
     for index, (reference, actual) in enumerate(pairs):
-        tally.add(Feed(f"feed{index}", inputs or {}), {"y": reference}, {"y": actual})
-    return tally.errors()
+        tracker.add(Feed(f"feed{index}", inputs or {}), {"y": reference}, {"y": actual})
+    return tracker.errors()
 
 
 def facts(name, folder):
@@ -134,10 +134,10 @@ def test_bad_rules(rules, settings, named):
 
 def test_the_search_refuses_a_long_tail_that_is_within_the_limit_so_far():
     def errors(spread):
-        tally = Tally()
+        tracker = ErrorTracker()
         for each in spread:
-            tally.add(Feed("", {}), {"y": np.ones(1)}, {"y": np.array([1 + each])})
-        return tally.errors()
+            tracker.add(Feed("", {}), {"y": np.ones(1)}, {"y": np.array([1 + each])})
+        return tracker.errors()
 
     limits = Limits(0.05, 0.01)
     steady, tailed = errors([0.034, 0.036] * 8), errors([0.002] * 12 + [0.036] * 4)

@@ -8,7 +8,7 @@ from autotune.space.catalog import read_catalog
 from autotune.space.evidence import Facts, Finding, Site, Survey
 from autotune.spec import Spec
 from autotune.targets.target import Target
-from autotune.transforms.kernels import KERNELS
+from autotune.transforms.kernels.registry import KERNELS
 from autotune.transforms.registry import STAGED
 from tests.nets import wide_cnn
 from tests.support import save

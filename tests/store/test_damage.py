@@ -9,17 +9,17 @@ import sys
 import pytest
 
 import autotune
-from autotune.objective.tally import Errors
+from autotune.commands.status import status
+from autotune.commands.trials import read_table
+from autotune.objective.errors import Errors
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.store.database import Damaged
 from autotune.store.records import Result
 from autotune.store.store import Store
-from autotune.study.joining import work
 from autotune.study.progress import Progress
 from autotune.study.state import FINALISTS, Finalist
-from autotune.study.status import status
-from autotune.study.table import read_table
+from autotune.study.worker import work
 from tests.support import COMMAND
 
 PAGE = 4096

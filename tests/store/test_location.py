@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from autotune.commands.status import status
 from autotune.model.census import census
 from autotune.store.address import Address
 from autotune.store.store import ABSOLUTE, SPEC, Store
 from autotune.study.state import MODEL
-from autotune.study.status import status
 from autotune.study.study_file import given_as_absolute, make_spec
 from tests.nets import plain_mlp
 from tests.support import one_hot_feeds, one_hot_model, run, run_json, save, save_feeds

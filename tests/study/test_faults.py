@@ -10,8 +10,8 @@ import psutil
 import pytest
 
 import autotune
-from autotune.evidence import bundle
-from autotune.evidence.manifest import check_manifest
+from autotune.bundle import write as bundle
+from autotune.bundle.manifest import check_manifest
 from autotune.store.store import Store
 from tests.nets import plain_mlp
 from tests.support import (
@@ -31,7 +31,7 @@ MARK = "AUTOTUNE_TEST_MARK"
 PUBLISH = """
 import os, sys
 from pathlib import Path
-from autotune.evidence import bundle
+from autotune.bundle import write as bundle
 
 def die_at_a_step(event, _, left=[int(sys.argv[2])]):
     if event in ("os.rename", "os.remove", "os.rmdir"):

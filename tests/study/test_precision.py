@@ -10,14 +10,15 @@ import pytest
 from pydantic import TypeAdapter
 
 import autotune
+from autotune.builder.child.build_jobs import build_recipe
+from autotune.builder.child.model_jobs import read_facts
+from autotune.builder.processes import Processes
 from autotune.errors import InputError
 from autotune.model.calibration import Calibration
 from autotune.model.feeds import Feed, divide
 from autotune.space.precision import Group, Ranking, costliest_first
 from autotune.space.recipe import Recipe
 from autotune.targets.target import Target
-from autotune.trial.jobs import Build, Census
-from autotune.trial.lab import Lab
 from tests.cases import Case, write
 from tests.nets import ROWS, WIDTH, Net, rows
 
@@ -65,11 +66,11 @@ def test_the_first_trial_keeps_just_the_fragile_layer_in_float(report) -> None:
 
 def test_the_bundle_rebuilds_to_the_same_bytes(report, folder: Path, tmp_path: Path) -> None:
     recipe = TypeAdapter(Recipe).validate_json((report.bundle / "recipe.json").read_bytes())
-    with Lab(tmp_path / "scratch", Target.named("cpu", {}, 1)) as lab:
-        model, out = lab.run(Census(folder / "model.onnx")), tmp_path / "again.onnx"
-        built = lab.run(Build(model, recipe, out, report.bundle / "calibration.json"))
+    with Processes(tmp_path / "scratch", Target.named("cpu", {}, 1)) as processes:
+        model, out = processes.run(read_facts, folder / "model.onnx"), tmp_path / "again.onnx"
+        built = processes.run(build_recipe, model, recipe, out, report.bundle / "calibration.json")
         with pytest.raises(InputError, match="needs calibration"):
-            lab.run(Build(model, recipe, out))
+            processes.run(build_recipe, model, recipe, out)
     assert built.file.sha256 == report.champion_sha256
 
 

@@ -11,16 +11,16 @@ import onnx
 import pytest
 
 import autotune
+from autotune.builder.child.model_jobs import read_facts
+from autotune.builder.processes import Processes
+from autotune.builder.ranges import RangeStore
 from autotune.errors import InputError
+from autotune.evaluate.evaluator import Bench
 from autotune.model.gather import gather_feeds
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.store.records import Result
 from autotune.targets.target import Target
-from autotune.trial.bench import Bench
-from autotune.trial.jobs import Census
-from autotune.trial.lab import Lab
-from autotune.trial.ranges import RangeBook
 from tests.cases import CASES, write
 
 CLOSE = {"quality": "close", "threads": 1}
@@ -33,31 +33,33 @@ def stored(case: str, folder: Path) -> dict:
 
 
 @pytest.fixture(scope="module")
-def lab(tmp_path_factory):
-    with Lab(tmp_path_factory.mktemp("lab") / "scratch", Target.named("cpu", {}, 1)) as shared:
+def processes(tmp_path_factory):
+    with Processes(
+        tmp_path_factory.mktemp("lab") / "scratch", Target.named("cpu", {}, 1)
+    ) as shared:
         yield shared
 
 
-def bench_of(lab: Lab, case: str, folder: Path) -> Bench:
+def bench_of(processes: Processes, case: str, folder: Path) -> Bench:
     spec = Spec.parse(stored(case, folder) | CLOSE)
-    model = lab.run(Census(spec.model))
+    model = processes.run(read_facts, spec.model)
     feeds = gather_feeds(spec, model)
-    lab.ranges = RangeBook(folder / "ranges", lab.scratch, feeds.calibration)
-    with lab.worker() as worker:
-        return Bench(lab, worker, spec, model, feeds)
+    processes.ranges = RangeStore(folder / "ranges", processes.scratch, feeds.calibration)
+    with processes.worker() as worker:
+        return Bench(processes, worker, spec, model, feeds)
 
 
 def checked(bench: Bench, **settings) -> Result:
     """Build a quantized recipe and check it as a trial would."""
     recipe = Recipe(transforms={"quantize": settings}, lossy=True)
-    candidate = bench.lab.build(bench.model, recipe)
+    candidate = bench.processes.build(bench.model, recipe)
     assert candidate.built.changes["quantize"]
-    with bench.lab.worker() as worker:
+    with bench.processes.worker() as worker:
         return bench.check(candidate, worker)
 
 
-def test_u8s8_saturation(lab: Lab, tmp_path: Path) -> None:
-    bench = bench_of(lab, "u8s8_saturation", tmp_path)
+def test_u8s8_saturation(processes: Processes, tmp_path: Path) -> None:
+    bench = bench_of(processes, "u8s8_saturation", tmp_path)
     full = checked(bench, mode="dynamic", reduce_range="false")
     # Whether the kernel saturates depends on the processor. If it does, that is caught.
     assert full.errors.error < 0.01 if full.status == "measured" else full.errors.error > 0.1
@@ -65,16 +67,16 @@ def test_u8s8_saturation(lab: Lab, tmp_path: Path) -> None:
         assert checked(bench, mode="dynamic", **cure).status == "measured"
 
 
-def test_boxes_with_scores(lab: Lab, tmp_path: Path) -> None:
-    bench = bench_of(lab, "boxes_with_scores", tmp_path)
+def test_boxes_with_scores(processes: Processes, tmp_path: Path) -> None:
+    bench = bench_of(processes, "boxes_with_scores", tmp_path)
     result = checked(bench, mode="static_qdq", operators="all", min_size=0)
     assert result.status == "rejected" and "wiped out" in result.reason
     assert result.errors.error < 0.04
     assert checked(bench, mode="static_qdq", operators="conv").status == "measured"
 
 
-def test_nms_detections(lab: Lab, tmp_path: Path) -> None:
-    bench = bench_of(lab, "nms_detections", tmp_path)
+def test_nms_detections(processes: Processes, tmp_path: Path) -> None:
+    bench = bench_of(processes, "nms_detections", tmp_path)
     result = checked(bench, mode="weight_only", bits=4, min_size=0)
     assert result.status == "rejected" and "has the shape" in result.reason
 

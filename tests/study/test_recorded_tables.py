@@ -15,7 +15,9 @@ def test_it_gets_further_than_random_search_and_plain_tpe(path, monkeypatch):
 
     table = samplers.Table.read(path)
     reached = {
-        name: fmean(samplers.play(table, strategy, seed)[-1] for seed in range(samplers.SEEDS))
+        name: fmean(
+            samplers.play(table, strategy, seed)[-1] for seed in range(samplers.KERNEL_CALIBRATION)
+        )
         for name, strategy in samplers.STRATEGIES.items()
     }
     assert reached.pop("autotune") > max(reached.values())

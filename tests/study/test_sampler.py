@@ -1,11 +1,11 @@
 import itertools
 
-from autotune.measure.deadline import Deadline
-from autotune.objective.tally import Errors
+from autotune.measure.clock import Clock
+from autotune.objective.errors import Errors
 from autotune.space.knob import Knob
 from autotune.space.space import Space
 from autotune.store.records import Result, Trial
-from autotune.study.sampler import Sampler
+from autotune.study.search.sampler import Sampler
 
 
 def flag(name, **more):
@@ -18,7 +18,7 @@ def space_of(*knobs):
 
 def search(space, gain, trials=(), queue=(), limit=1000):
     sampler, trials = Sampler(space, {}, {}, queue, seed=len(trials)), list(trials)
-    while len(trials) < limit and (proposal := sampler.propose(trials, Deadline())):
+    while len(trials) < limit and (proposal := sampler.propose(trials, Clock())):
         gains = (gain(proposal.recipe.knobs),)
         trials.append(
             Trial(len(trials), proposal.recipe, proposal.origin, Result("measured"), gains)
@@ -40,7 +40,7 @@ def test_an_opening_over_the_limit_is_followed_by_safer_forms():
     care = flag("care", type="int", default=0, values=(1, 2, 3), safer=True)
     sampler, trials = Sampler(space_of(flag("a"), care), {}, {}, [{"a": True}, {"care": 3}], 0), []
     for excess in (2, -0.1, -0.9, -0.9):
-        proposal = sampler.propose(trials, Deadline())
+        proposal = sampler.propose(trials, Clock())
         result = Result("rejected" if excess > 0 else "measured", errors=Errors(), excess=excess)
         trials.append(Trial(len(trials), proposal.recipe, proposal.origin, result))
     assert [str(trial.recipe) for trial in trials] == ["a", "a, care=1", "a, care=2", "care=3"]

@@ -9,12 +9,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.measure.deadline import Deadline
+from autotune.evaluate.evaluator import Baseline
+from autotune.evaluate.records import FinalCheck
+from autotune.evaluate.timer import Timer
+from autotune.measure.clock import Clock
 from autotune.measure.paired import Slot
+from autotune.objective.errors import Errors
 from autotune.objective.limits import Limits
 from autotune.objective.metrics import Footprint
 from autotune.objective.objective import Objective
-from autotune.objective.tally import Errors
 from autotune.space.knob import Knob
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
@@ -22,16 +25,13 @@ from autotune.spec import Spec
 from autotune.store.records import Result, Trial
 from autotune.study.budget import Budget
 from autotune.study.context import Context
-from autotune.study.finals import Finals
+from autotune.study.finalize.ablate import Ablated, simplify
+from autotune.study.finalize.select import Finals
+from autotune.study.finalize.verdict import decide, had_its_chance
 from autotune.study.progress import Progress
-from autotune.study.search import Search
-from autotune.study.simplify import Simplified, simplify
+from autotune.study.search.loop import Search
 from autotune.study.state import FINALISTS
-from autotune.study.verdict import decide, had_its_chance
 from autotune.targets.target import Target
-from autotune.trial.bench import Baseline
-from autotune.trial.timer import Timer
-from autotune.trial.vetting import Vetting
 
 BLOCK_NOISE, PROCESS_BIAS, SLOW_SPELL = 0.05, 0.02, 1.5
 RUN_SECONDS = 0.025
@@ -79,8 +79,8 @@ class SimulatedBench:
         self.vetted = []
         self.held_out_error = held_out_error
         worker = SimpleNamespace(close=lambda: None)
-        self.lab = SimpleNamespace(
-            deadline=Deadline(),
+        self.processes = SimpleNamespace(
+            clock=Clock(),
             turns=SimpleNamespace(usual_wait=0),
             worker=lambda: contextlib.nullcontext(worker),
             build=self.build,
@@ -89,7 +89,7 @@ class SimulatedBench:
         self.model = SimpleNamespace(float16=False, quantized=False, file=FILE)
         self.default = self.opponent = self.build(None, Recipe())
         self.baseline = Baseline(True, "", Errors(), 0)
-        self.limits, self.ceilings = Limits(0.05, 0.01), ()
+        self.limits, self.resource_limits = Limits(0.05, 0.01), ()
         self.checker = SimpleNamespace(vet=self.vet, seconds_a_feed=0, vetting_seconds=abs)
         self.checker.failed_under_stress, self.cpu_notice = False, ""
         self.feeds = SimpleNamespace(held_out=())
@@ -125,7 +125,7 @@ class SimulatedBench:
     def vet(self, candidate, limits):
         pick = candidate.recipe.knobs.get("pick")
         self.vetted.append(pick)
-        return Vetting(Errors(error=self.held_out_error(pick)), Errors(), ())
+        return FinalCheck(Errors(error=self.held_out_error(pick)), Errors(), ())
 
 
 class MemoryStore:
@@ -152,7 +152,7 @@ class MemoryStore:
         self.rows[number] = replace(self.rows[number], result=result, gains=gains)
 
 
-class CrewOfOne:
+class LoneMember:
     name = "alone"
     others = dict
 
@@ -172,13 +172,13 @@ def simulated(seed, speed, error=lambda pick: 0, held_out_error=lambda pick: 0, 
     return Context(
         spec=Spec.parse({"model": "simulated", "seed": seed, **settings}),
         store=MemoryStore(),
-        crew=CrewOfOne(),
+        membership=LoneMember(),
         bench=SimulatedBench(seed, speed, error, held_out_error),
         objectives=(Objective.named("latency"),),
         space=Space(knobs=(knob,), pinned={}, findings={}, sites={}),
         seeds=SimpleNamespace(values={}, timings={}),
         budget=Budget(3600, time.monotonic()),
-        narrator=SimpleNamespace(progress=Progress(quiet=True), stage=lambda name: None),
+        announcer=SimpleNamespace(progress=Progress(quiet=True), stage=lambda name: None),
     )
 
 
@@ -214,7 +214,7 @@ def test_simplification_drops_idle_settings_and_keeps_one_that_earns_its_place()
         study = replace(study, space=replace(study.space, knobs=(*study.space.knobs, idle)))
         recipe = study.space.recipe({"pick": "1", "idle": True}, {})
         leader = Trial(0, recipe, "", Result("measured", errors=Errors()), (1.07,))
-        state = Simplified.of(leader)
+        state = Ablated.of(leader)
         simplify(study, leader, state, safer_than=1)
         return state.recipe.knobs
 
@@ -234,7 +234,7 @@ def test_a_setting_that_grows_the_file_has_to_show_its_worth(worth, fewest, most
         study = replace(study, space=replace(study.space, knobs=tuple(knobs)))
         recipe = study.space.recipe({"small": True, "large": True}, {})
         leader = Trial(0, recipe, "", Result("measured", errors=Errors()), (worth,))
-        state = Simplified.of(leader)
+        state = Ablated.of(leader)
         simplify(study, leader, state, safer_than=1)
         return state.recipe.knobs
 

@@ -6,11 +6,11 @@ import subprocess
 
 import pytest
 
-from autotune.measure.deadline import Deadline
+from autotune.measure.clock import Clock
 from autotune.space.knob import Knob
 from autotune.space.space import Space
 from autotune.store.records import Result, Trial
-from autotune.study.sampler import Sampler
+from autotune.study.search.sampler import Sampler
 from tests.nets import plain_mlp
 from tests.support import COMMAND, save
 
@@ -36,7 +36,7 @@ def test_proposals_stay_near_the_leader_and_still_reach_an_opening(most):
     sampler = Sampler(space, {}, {}, [dict.fromkeys("abcde", True)], 0, max_changes=most)
     trials, leader = [], {}
     for number in itertools.count():
-        if (proposal := sampler.propose(trials, Deadline())) is None:
+        if (proposal := sampler.propose(trials, Clock())) is None:
             break
         values = proposal.recipe.knobs
         assert len(values.keys() ^ leader.keys()) <= most

@@ -17,10 +17,10 @@ from optuna.trial import TrialState
 from pydantic import TypeAdapter
 
 import autotune
+from autotune.builder.processes import Processes
 from autotune.model.census import census
 from autotune.space.recipe import Recipe
 from autotune.targets.target import Target
-from autotune.trial.lab import Lab
 from tests.nets import plain_mlp, wide_cnn
 from tests.support import (
     one_hot_feeds,
@@ -82,8 +82,8 @@ def test_a_moved_bundle_loads_without_autotune_at_any_batch(won, tmp_path):
 def test_model_and_recipe_rebuild_the_same_bytes(won, tmp_path):
     report, model = won
     recipe = TypeAdapter(Recipe).validate_json((report.bundle / "recipe.json").read_text())
-    with Lab(tmp_path / "scratch", Target.named("cpu", {}, 1)) as lab:
-        rebuilt = lab.build(census(model), recipe).file.path.read_bytes()
+    with Processes(tmp_path / "scratch", Target.named("cpu", {}, 1)) as processes:
+        rebuilt = processes.build(census(model), recipe).file.path.read_bytes()
     assert rebuilt == (report.bundle / "champion.onnx").read_bytes()
 
 

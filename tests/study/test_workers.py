@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from autotune.store.crew import Crew
+from autotune.store.membership import Membership
 from autotune.store.store import Store
 from tests.postgres import PASSWORD, postgres
 from tests.support import (
@@ -26,7 +26,7 @@ TRIALS = 14
 
 
 def running_trial_of(store, process):
-    own = [name for name, each in Crew(store).others().items() if each.pid == process.pid]
+    own = [name for name, each in Membership(store).others().items() if each.pid == process.pid]
     return next((t for t in store.trials() if t.running and t.owner in own), None)
 
 

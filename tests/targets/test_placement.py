@@ -2,9 +2,9 @@
 
 import pytest
 
+from autotune.builder.child.placement_jobs import arithmetic
 from autotune.targets.placement import NONE_GIVEN, Work, percent, place
 from autotune.targets.target import CPU, Target
-from autotune.trial.arithmetic import arithmetic
 
 GPU = Target.named("webgpu", {}, None)
 RESIDUAL = [

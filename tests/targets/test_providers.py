@@ -8,8 +8,8 @@ import onnxruntime as ort
 import pytest
 
 import autotune
+from autotune.commands.inspect import inspect
 from autotune.spec import Spec
-from autotune.study.inspection import inspect
 from tests.nets import WIDTH, Net, plain_mlp, rows, tensor, wide_cnn
 from tests.providers import QNN, WEBGPU, need_target, openvino_runner
 from tests.support import run, run_json, save, save_feeds

@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 
-from autotune.transforms.normalize import normalize
+from autotune.transforms.graph.normalize import normalize
 
 Feed = Mapping[str, Any]
 

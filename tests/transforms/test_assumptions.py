@@ -11,13 +11,13 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from autotune.builder.child.build_jobs import survey_kernels
 from autotune.model.facts import ModelFile
 from autotune.space.caveats import caveats
 from autotune.space.recipe import Recipe
-from autotune.transforms.kernels import KERNELS
+from autotune.transforms.kernels.registry import KERNELS
 from autotune.transforms.pipeline import replace_sites
 from autotune.transforms.registry import STAGED, TRANSFORMS
-from autotune.trial.jobs import SurveyKernels
 from tests.nets import FLOAT, INT64, WIDTH, Net, Shape, tensor
 from tests.transforms.graph_checks import (
     assert_same_outputs,
@@ -201,7 +201,7 @@ def test_a_kernel_with_no_site_gives_the_reason_of_its_own_operator(tmp_path: Pa
         x = net.op("MatMul", x, net.matrix(5, 5))
     onnx.save(finish(net, [1, 4, 5, 5], x), tmp_path / "model.onnx")
     shapes = {node.name: (1, 4, 5, 5) for node in net.nodes}
-    findings = SurveyKernels(ModelFile.read(tmp_path / "model.onnx", ()), shapes).run().findings
+    findings = survey_kernels(ModelFile.read(tmp_path / "model.onnx", ()), shapes).findings
     assert "the channels are in groups" in repr(findings["toom_cook"])
     assert "the model has no ConvTranspose" in repr(findings["subpixel"])
     assert "a side of the weight is odd" in repr(findings["strassen"])

@@ -18,11 +18,11 @@ import onnx
 import onnxruntime
 import pytest
 
-from autotune.transforms.cases import OPERATORS, case_of
-from autotune.transforms.kernels import KERNELS
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.kernels.cases import OPERATORS, case_of
+from autotune.transforms.kernels.registry import KERNELS
 from autotune.transforms.pipeline import Pipeline
 from autotune.transforms.registry import PADDING, STAGED
-from autotune.transforms.shapes import sizes
 from tests.transforms.compositions import WIDTH, composition
 from tests.transforms.graph_checks import serialized
 

@@ -12,10 +12,10 @@ import pytest
 
 from autotune.model.case import Attribute, Case
 from autotune.transforms.base import Kernel
-from autotune.transforms.cases import OPERATORS, case_model, case_of
-from autotune.transforms.kernels import KERNELS
-from autotune.transforms.layout import settle_layout
-from autotune.transforms.normalize import normalize
+from autotune.transforms.graph.normalize import normalize
+from autotune.transforms.kernels.cases import OPERATORS, case_model, case_of
+from autotune.transforms.kernels.layout import settle_layout
+from autotune.transforms.kernels.registry import KERNELS
 
 LIMIT = 1e-4
 every_kernel = pytest.mark.parametrize("kernel", KERNELS.values(), ids=KERNELS)

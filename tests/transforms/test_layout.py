@@ -8,10 +8,10 @@ import onnx_ir as ir
 import onnxruntime as ort
 import pytest
 
-from autotune.transforms.kernels import KERNELS
-from autotune.transforms.layout import settle_layout
-from autotune.transforms.mincut import smallest_side
-from autotune.transforms.normalize import normalize
+from autotune.transforms.graph.normalize import normalize
+from autotune.transforms.kernels.layout import settle_layout
+from autotune.transforms.kernels.mincut import smallest_side
+from autotune.transforms.kernels.registry import KERNELS
 
 CONSTANTS = """
     int64[1] one = {1}, int64[1] two = {2}, int64[1] six = {6},

@@ -12,11 +12,11 @@ import onnx_ir as ir
 import pytest
 
 from autotune.transforms.base import Settings
+from autotune.transforms.graph.proved import declared_sizes
+from autotune.transforms.graph.shapes import sizes
 from autotune.transforms.lowering.split_operators import SPLITTABLE
 from autotune.transforms.pipeline import Pipeline
-from autotune.transforms.proved import declared_sizes
 from autotune.transforms.registry import FUSE, LOWER, PADDING, REWRITE, STAGED
-from autotune.transforms.shapes import sizes
 from tests.nets import FLOAT, INT64, Net, Shape, tensor
 from tests.transforms.graph_checks import (
     assert_normal_form,

@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
+from autotune.commands.inspect import inspect
 from autotune.model.facts import Port
 from autotune.model.feeds import Feed
 from autotune.model.padding import padding_masks, trimmable_masks
 from autotune.spec import Spec
-from autotune.study.inspection import inspect
 from autotune.transforms.padding.bounds import Bounds
 from autotune.transforms.registry import PADDING
 from tests.nets import FLOAT, tensor

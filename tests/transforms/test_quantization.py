@@ -10,13 +10,13 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from autotune.builder.child.observer import collect
 from autotune.errors import InputError
 from autotune.transforms.pipeline import Pipeline
 from autotune.transforms.quantization import gates, grids
 from autotune.transforms.quantization.scheme import Quantized, Scheme
 from autotune.transforms.quantization.sites import select
 from autotune.transforms.quantization.stage import quantize
-from autotune.trial.observer import collect
 from tests.cases import CASES
 from tests.nets import ROWS, WIDTH, Net, image, plain_mlp, rows
 from tests.transforms.graph_checks import normalized, operators, run, serialized
@@ -172,8 +172,8 @@ def test_steering_helps_on_feeds_that_it_never_saw() -> None:
 
 
 def test_a_toom_cook_site_stays_in_float(tmp_path: Path) -> None:
-    from autotune.transforms.cases import case_of
-    from autotune.transforms.kernels import KERNELS
+    from autotune.transforms.kernels.cases import case_of
+    from autotune.transforms.kernels.registry import KERNELS
 
     onnx.save(small_cnn(), tmp_path / "model.onnx")
     pipeline, shape = Pipeline(tmp_path / "model.onnx"), (1, 32, 32, 32)

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from autotune.transforms.cases import OPERATORS
+from autotune.transforms.kernels.cases import OPERATORS
 from autotune.transforms.registry import REWRITE
 from tests.nets import FLOAT, Net, tensor
 from tests.transforms.graph_checks import (

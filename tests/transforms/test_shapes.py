@@ -9,9 +9,9 @@ import onnx
 import onnx_ir as ir
 import pytest
 
-from autotune.transforms.normalize import refresh
+from autotune.transforms.graph.normalize import refresh
+from autotune.transforms.graph.shapes import KEPT_DOMAIN, sizes
 from autotune.transforms.registry import STAGED
-from autotune.transforms.shapes import KEPT_DOMAIN, sizes
 from tests.nets import FLOAT, INT64, Net, tensor
 from tests.transforms.graph_checks import assert_normal_form, assert_same_outputs, normalized, run
 from tests.transforms.test_fuse import EVERY_FUSION, bert_layer

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 import pytest
 
-from autotune.transforms.normalize import NormalizeError
+from autotune.transforms.graph.normalize import NormalizeError
 from tests.nets import FLOAT, INT64, Net, tensor
 from tests.transforms.graph_checks import normalized, operators, run, serialized
 

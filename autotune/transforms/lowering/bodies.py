@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from autotune.transforms.emit import Emitter
+from autotune.transforms.graph.emit import Emitter
 
 # Other operators have bodies too, but those loop, draw random numbers or are no more primitive.
 WITH_BODY = frozenset({

@@ -12,8 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Array, Emitter
-from autotune.transforms.rewrites.sweep import RUNTIME_DOMAIN, constant, kind, sweep
+from autotune.transforms.graph.emit import Array, Emitter
+from autotune.transforms.graph.sweep import RUNTIME_DOMAIN, constant, kind, sweep
 
 # Numbers at or below this are taken for masks.
 _MASKED = -10_000.0

@@ -13,8 +13,9 @@ import math
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.shapes import broadcast, sizes
+from autotune.transforms.graph.sweep import (
     kind,
     made_by,
     operand,
@@ -23,7 +24,6 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import broadcast, sizes
 
 # A tensor that is all true or all false stays so through these.
 _KEEP_TRUTH = ("Cast", "Expand", "ReduceMax", "ReduceMin", "Reshape", "Unsqueeze")

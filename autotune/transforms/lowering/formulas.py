@@ -16,10 +16,10 @@ from functools import reduce
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.emit import Emitter
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import RUNTIME_DOMAIN, constant, operand, optional, rank
 from autotune.transforms.lowering.einsum import einsum
-from autotune.transforms.rewrites.sweep import RUNTIME_DOMAIN, constant, operand, optional, rank
-from autotune.transforms.shapes import sizes
 
 Results = Sequence[ir.Value | None] | None
 

@@ -14,11 +14,11 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Array, Emitter
-from autotune.transforms.normalize import prune, refresh
-from autotune.transforms.proved import declared_sizes, set_sizes
-from autotune.transforms.rewrites.sweep import constant, kind, scalar
-from autotune.transforms.shapes import SMALL, Size, sizes
+from autotune.transforms.graph.emit import Array, Emitter
+from autotune.transforms.graph.normalize import prune, refresh
+from autotune.transforms.graph.proved import declared_sizes, set_sizes
+from autotune.transforms.graph.shapes import SMALL, Size, sizes
+from autotune.transforms.graph.sweep import constant, kind, scalar
 
 # Exact operators of shape arithmetic that inference does not fold by itself.
 _ARITHMETIC = frozenset({

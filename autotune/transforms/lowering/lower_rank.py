@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import (
     kind,
     made_by,
     only_reader,
@@ -21,7 +22,6 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import sizes
 
 _MAX_RANK = 4
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")

@@ -7,8 +7,9 @@ from collections.abc import Iterable
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import (
     constant,
     is_read,
     kind,
@@ -17,7 +18,6 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import sizes
 
 Span = tuple[int, int]
 

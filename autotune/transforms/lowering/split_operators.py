@@ -9,10 +9,10 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter, names_in
+from autotune.transforms.graph.emit import Emitter, names_in
+from autotune.transforms.graph.sweep import RUNTIME_DOMAIN, kind, operand, substitute, sweep
 from autotune.transforms.lowering.bodies import WITH_BODY, inline_body
 from autotune.transforms.lowering.formulas import FORMULAS, Results
-from autotune.transforms.rewrites.sweep import RUNTIME_DOMAIN, kind, operand, substitute, sweep
 
 SPLITTABLE: frozenset[str] = WITH_BODY | {op_type for _, op_type in FORMULAS}
 # Bodies use these where Cast and Add would do, and providers often lack them.

@@ -7,9 +7,9 @@ from itertools import accumulate, pairwise
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter
-from autotune.transforms.rewrites.sweep import constant, kind, operand, optional, substitute, sweep
-from autotune.transforms.shapes import sizes
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import constant, kind, operand, optional, substitute, sweep
 
 
 def split_to_slice(model: ir.Model, settings: Settings, /) -> Outcome:

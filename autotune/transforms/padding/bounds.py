@@ -13,8 +13,9 @@ from collections.abc import Callable
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.emit import Array
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Array
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import (
     constant,
     made_by,
     operand,
@@ -23,7 +24,6 @@ from autotune.transforms.rewrites.sweep import (
     reduced_axes,
     scalar,
 )
-from autotune.transforms.shapes import sizes
 
 # A score this far below another gets a weight that float32 rounds to zero.
 GAP = 110.0

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms import folding
-from autotune.transforms.emit import Array
+from autotune.transforms.graph import folding
+from autotune.transforms.graph.emit import Array
+from autotune.transforms.graph.sweep import ELEMENTWISE, operand
 from autotune.transforms.padding import intervals
 from autotune.transforms.padding.bounds import GAP
 from autotune.transforms.padding.facts import Fact, Positions, Rule, Step, UnprovedError
 from autotune.transforms.padding.intervals import ANY, ZEROS, Interval
 from autotune.transforms.padding.size import ONE, ZERO, Size, product
-from autotune.transforms.rewrites.sweep import ELEMENTWISE, operand
 
 AS_VALUE = "uses the padded length as a value"
 _INDEX_TYPES = (ir.DataType.INT32, ir.DataType.INT64)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from autotune.transforms.emit import Array
+from autotune.transforms.graph.emit import Array
 from autotune.transforms.padding.bounds import Bounds
 from autotune.transforms.padding.intervals import ANY, Interval
 from autotune.transforms.padding.size import ONE, Size

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
+from autotune.transforms.graph.sweep import constant, operand, optional
 from autotune.transforms.padding.bounds import LARGEST
 from autotune.transforms.padding.elementwise import combine, mask_depth
 from autotune.transforms.padding.facts import Fact, Rule, Step, UnprovedError
 from autotune.transforms.padding.intervals import ACTIVATION, ZEROS, Interval
 from autotune.transforms.padding.mixing import need_masked
 from autotune.transforms.padding.size import ONE, Size
-from autotune.transforms.rewrites.sweep import constant, operand, optional
 
 _FLOAT = ir.DataType.FLOAT
 _LOWEST = -3.4e38

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import reduce
 from operator import add
 
+from autotune.transforms.graph.shapes import OPEN_END
 from autotune.transforms.padding.elementwise import AS_VALUE
 from autotune.transforms.padding.facts import (
     Fact,
@@ -18,7 +19,6 @@ from autotune.transforms.padding.facts import (
 from autotune.transforms.padding.intervals import hull
 from autotune.transforms.padding.layout import without
 from autotune.transforms.padding.size import ONE, ZERO, Size
-from autotune.transforms.shapes import OPEN_END
 
 _ANY_POSITION = "reads positions that may lie in the padding"
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from autotune.transforms.graph.shapes import OPEN_END
 from autotune.transforms.padding.elementwise import AS_VALUE, of_sizes
 from autotune.transforms.padding.facts import (
     Fact,
@@ -17,7 +18,6 @@ from autotune.transforms.padding.facts import (
 )
 from autotune.transforms.padding.intervals import ZEROS, Interval
 from autotune.transforms.padding.size import ONE, ZERO, Size, product
-from autotune.transforms.shapes import OPEN_END
 
 _REST = Size(-1)
 

@@ -22,6 +22,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from autotune.transforms.graph.proved import declared_sizes
+from autotune.transforms.graph.shapes import SMALL, sizes
+from autotune.transforms.graph.sweep import RUNTIME_DOMAIN, constant, made_by, operand
 from autotune.transforms.padding import elementwise, fused, indexing, layout, mixing
 from autotune.transforms.padding.bounds import Bounds
 from autotune.transforms.padding.facts import (
@@ -38,9 +41,6 @@ from autotune.transforms.padding.facts import (
 )
 from autotune.transforms.padding.intervals import ANY, TRUE, UNIT, ZEROS, Interval
 from autotune.transforms.padding.size import Size
-from autotune.transforms.proved import declared_sizes
-from autotune.transforms.rewrites.sweep import RUNTIME_DOMAIN, constant, made_by, operand
-from autotune.transforms.shapes import SMALL, sizes
 
 _RULES = {
     "": elementwise.RULES | layout.RULES | indexing.RULES | mixing.RULES | fused.RULES,

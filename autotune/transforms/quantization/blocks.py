@@ -13,8 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Array, Emitter, array
+from autotune.transforms.graph.emit import Array, Emitter, array
+from autotune.transforms.kernels.cases import is_weight
 from autotune.transforms.quantization.grids import Grid, by_block
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import (

@@ -19,7 +19,7 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
-from autotune.transforms.emit import Array, Emitter, array
+from autotune.transforms.graph.emit import Array, Emitter, array
 from autotune.transforms.quantization import grids
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import bias_of, matrix_of, weight_of

@@ -13,9 +13,9 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Emitter, array
-from autotune.transforms.normalize import prune
+from autotune.transforms.graph.emit import Emitter, array
+from autotune.transforms.graph.normalize import prune
+from autotune.transforms.kernels.cases import is_weight
 from autotune.transforms.quantization import grids
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import PRODUCTS, bias_of, matrix_of, weight_of

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.model.calibration import Channels
-from autotune.transforms.emit import Array
+from autotune.transforms.graph.emit import Array
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.steering import Moments, steered
 

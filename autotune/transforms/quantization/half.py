@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Emitter, array
+from autotune.transforms.graph.emit import Emitter, array
+from autotune.transforms.kernels.cases import is_weight
 
 _LARGEST = float(np.finfo(np.float16).max)
 

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Array, array
+from autotune.transforms.graph.emit import Array, array
+from autotune.transforms.kernels.cases import is_weight
 from autotune.transforms.quantization.scheme import Scheme
 
 PRODUCTS = ("MatMul", "Gemm")

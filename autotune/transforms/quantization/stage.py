@@ -9,7 +9,7 @@ import onnx_ir as ir
 from autotune.errors import InputError
 from autotune.model.calibration import Ranges
 from autotune.transforms.base import Settings
-from autotune.transforms.normalize import prune
+from autotune.transforms.graph.normalize import prune
 from autotune.transforms.quantization import blocks, dynamic, half, stock
 from autotune.transforms.quantization.scheme import Quantized, Scheme
 from autotune.transforms.quantization.sites import PRODUCTS, refusal, select

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from autotune.model.calibration import Channels
-from autotune.transforms.emit import Array
+from autotune.transforms.graph.emit import Array
 
 # Calibration saw few inputs, so no channel is taken to be much quieter than the average.
 _DAMPING = 0.1

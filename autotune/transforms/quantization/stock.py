@@ -12,9 +12,9 @@ import onnx
 import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Emitter
-from autotune.transforms.normalize import adopt, quiet
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.normalize import adopt, quiet
+from autotune.transforms.kernels.cases import is_weight
 from autotune.transforms.quantization import grids
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import PRODUCTS, matrix_of

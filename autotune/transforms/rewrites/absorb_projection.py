@@ -12,15 +12,15 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter
-from autotune.transforms.rewrites.attention import KEYS, projection
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import (
     kind,
     operand,
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import sizes
+from autotune.transforms.rewrites.attention import KEYS, projection
 
 
 def absorb_projection(model: ir.Model, settings: Settings, /) -> Outcome:

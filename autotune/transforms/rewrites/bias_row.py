@@ -11,9 +11,9 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Emitter, array
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Emitter, array
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import (
     constant,
     kind,
     only_reader,
@@ -22,7 +22,7 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import sizes
+from autotune.transforms.kernels.cases import is_weight
 
 # A feed-forward layer widens less, and its bias is better fused with its activation.
 _MIN_WIDENING = 16

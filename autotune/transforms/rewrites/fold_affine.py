@@ -17,9 +17,9 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.cases import OPERATORS, is_weight
-from autotune.transforms.emit import Array, Emitter, array
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Array, Emitter, array
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import (
     constant,
     kind,
     made_by,
@@ -30,7 +30,7 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import sizes
+from autotune.transforms.kernels.cases import OPERATORS, is_weight
 
 # With inputs of about unit size after the shift, this keeps the rounding near 1e-5.
 _MAX_SHIFT = 256

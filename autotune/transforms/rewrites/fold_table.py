@@ -13,9 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Array, Emitter, array
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Array, Emitter, array
+from autotune.transforms.graph.sweep import (
     ELEMENTWISE,
     kind,
     only_reader,
@@ -24,6 +23,7 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
+from autotune.transforms.kernels.cases import is_weight
 
 _VIEWS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _MAX_NODES = 64

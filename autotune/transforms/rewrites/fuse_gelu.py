@@ -14,10 +14,10 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter
-from autotune.transforms.rewrites import polynomial
-from autotune.transforms.rewrites.polynomial import ARITHMETIC, Polynomial, nearby
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph import polynomial
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.polynomial import ARITHMETIC, Polynomial, nearby
+from autotune.transforms.graph.sweep import (
     RUNTIME_DOMAIN,
     kind,
     made_by,

@@ -18,10 +18,11 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Array, Emitter
-from autotune.transforms.rewrites import polynomial
-from autotune.transforms.rewrites.polynomial import ARITHMETIC, Polynomial, nearby
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph import polynomial
+from autotune.transforms.graph.emit import Array, Emitter
+from autotune.transforms.graph.polynomial import ARITHMETIC, Polynomial, nearby
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import (
     constant,
     kind,
     made_by,
@@ -33,7 +34,6 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import sizes
 
 _REDUCTIONS = ("ReduceMean", "ReduceSum")
 _VIEWS = ("Expand", "Reshape", "Unsqueeze")

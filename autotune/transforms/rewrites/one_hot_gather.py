@@ -12,9 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Array, Emitter, array
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Array, Emitter, array
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import (
     constant,
     kind,
     made_by,
@@ -24,7 +24,7 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import sizes
+from autotune.transforms.kernels.cases import is_weight
 
 _INDICES = (ir.DataType.INT32, ir.DataType.INT64)
 _NARROW = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)

@@ -15,9 +15,9 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter
-from autotune.transforms.rewrites.fuse_gelu import Gelu, emit_gelu, match_gelu
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import (
     constant,
     kind,
     made_by,
@@ -29,7 +29,7 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import sizes
+from autotune.transforms.rewrites.fuse_gelu import Gelu, emit_gelu, match_gelu
 
 _RISING = ("Erf", "Exp", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")
 _VALLEYS = ("Abs", "FastGelu", "Gelu", "HardSwish", "Mish")

@@ -18,10 +18,10 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Emitter, array
-from autotune.transforms.proved import set_sizes
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Emitter, array
+from autotune.transforms.graph.proved import set_sizes
+from autotune.transforms.graph.shapes import OPEN_END, Size, sizes
+from autotune.transforms.graph.sweep import (
     ELEMENTWISE,
     constant,
     kind,
@@ -33,7 +33,7 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
-from autotune.transforms.shapes import OPEN_END, Size, sizes
+from autotune.transforms.kernels.cases import is_weight
 
 # For each input that has to be cut: its index, and the axis to cut.
 _Cuts = dict[int, int]

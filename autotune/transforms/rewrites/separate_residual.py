@@ -12,9 +12,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Emitter
-from autotune.transforms.rewrites.sweep import kind, rank, reduced_axes, sweep
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.sweep import kind, rank, reduced_axes, sweep
+from autotune.transforms.kernels.cases import is_weight
 
 _NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import onnx_ir as ir
 
-from autotune.transforms import shapes
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.cases import is_weight
-from autotune.transforms.emit import Emitter
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph import shapes
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.sweep import (
     constant,
     kind,
     made_by,
@@ -26,6 +25,7 @@ from autotune.transforms.rewrites.sweep import (
     substitute,
     sweep,
 )
+from autotune.transforms.kernels.cases import is_weight
 
 _NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0, "Pow": 1.0}
 

@@ -14,10 +14,9 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter
-from autotune.transforms.padding.bounds import GAP, LARGEST, Bounds
-from autotune.transforms.rewrites.attention import KEYS, VALUES, Projection, projection
-from autotune.transforms.rewrites.sweep import (
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.shapes import OPEN_END, sizes
+from autotune.transforms.graph.sweep import (
     kind,
     made_by,
     only_reader,
@@ -26,7 +25,8 @@ from autotune.transforms.rewrites.sweep import (
     scalar,
     sweep,
 )
-from autotune.transforms.shapes import OPEN_END, sizes
+from autotune.transforms.padding.bounds import GAP, LARGEST, Bounds
+from autotune.transforms.rewrites.attention import KEYS, VALUES, Projection, projection
 
 # Lies between the two levels of the usual masks, the mildest of which is -10000.
 _MASKED = -9000.0

@@ -16,13 +16,13 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.emit import Emitter
-from autotune.transforms.normalize import refresh
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.normalize import refresh
+from autotune.transforms.graph.proved import copy_type, declared_sizes
+from autotune.transforms.graph.shapes import OPEN_END
 from autotune.transforms.padding.bounds import Bounds
 from autotune.transforms.padding.facts import InputAxis, UnprovedError
 from autotune.transforms.padding.proof import Proof, prove
-from autotune.transforms.proved import copy_type, declared_sizes
-from autotune.transforms.shapes import OPEN_END
 
 # For each input, what the graph reads in its place so far.
 _Current = dict[ir.Value, ir.Value]

@@ -1,0 +1,88 @@
+"""The Python calls that `autotune` exports."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from autotune.bundle.compare import Validation
+from autotune.bundle.contents import LOCKED
+from autotune.bundle.replay import Replay, replay_bundle
+from autotune.bundle.validate import validate_models
+from autotune.errors import unknown_name
+from autotune.report.schema import Report
+from autotune.study.launch import export_trial, resume_study, start
+from autotune.study.progress import Progress
+from autotune.study.study_file import build_spec, find_model, given_as_absolute, make_spec
+
+_PLACES = ("model", "inputs", "dataset", "custom_ops", "runner")
+_RESUMABLE = (*_PLACES, "budget", "trials", "leave_out", "storage", "memory_limit")
+_REPLAYABLE = (*_PLACES, "evaluator")
+_JUDGING = LOCKED - {"leave_out", "context"} | {*_REPLAYABLE[1:], "max_drop", "lower_is_better"}
+
+
+def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report:
+    """Tune a model, or run a study file, and return the report.
+
+    The settings are those of `autotune tune`, under the same names:
+
+        report = autotune.tune("model.onnx", inputs="feeds", threads=1, budget="2m")
+        print(report.verdict, report.speedup, report.bundle)
+
+    Bad input raises `InputError`. Progress goes to standard error unless `quiet`.
+    """
+    spec = make_spec(model, settings)
+    return start(spec, Progress(quiet=quiet), time.monotonic(), given_as_absolute(model, settings))
+
+
+def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> Report:
+    """Go on with the study in a folder, on a new `budget`. `trials` is the study's total.
+
+    `model`, `inputs`, `dataset`, `custom_ops`, `runner` and `storage` can be given anew, as after a
+    move, and so can `leave_out` and `memory_limit`.
+    """
+    _only(changes, _RESUMABLE, "setting of resume")
+    return resume_study(Path(folder), changes, Progress(quiet=quiet), time.monotonic())
+
+
+def build(model: Path | str, recipe: Path | str, *, quiet: bool = False, **settings: Any) -> Report:
+    """Apply a recipe with no search, check the result as a study would, and write its bundle.
+
+    `recipe` is a recipe.json, or a bundle, whose settings and feeds are then the defaults.
+    """
+    spec = build_spec(model, recipe, settings)
+    return start(spec, Progress(quiet=quiet), time.monotonic(), given_as_absolute(model, settings))
+
+
+def validate(
+    baseline: Path | str, candidate: Path | str, *, quiet: bool = False, **settings: Any
+) -> Validation:
+    """Judge any two models: structure, interface, numerics, then paired timing."""
+    _only(settings, _JUDGING, "setting of validate")
+    Progress(quiet=quiet).say(f"Checking and timing {candidate} against {baseline}")
+    return validate_models(make_spec(baseline, settings), find_model(candidate, Path.cwd()))
+
+
+def replay(
+    bundle: Path | str, *, validate_only: bool = False, quiet: bool = False, **settings: Any
+) -> Replay:
+    """Check a bundle's hashes, rebuild its champion, and check quality and speed here."""
+    _only(settings, _REPLAYABLE, "setting of replay")
+    Progress(quiet=quiet or validate_only).say(f"Rebuilding, checking and timing {bundle}")
+    return replay_bundle(Path(bundle), settings, validate_only=validate_only)
+
+
+def export(folder: Path | str, trial: int, out: Path | str, *, quiet: bool = False) -> Report:
+    """Check and confirm another trial of a study, such as a point on its Pareto front.
+
+    Its bundle goes to `out`/bundle; the study's own stays as it is.
+    """
+    return export_trial(Path(folder), trial, Path(out), Progress(quiet=quiet))
+
+
+def _only(settings: Mapping[str, Any], known: Collection[str], kind: str) -> None:
+    for name in settings:
+        if name not in known:
+            raise unknown_name(kind, name, known)

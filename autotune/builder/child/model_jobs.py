@@ -1,0 +1,42 @@
+"""Jobs on a model's file as it is."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from autotune.model.facts import ModelFacts, ModelFile
+
+
+def read_facts(path: Path) -> ModelFacts:
+    """Read a model's facts."""
+    from autotune.model.census import census
+
+    return census(path)
+
+
+def weight_files(path: Path) -> tuple[str, ...]:
+    """List the files beside a model that hold its weights."""
+    from autotune.model import load, weights
+
+    names = weights.locations(load.parse(path))
+    for name in names:
+        weights.refuse_outside(name, path)
+    return names
+
+
+def find_flaw(path: Path) -> str:
+    """Say how a model's graph is not well formed, or return ""."""
+    from autotune.model.load import load
+    from autotune.model.structure import flaw
+
+    return flaw(load(path))
+
+
+def save_with_fixed_noise(file: ModelFile, destination: Path) -> tuple[ModelFile, int]:
+    """Save a model with its noise held fixed, and count the random nodes that it had."""
+    from autotune.model.load import load, save
+    from autotune.transforms.graph.noise import hold_noise
+
+    model = load(file.path)
+    count = hold_noise(model)
+    return save(model, destination), count

@@ -1,0 +1,66 @@
+"""The builder process: all graph work runs there, where a crash or a hang costs one job.
+
+A job is a function in `child/`. Its arguments and its result travel as JSON, by its annotations.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+from autotune.builder.child import main
+from autotune.errors import InputError
+from autotune.measure.child import Child, Refused
+from autotune.measure.clock import Clock
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_START_LIMIT = 120.0
+
+
+class Builder:
+    """Keeps one building child alive across jobs, and replaces it when it dies."""
+
+    def __init__(self, folder: Path, clock: Clock, libraries: Sequence[Path] = ()) -> None:
+        self._libraries = [str(path) for path in libraries]
+        self._folder = folder
+        self._clock = clock
+        self._imported = False
+        self._start()
+
+    def ready(self) -> None:
+        """Wait until a living child has imported the graph libraries."""
+        if not self._child.alive:
+            self._child.close()
+            self._start()
+        if not self._imported:
+            self._child.ask({"libraries": self._libraries}, None, _START_LIMIT)
+            self._imported = True
+
+    def run(self, limit: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Run a job, for at most `limit` seconds."""
+        self.ready()
+        given, types = inspect.signature(job).bind(*args, **kwargs).arguments, main.adapters(job)
+        data = {name: types[name].dump_python(value, mode="json") for name, value in given.items()}
+        request = {"module": job.__module__, "job": job.__name__, "arguments": data}
+        try:
+            reply, _ = self._child.ask(request, None, limit)
+        except Refused as error:
+            if error.kind == InputError.__name__:
+                raise InputError(str(error)) from None
+            raise
+        result: R = types["return"].validate_python(reply["result"])
+        return result
+
+    def close(self) -> None:
+        """End the child."""
+        self._child.close()
+
+    def _start(self) -> None:
+        command = [sys.executable, "-P", "-m", main.__name__]
+        self._child = Child("builder", command, self._folder, self._clock)
+        self._imported = False

@@ -1,0 +1,1 @@
+"""The bundle: writing it, checking it and replaying it."""

@@ -1,0 +1,168 @@
+"""Writing the bundle: staged beside its place, replayed there, then renamed into it."""
+
+from __future__ import annotations
+
+import itertools
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from autotune.builder.processes import CHAMPION, Candidate
+from autotune.bundle.contents import (
+    BUNDLE,
+    HANDOFF,
+    LOCK,
+    LOCKED,
+    PAGE,
+    RECIPE,
+    REPORT,
+    SESSION,
+    SOURCE,
+    Evaluator,
+    Files,
+    Lock,
+    json_bytes,
+    read,
+)
+from autotune.bundle.loader import loader_source
+from autotune.bundle.manifest import Problem, check_manifest, write_manifest
+from autotune.errors import AutotuneError, InputError
+from autotune.evaluate.evaluator import Bench
+from autotune.evaluate.workload import Workload
+from autotune.model.calibration import CALIBRATION
+from autotune.model.facts import ModelFile, file_hash
+from autotune.model.samples import choose_samples, write_samples
+from autotune.objective.task import Task
+from autotune.report.html.page import render_page
+from autotune.report.schema import Report
+from autotune.spec import Spec
+
+_STAGED = ".autotune-staged"
+_REPLACED = ".autotune-replaced"
+_LIBRARIES = "libraries"
+_FAILED = "bundle.failed"
+
+
+class ReplayFailed(AutotuneError):
+    """A bundle's own files do not give its champion."""
+
+
+@contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which then replaces the study's bundle.
+
+    After `ReplayFailed` the earlier bundle stays, and the evidence so far is kept beside it.
+    """
+    staged = folder / _STAGED
+    staged.mkdir(parents=True)
+    try:
+        yield staged
+        write_manifest(staged)
+        if problems := check_manifest(staged):
+            raise ReplayFailed(f"{problems[0]} just after it was written")
+        # Asked at the last moment, since someone may work in it while the new one is replayed.
+        if alterations(folder):
+            retire(folder)
+        (folder / HANDOFF).unlink(missing_ok=True)
+        if (folder / BUNDLE).exists():
+            (folder / BUNDLE).rename(folder / _REPLACED)
+        staged.rename(folder / BUNDLE)
+    except ReplayFailed as error:
+        kept = folder / _FAILED
+        kept = staged.rename(_numbered(kept) if kept.exists() else kept)
+        raise ReplayFailed(
+            f"The replay failed, so nothing was published: {error}. "
+            f"The evidence so far is in {kept}."
+        ) from None
+    finally:
+        recover(folder)
+
+
+def write_reports(staged: Path, report: Report) -> None:
+    """Write the report as data and as a page."""
+    (staged / REPORT).write_bytes(json_bytes(report.model_dump(mode="json")))
+    (staged / PAGE).write_bytes(render_page(report).encode())
+
+
+def write_champion(
+    staged: Path, champion: Candidate, bench: Bench, spec: Spec, workload: Workload
+) -> None:
+    """Write the champion, and all that it takes to load it and to make it again."""
+    original = bench.model.file
+    _copy(champion.file, staged / CHAMPION)
+    if "model" not in spec.leave_out:
+        _copy(original, staged / SOURCE / original.path.name)
+    libraries = {
+        f"{_LIBRARIES}/{each.path.name}": each for each in bench.processes.target.libraries
+    }
+    for name, library in libraries.items():
+        _copy(library, staged / name)
+    samples = workload.reweighted(choose_samples(bench.feeds, workload.representatives()))
+    write_samples(staged, bench.feeds, samples, with_data="inputs" not in spec.leave_out)
+    if champion.built.ranges:
+        shutil.copyfile(champion.built.ranges, staged / CALIBRATION)
+    lock = Lock(
+        model=Files(name=original.path.name, weights=original.weights, sha256=original.sha256),
+        champion=Files(name=CHAMPION, weights=champion.file.weights, sha256=champion.file.sha256),
+        built=champion.built.file.sha256,
+        feeds=bench.feeds.sha256,
+        made_up_feeds=bench.feeds.made_up,
+        evaluator=evaluator_of(spec),
+        libraries={name: library.sha256 for name, library in libraries.items()},
+        settings=spec.model_dump(mode="json", include=LOCKED),
+        toolchain=bench.processes.toolchain,
+        processor=bench.processes.hardware,
+    )
+    (staged / LOCK).write_bytes(json_bytes(lock.model_dump(mode="json")))
+    (staged / SESSION).write_bytes(json_bytes(champion.plan.data() | {"libraries": [*libraries]}))
+    (staged / RECIPE).write_bytes(json_bytes(asdict(champion.recipe)))
+    (staged / "load.py").write_bytes(loader_source().encode())
+
+
+def alterations(folder: Path) -> list[Problem]:
+    """List what someone has changed in a folder's bundle, if it has one."""
+    return check_manifest(folder / BUNDLE) if (folder / BUNDLE).exists() else []
+
+
+def retire(folder: Path) -> Path | None:
+    """Move a bundle aside with its handoff, since someone may have shipped or changed it."""
+    if not (folder / BUNDLE).exists():
+        return None
+    retired = (folder / BUNDLE).rename(_numbered(folder / BUNDLE))
+    with suppress(InputError):
+        handoff = read(dict[str, Any], folder / HANDOFF) | {"bundle": retired.name}
+        (folder / HANDOFF).with_suffix(f"{retired.suffix}.json").write_bytes(json_bytes(handoff))
+    (folder / HANDOFF).unlink(missing_ok=True)
+    return retired
+
+
+def recover(folder: Path) -> None:
+    """Clear up after a publication, and put the earlier bundle back if it was cut short."""
+    if (folder / _REPLACED).exists() and not (folder / BUNDLE).exists():
+        (folder / _REPLACED).rename(folder / BUNDLE)
+    for leftover in (_STAGED, _REPLACED):
+        shutil.rmtree(folder / leftover, ignore_errors=True)
+
+
+def _numbered(path: Path) -> Path:
+    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _copy(model: ModelFile, path: Path) -> None:
+    copies = {model.path: path} | {model.path.parent / n: path.parent / n for n in model.weights}
+    for source, destination in copies.items():
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, destination)
+
+
+def evaluator_of(spec: Spec) -> Evaluator | None:
+    """Describe the user's evaluator, if there is one."""
+    if (task := Task.of(spec)) is None:
+        return None
+    settings = spec.model_dump(include={"max_drop", "lower_is_better"})
+    name = f"{task.file.name}:{task.function}"
+    return Evaluator(name=name, sha256=file_hash(task.file), settings=settings)

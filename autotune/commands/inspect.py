@@ -1,0 +1,206 @@
+"""A look at a model before any study: what it is, where its time goes, what could be tuned."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from pathlib import Path
+from statistics import median
+from typing import Literal
+
+from pydantic import BaseModel
+
+from autotune.builder.child.model_jobs import read_facts
+from autotune.builder.processes import Candidate, Processes, temporary_processes
+from autotune.commands.suggested_budget import suggest_budget
+from autotune.configs.exchange import check_document
+from autotune.errors import InputError
+from autotune.evaluate.check import Checker
+from autotune.evaluate.placement import Placer
+from autotune.measure.child import ChildError
+from autotune.model.facts import Layer, ModelFacts, Port
+from autotune.model.feeds import Feed, Feeds
+from autotune.model.gather import gather_feeds
+from autotune.space.assemble import check_names
+from autotune.space.catalog import Catalog, read_catalog
+from autotune.space.recipe import FREEZE
+from autotune.space.space import Space
+from autotune.spec import Spec, Value
+from autotune.study.prepare.probes import probe
+from autotune.targets.placement import Placement
+from autotune.targets.readback import Hotspot, hotspots, plain_error, telling_lines
+from autotune.targets.target import Target
+
+_PROFILED_RUNS = 7
+_SHOWN = 10
+# Finding the knobs tries every transform and loads the model five times: beyond these sizes,
+# that takes tens of seconds.
+_QUICK_BYTES = 100e6
+_QUICK_NODES = 2000
+# A run that takes longer needs few repeats.
+_SLOW_RUN_SECONDS = 0.2
+_SLOW_RUNS = 3
+
+
+class KnobStatus(BaseModel):
+    """A knob, and its evidence or the reason that it is left out."""
+
+    name: str
+    included: bool
+    evidence: str
+    values: tuple[Value, ...] = ()
+
+
+class Inspection(BaseModel):
+    """`problem` says why the model could not be run; hotspots and knobs are then missing.
+
+    `run_seconds` is the time of a default session on the feed of `run_shapes`, and `budget_seconds`
+    what a study is likely to need. Both are None where nothing can be timed.
+    """
+
+    version: Literal[1] = 1
+    model: Path
+    size: int
+    opset: int
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    operators: dict[str, int]
+    custom_operators: tuple[str, ...]
+    largest_layers: tuple[Layer, ...]
+    operator_hotspots: tuple[Hotspot, ...] = ()
+    node_hotspots: tuple[Hotspot, ...] = ()
+    placement: Placement | None = None
+    frozen_placement: Placement | None = None
+    log: tuple[str, ...] = ()
+    advice: tuple[str, ...] = ()
+    knobs: tuple[KnobStatus, ...] = ()
+    notices: tuple[str, ...] = ()
+    problem: str = ""
+    run_seconds: float | None = None
+    run_shapes: dict[str, tuple[int, ...]] = {}
+    load_seconds: float | None = None
+    budget_seconds: int | None = None
+
+
+def inspect(spec: Spec, *, quick: bool = False) -> Inspection:
+    """Inspect the model of a spec, as a study with these settings would see it.
+
+    If `quick`, the knobs of a large model are not looked for, unless the settings are about knobs.
+    """
+    target = Target.of(spec)
+    check_document(target)
+    catalog = read_catalog(target.name, spec.space)
+    check_names(catalog, spec)
+    with temporary_processes(target) as processes:
+        processes.builder.ready()
+        start = time.monotonic()
+        model = processes.run(read_facts, spec.model)
+        read = time.monotonic() - start
+        found = Inspection(
+            model=spec.model,
+            size=model.file.size,
+            opset=model.opset,
+            inputs=model.inputs,
+            outputs=model.outputs,
+            operators=model.operators,
+            custom_operators=model.custom_operators,
+            largest_layers=model.largest_layers,
+        )
+        try:
+            feeds = gather_feeds(spec, model)
+            found.notices = feeds.notices
+            # After a failure the long way is taken, on which the reference tells whose fault it is.
+            with suppress(ChildError):
+                if quick and not processes.target.emulated and _can_skip_knobs(spec, model):
+                    _measure(processes, model, feeds, read, found)
+            if found.run_seconds is None:
+                _find_knobs(processes, spec, catalog, model, feeds, found)
+                _measure(processes, model, feeds, read, found)
+        except ChildError as error:
+            found.problem = f"The model does not run on {target.name}: {plain_error(str(error))}."
+        except InputError as error:
+            # What the user gave must be right. A model that needs more still has its census.
+            if spec.inputs or spec.dataset or spec.shape or spec.set:
+                raise
+            found.problem = str(error)
+    said = [gap.reason for gap in found.placement.gap] if found.placement else []
+    if found.problem or not (found.placement and found.placement.partitions):
+        found.advice = tuple(target.profile.advise([found.problem, *found.log, *said]))
+    return found
+
+
+def _can_skip_knobs(spec: Spec, model: ModelFacts) -> bool:
+    large = model.file.size > _QUICK_BYTES or sum(model.operators.values()) > _QUICK_NODES
+    return large and not (spec.set or spec.allow or spec.space or spec.freeze_shapes)
+
+
+def _find_knobs(
+    processes: Processes,
+    spec: Spec,
+    catalog: Catalog,
+    model: ModelFacts,
+    feeds: Feeds,
+    found: Inspection,
+) -> None:
+    with processes.host_worker() as worker:
+        random = Checker(processes, worker, spec, model, feeds).random_outputs
+    space = probe(processes, spec, catalog, model, feeds, random).space
+    found.knobs, found.notices = _knobs(space), (*feeds.notices, *space.notices)
+    if processes.target.offloads and any(knob.transform == FREEZE for knob in space.knobs):
+        frozen = processes.build(model, space.recipe({FREEZE: True}, {}))
+        found.frozen_placement = _place(processes, model, frozen, feeds.typical, found)
+
+
+def _measure(
+    processes: Processes, model: ModelFacts, feeds: Feeds, read: float, found: Inspection
+) -> None:
+    """Place, profile and time a default session. `read` is what reading the model took."""
+    default, feed = processes.original(model, processes.target.plan()), feeds.typical
+    found.placement = _place(processes, model, default, feed, found)
+    if processes.target.emulated:
+        return
+    plan, start = default.plan.data(), time.monotonic()
+    with processes.worker() as worker:
+        worker.open(model.file, plan | {"options": plan["options"] | {"enable_profiling": True}})
+        found.load_seconds = load = time.monotonic() - start
+        runs = _SLOW_RUNS if worker.keep(0, feed, 1)[0] > _SLOW_RUN_SECONDS else _PROFILED_RUNS
+        worker.block(0, runs - 1, 0)
+        events = [node for run in worker.end_profile() for node in run.nodes]
+        with processes.timing_lock.take():
+            found.run_seconds = median(worker.block(0, runs, 0))
+    found.run_shapes = feed.shapes
+    found.operator_hotspots, found.node_hotspots = (
+        tuple(hotspots(events, by_operator=by, runs=runs)[:_SHOWN]) for by in (True, False)
+    )
+    found.budget_seconds = suggest_budget(
+        read=read,
+        load=load,
+        run=found.run_seconds,
+        search_feeds=len(feeds.search),
+        held_out_feeds=len(feeds.held_out),
+    )
+
+
+def _place(
+    processes: Processes, model: ModelFacts, candidate: Candidate, feed: Feed, found: Inspection
+) -> Placement:
+    placer = Placer(processes, model.file, feed)
+    if not processes.target.offloads:
+        return placer.of(candidate)
+    with processes.worker() as worker:
+        try:
+            placer.open(candidate, worker)
+            for _ in range(1 if processes.target.emulated else _PROFILED_RUNS):
+                worker.run(feed)
+            return placer.timed(candidate, worker)
+        finally:
+            found.log = telling_lines(worker.log(), warnings=False)
+
+
+def _knobs(space: Space) -> tuple[KnobStatus, ...]:
+    values = {knob.name: knob.choices for knob in space.knobs}
+    values |= {name: (value,) for name, value in space.pinned.items()}
+    return tuple(
+        KnobStatus(name=name, included=f.holds, evidence=f.text, values=values.get(name, ()))
+        for name, f in space.findings.items()
+    )

@@ -1,0 +1,1 @@
+"""Checking and timing candidates on the target."""

@@ -1,0 +1,104 @@
+"""A candidate in a worker, ready to be timed."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
+
+from autotune.builder.processes import Candidate, Processes
+from autotune.evaluate.placement import Placer
+from autotune.measure.client import WorkerClient
+from autotune.model.facts import Port
+from autotune.model.feeds import Feed
+from autotune.model.resize import batched
+from autotune.objective.metrics import Footprint
+
+_CHEAP_RUN = 0.1
+
+
+class Loaded:
+    """Hands the timed feeds to a worker that has opened a candidate. An emulator gets none."""
+
+    def __init__(
+        self,
+        worker: WorkerClient,
+        candidate: Candidate,
+        feeds: Sequence[Feed],
+        inputs: Sequence[Port],
+        offload: float,
+    ) -> None:
+        self.worker = worker
+        self._offload = offload
+        self._timed = bool(feeds)
+        self._size = candidate.file.size
+        self._streams = int(candidate.plan.serving.get("streams", 1))
+        self._batch = candidate.plan.batch
+        # Buffers are planned by shape, so one feed warms a session for all that are like it.
+        # Time can depend on values too, so where that is cheap each feed gets a run of its own.
+        warm: dict[str, float] = {}
+        self.warm_seconds = []
+        for slot, feed in enumerate(feeds):
+            runs = 2 if feed.shape not in warm else int(warm[feed.shape] < _CHEAP_RUN)
+            seconds = min(worker.keep(slot, feed, runs) or [warm[feed.shape]])
+            warm.setdefault(feed.shape, seconds)
+            self.warm_seconds.append(seconds)
+        self._first_batch = len(feeds) if self._batch > 1 else 0
+        if self._batch > 1:
+            for slot, feed in enumerate(feeds, self._first_batch):
+                worker.keep(slot, batched(feed, inputs, self._batch))
+
+    def block(self, slot: int, runs: int, warm_up: int) -> list[float]:
+        """Time runs of one feed, one after the other."""
+        return self.worker.block(slot, runs, warm_up)
+
+    def burst(self, slot: int, runs: int, warm_up: int) -> list[float]:
+        """Give the seconds a feed with the plan's batch and streams all at work."""
+        calls = max(2, runs // self._batch)
+        return [
+            self.worker.burst(self._first_batch + slot, calls, warm_up, self._streams) / self._batch
+        ]
+
+    def footprint(self) -> Footprint:
+        """Give what the candidate has taken so far."""
+        memory, startup, compile_seconds = self.worker.footprint()
+        footprint = Footprint(self._size, compile=compile_seconds, offload=self._offload)
+        footprint = replace(footprint, in_flight=self._batch * self._streams)
+        return replace(footprint, memory=memory, startup=startup) if self._timed else footprint
+
+
+class Loader:
+    """Makes candidates ready to be timed. With a `placer`, their offload is counted too."""
+
+    def __init__(self, processes: Processes, inputs: Sequence[Port], placer: Placer | None) -> None:
+        self._processes = processes
+        self._inputs = inputs
+        self._placer = placer
+
+    def hold(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
+        """Hand the feeds to a worker that has the candidate open."""
+        offload = self._placer.of(candidate).offload if self._placer else 1.0
+        timed = () if self._processes.target.emulated else feeds
+        return Loaded(worker, candidate, timed, self._inputs, offload)
+
+    def open(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
+        """Open the candidate in a worker, and hand it the feeds."""
+        worker.open(candidate.file, candidate.plan.data())
+        return self.hold(worker, candidate, feeds)
+
+    @contextmanager
+    def fresh(
+        self, feeds: Sequence[Feed], candidates: Sequence[Candidate]
+    ) -> Iterator[list[Loaded]]:
+        """Open each candidate in a new process, in order."""
+        with ExitStack() as stack:
+            workers = [stack.enter_context(self._processes.worker()) for _ in candidates]
+            for worker in workers:
+                worker.ready()
+            yield [self.open(*pair, feeds) for pair in zip(workers, candidates, strict=True)]
+
+    def fresh_next(
+        self, draws: Iterator[Sequence[Feed]], candidates: Sequence[Candidate]
+    ) -> AbstractContextManager[list[Loaded]]:
+        """Do the same on the next draw of a workload."""
+        return self.fresh(next(draws), candidates)

@@ -1,0 +1,134 @@
+"""Holding a finalist to the limits on stress inputs, wherever the original runs them."""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from autotune.evaluate.records import Findings
+from autotune.evaluate.reference import Reference
+from autotune.measure.child import ChildError, Refused
+from autotune.measure.client import WorkerClient
+from autotune.model.feeds import Arrays, Feed
+from autotune.model.stress import EXTREME, Stress, first_sample, nudged
+from autotune.objective.errors import Errors, ErrorTracker, all_finite
+from autotune.objective.limits import Limits
+from autotune.targets.readback import plain_error
+
+
+@dataclass
+class Stressed:
+    """The pooled errors, the inputs that passed by kind, and the one that `failed`, if any."""
+
+    tracker: ErrorTracker
+    passed: Counter[str] = field(default_factory=Counter)
+    shapes: list[str] = field(default_factory=list)
+    findings: Findings = field(default_factory=Findings)
+    failed: Stress | None = None
+
+
+@dataclass(frozen=True)
+class StressTest:
+    """`known` has the errors on real feeds, whose outputs set the scale.
+
+    Only a finalist that is `exact` must pass on extreme values. For others they become caveats.
+    """
+
+    reference: Reference
+    limits: Limits
+    known: ErrorTracker
+    exact: bool
+
+    def run(self, worker: WorkerClient, inputs: Sequence[Stress], seconds: float) -> Stressed:
+        """Try the inputs in order, until one fails or the time is up."""
+        result, pending = Stressed(self.known.pooling()), list(inputs)
+        end, caveats = time.monotonic() + seconds, dict[str, str]()
+        for stress, feed, expected, control in self._accepted(pending):
+            extreme = stress.kind in EXTREME
+            tracker = self.known.pooling() if extreme else copy.deepcopy(result.tracker)
+            try:
+                breach = self._breach(tracker, stress, feed, expected, worker.run(feed), control)
+            except Refused as error:
+                breach = f"it fails on {feed.name}: {plain_error(str(error))}"
+                if stress.broadcasts:
+                    caveats.setdefault("", f"unlike the original, {breach:.200}")
+                    continue
+            if breach and extreme and not self.exact:
+                caveats.setdefault(stress.kind, f"on values far beyond the feeds', {breach}")
+            elif breach:
+                result.findings, result.failed = Findings(failure=breach), stress
+                return result
+            elif breach is not None:
+                result.tracker = result.tracker if extreme else tracker
+                result.passed[stress.kind] += 1
+                result.shapes += [feed.shape] * (stress.kind == "other sizes")
+            if time.monotonic() > end:
+                break
+        kinds = ", ".join(dict.fromkeys(stress.kind for stress in pending))
+        skipped = (f"{len(pending)} stress inputs for which there was no time ({kinds})",)
+        result.findings = Findings(caveats=(*caveats.values(),), unchecked=skipped * bool(pending))
+        return result
+
+    def _accepted(
+        self, pending: list[Stress]
+    ) -> Iterator[tuple[Stress, Feed, Arrays, WorkerClient]]:
+        """Take inputs off the list, and yield those that the reference runs, with its outputs."""
+        while pending:
+            with self.reference.opened() as worker:
+                while pending and worker.alive:
+                    stress = pending.pop(0)
+                    feed = stress.make()
+                    try:
+                        expected = _judged(stress, worker.run(feed))
+                    except ChildError:
+                        continue
+                    if stress.kind not in EXTREME or all_finite(expected):
+                        yield stress, feed, expected, worker
+
+    def _breach(
+        self,
+        tracker: ErrorTracker,
+        stress: Stress,
+        feed: Feed,
+        expected: Arrays,
+        actual: Arrays,
+        control: WorkerClient,
+    ) -> str | None:
+        """Say how the limits are broken; None if the original is no more stable on this input."""
+        tracker.add(feed, expected, _judged(stress, actual))
+        errors = tracker.errors()
+        if stress.kind not in EXTREME:  # Shares of values are judged at the end, over all inputs.
+            shares = self.known.rules.shares
+            losses = {label: loss for label, loss in errors.losses.items() if label not in shares}
+            mismatches = 0 if self.limits.mismatches else errors.mismatches
+            errors = replace(errors, mismatches=mismatches, losses=losses)
+        if not (breach := self.limits.breach(errors)):
+            return ""
+        with suppress(ChildError):
+            for noise in self._noise(stress, feed, expected, control):
+                if self.limits.explained(errors, noise):
+                    return None
+        return breach if feed.name in breach else f"on {feed.name}, {breach}"
+
+    def _noise(
+        self, stress: Stress, feed: Feed, expected: Arrays, control: WorkerClient
+    ) -> Iterator[Errors]:
+        """Measure what rounding alone does: in the last bit, and in the session used today."""
+
+        def errors(outputs: Arrays) -> Errors:
+            tracker = self.known.pooling()
+            tracker.add(feed, expected, _judged(stress, outputs))
+            return tracker.errors()
+
+        yield errors(control.run(nudged(feed)))
+        if stress.kind in EXTREME and self.exact:
+            with self.reference.opened(optimized=True) as default:
+                yield errors(default.run(feed))
+
+
+def _judged(stress: Stress, outputs: Arrays) -> Arrays:
+    return first_sample(outputs, stress.batch) if stress.batch else outputs

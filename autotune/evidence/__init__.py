@@ -1,1 +1,0 @@
-"""What a study hands over: the bundle and its report."""

@@ -1,0 +1,160 @@
+"""Timing one case: an alternative against the stock kernel, outputs checked first."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Self
+
+import numpy as np
+
+from autotune.builder.child.kernel_jobs import build_case
+from autotune.builder.processes import Processes
+from autotune.measure.child import ChildError, Refused
+from autotune.measure.client import WorkerClient
+from autotune.measure.paired import Pair, Slot, rounds
+from autotune.measure.stats import pair_ratio, typical_ratio
+from autotune.model.case import Case
+from autotune.model.feeds import Arrays, Feed
+from autotune.objective.errors import ErrorTracker
+from autotune.objective.limits import Limits
+from autotune.space.sites import WIN
+from autotune.targets.plan import Plan, Setting
+from autotune.targets.readback import plain_error
+
+DEFAULT_MEMORY_MB = 1024
+# One node may use only a part of what `strict` allows a whole model.
+_LIMITS = Limits(error=2e-4, mismatches=0)
+# Transformed weights and tiles, in the builder and in both workers.
+_MEMORY_FACTOR = 24
+_ROUNDS = 8
+_BLOCK_SECONDS = 0.006
+# Waiting out the threads' spinning after each block would take most of the time.
+_NO_SPIN_AFTER_RUN = Setting("config", "session.force_spinning_stop")
+
+
+@dataclass(frozen=True)
+class Timing:
+    """How an alternative did. `failure` says why it has no speed-up.
+
+    A process that `crashed` may have been killed or short of memory, whatever the kernel.
+    """
+
+    stock_seconds: float = 0.0
+    speedup: float = 0.0
+    failure: str = ""
+    crashed: bool = False
+
+    @classmethod
+    def failed(cls, error: ChildError) -> Timing:
+        """Describe a request that got no answer."""
+        crashed = not isinstance(error, Refused) or error.kind == "MemoryError"
+        return cls(failure=plain_error(str(error)), crashed=crashed)
+
+    @property
+    def seconds(self) -> float:
+        """The alternative's latency, as the paired ratio gives it."""
+        return self.stock_seconds / self.speedup
+
+
+class KernelTimer:
+    """Two workers that stay alive across cases, since a case is over in milliseconds."""
+
+    def __init__(
+        self, processes: Processes, threads: int, memory_mb: int = DEFAULT_MEMORY_MB
+    ) -> None:
+        self.processes = processes
+        self._threads = threads
+        self._max_bytes = memory_mb << 20
+        self._workers: list[WorkerClient] = []
+        self._stock: tuple[Case, int, Feed, Arrays, Slot] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._close()
+
+    def ready(self) -> None:
+        """Start whichever processes a time-out or a crash has ended."""
+        if not self._workers or not all(worker.alive for worker in self._workers):
+            self._close()
+            self._workers = [self.processes.worker(), self.processes.worker()]
+        self.processes.builder.ready()
+        for worker in self._workers:
+            worker.ready()
+
+    def fits(self, case: Case) -> bool:
+        """Tell whether timing a case is expected to stay within the memory limit."""
+        elements = math.prod(case.input_shape) + math.prod(case.weight_shape)
+        return 4 * elements * _MEMORY_FACTOR <= self._max_bytes
+
+    def kernel(self, case: Case, kernel: str, variant: str, *, precise: bool = True) -> Timing:
+        """Time a kernel's variant against the stock operator."""
+        count = _ROUNDS if precise else _ROUNDS // 2
+        return self._time(case, self._threads, count, kernel, variant)
+
+    def threads(self, case: Case) -> Timing:
+        """Time the stock operator on all threads against itself on one."""
+        return self._time(case, 1, _ROUNDS)
+
+    def stock(self, case: Case, threads: int | None = None) -> Timing:
+        """Time the stock operator alone."""
+        self.ready()
+        try:
+            slot = self._load_stock(case, threads or self._threads)[2]
+            with self.processes.timing_lock.take():
+                blocks = [
+                    self._workers[0].block(0, slot.runs, slot.warm_up) for _ in range(_ROUNDS)
+                ]
+        except ChildError as error:
+            return Timing.failed(error)
+        return Timing(median(map(median, blocks)), 1.0)
+
+    def _time(
+        self, case: Case, stock_threads: int, count: int, kernel: str = "", variant: str = ""
+    ) -> Timing:
+        self.ready()
+        stock, other = self._workers
+        try:
+            feed, expected, slot = self._load_stock(case, stock_threads)
+            path = self.processes.scratch / "alternative.onnx"
+            file = self.processes.run(build_case, case, path, kernel, variant)
+            other.open(file, self._plan(self._threads).data())
+            tracker = ErrorTracker()
+            tracker.add(feed, expected, other.run(feed))
+            if breach := _LIMITS.breach(tracker.errors()):
+                return Timing(failure=breach)
+            other.keep(0, feed)
+            pairs: list[Pair] = []
+            with self.processes.timing_lock.take():
+                for more in itertools.islice(rounds(stock.block, other.block, [slot]), count):
+                    pairs += more
+                    # Only winners need precision: their variants are ranked against each other.
+                    if max(map(pair_ratio, pairs)) < (0.9 if len(pairs) < 6 else WIN):
+                        break
+        except ChildError as error:
+            return Timing.failed(error)
+        seconds = median(median(pair.baseline) for pair in pairs)
+        return Timing(seconds, round(typical_ratio([*map(pair_ratio, pairs)]), 3))
+
+    def _load_stock(self, case: Case, threads: int) -> tuple[Feed, Arrays, Slot]:
+        if self._stock is None or self._stock[:2] != (case, threads):
+            self._stock, worker = None, self._workers[0]
+            file = self.processes.run(build_case, case, self.processes.scratch / "stock.onnx")
+            worker.open(file, self._plan(threads).data())
+            values = np.random.default_rng(0).standard_normal(case.input_shape, np.float32)
+            feed = Feed("a seeded input", {"x": values})
+            slot = Slot.sized(case.label, min(worker.keep(0, feed)), _BLOCK_SECONDS)
+            self._stock = case, threads, feed, worker.run(feed), slot
+        return self._stock[2:]
+
+    def _plan(self, threads: int) -> Plan:
+        return replace(self.processes.target, threads=threads).plan([_NO_SPIN_AFTER_RUN])
+
+    def _close(self) -> None:
+        for worker in self._workers:
+            worker.close()
+        self._workers, self._stock = [], None

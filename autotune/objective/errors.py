@@ -1,0 +1,218 @@
+"""Comparing a candidate's outputs with the reference's, feed by feed."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from statistics import fmean, median, stdev
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autotune.errors import InputError
+from autotune.model.feeds import Arrays, Feed
+from autotune.objective.agreement import Floats, cosine_loss, same_labels, top_misses
+from autotune.objective.rules import Rules
+
+# A channel whose peak is below this share of its output's peak carries only rounding.
+_CHANNEL_FLOOR = 1e-4
+# Of a normal distribution, one value in 2,000 is this many standard deviations above the mean.
+_DEVIATIONS = 3.3
+_FEEDS_FOR_SPREAD = 8
+
+
+@dataclass(frozen=True)
+class Errors:
+    """The worst of each measure over some feeds, and where it was.
+
+    `fault` is a difference that no limit allows, such as another shape. `values` counts the
+    values that were compared: with none, as when a detector finds nothing, nothing is proved.
+    `losses` are under the user's own measures, by label, and `score` is the evaluator's.
+    `reach` is the error that the spread between feeds makes likely on one of many more.
+    `labels` counts, for each output of classes, the labels that are the same and all of them.
+    """
+
+    feeds: int = 0
+    values: int = 0
+    fault: str = ""
+    error: float = 0.0
+    error_at: str = ""
+    mismatches: float = 0.0
+    mismatches_at: str = ""
+    channel_error: float = 0.0
+    channel_at: str = ""
+    losses: dict[str, float] = field(default_factory=dict)
+    score: float | None = None
+    reach: float = 0.0
+    labels: dict[str, tuple[int, int]] = field(default_factory=dict)
+
+
+class _Channels:
+    """Sums along one axis of one output, pooled over feeds."""
+
+    def __init__(self, count: int) -> None:
+        self.difference, self.reference, self.peak = np.zeros((3, count))
+
+    def add(self, reference: NDArray[Any], difference: NDArray[Any], axis: int) -> None:
+        others = tuple(i for i in range(reference.ndim) if i != axis)
+        self.difference += np.square(difference).sum(others)
+        self.reference += np.square(reference).sum(others)
+        self.peak = np.maximum(self.peak, np.abs(reference).max(others))
+
+    def worst(self) -> tuple[float, int]:
+        counted = (self.peak >= _CHANNEL_FLOOR * self.peak.max()) & (self.reference > 0)
+        errors = np.sqrt(
+            np.where(counted, self.difference, 0) / np.where(counted, self.reference, 1)
+        )
+        return float(errors.max()), int(errors.argmax())
+
+
+class ErrorTracker:
+    """Accumulates errors, so that no feed's outputs have to be kept."""
+
+    def __init__(self, rules: Rules | None = None) -> None:
+        self.rules = rules or Rules()
+        self._declared = {port.name: port.shape for port in self.rules.outputs}
+        self._cosine: dict[str, float] = defaultdict(float)
+        self._feeds = 0
+        self._values = 0
+        self._fault = ""
+        self._rms: dict[str, list[tuple[str, float, float]]] = defaultdict(list)
+        self._differing: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        self._channels: dict[tuple[str, int, int], _Channels] = {}
+        self._typical: dict[str, float] = {}
+        self._labels: dict[str, tuple[int, int]] = {}
+
+    def pooling(self) -> ErrorTracker:
+        """Start a tally with this one's channels and scale, which one row cannot show."""
+        other = ErrorTracker(self.rules)
+        other._channels = copy.deepcopy(self._channels)
+        other._typical = {name: _median_size(rows) for name, rows in self._rms.items()}
+        return other
+
+    def add(self, feed: Feed, reference: Arrays, actual: Arrays) -> None:
+        """Compare the outputs for one feed."""
+        self._feeds += 1
+        if odd := reference.keys() ^ actual.keys():
+            self._fault = (
+                self._fault or f"the output '{min(odd)}' is on one side only on {feed.name}"
+            )
+            return
+        for name, expected in reference.items():
+            if self.rules.skips(name):
+                continue
+            if fault := self._add(feed, name, expected, actual[name]):
+                self._fault = self._fault or f"'{name}' on {feed.name} {fault}"
+
+    def errors(self) -> Errors:
+        """Return the worst figures so far."""
+        fault, error, mismatches, channel = self._fault, (0.0, ""), (0.0, ""), (0.0, "")
+        own, reach = self.rules.own, 0.0
+        losses = {own[name].label(name): loss for name, loss in self._cosine.items()}
+        for name, rows in self._rms.items():
+            # The median keeps a nearly silent feed from turning rounding into a huge ratio.
+            typical, ratios = self._typical.get(name) or _median_size(rows), []
+            for feed, difference, size in rows:
+                scale = max(size, typical)
+                if not scale:
+                    fault = fault or f"'{name}' on {feed} should be all zeros" * bool(difference)
+                elif name in own:
+                    label = own[name].label(name)
+                    losses[label] = max(losses.get(label, 0), difference / scale)
+                else:
+                    error = max(error, (difference / scale, f"'{name}' on {feed}"))
+                    ratios.append(difference / scale)
+            if len(ratios) >= _FEEDS_FOR_SPREAD and all(map(math.isfinite, ratios)):
+                reach = max(reach, _reach(ratios))
+        for name, counts in self._differing.items():
+            differing, total = map(sum, zip(*counts, strict=True))
+            if name in own:
+                losses[own[name].label(name)] = differing / total
+            else:
+                mismatches = max(mismatches, (differing / total, f"'{name}'"))
+        for (name, axis, _), sums in self._channels.items():
+            worst, index = sums.worst()
+            channel = max(channel, (worst, f"channel {index} on axis {axis} of '{name}'"))
+        found = Errors(self._feeds, self._values, fault, *error, *mismatches, *channel, losses)
+        return replace(found, reach=reach, labels=dict(self._labels))
+
+    def _add(self, feed: Feed, name: str, expected: NDArray[Any], actual: NDArray[Any]) -> str:
+        if expected.shape != actual.shape:
+            return f"has the shape {list(actual.shape)}, not {list(expected.shape)}"
+        if expected.dtype != actual.dtype and expected.dtype.kind != "U":
+            return f"is {actual.dtype}, not {expected.dtype}"
+        expected, actual = (self.rules.unpadded(name, feed, a) for a in (expected, actual))
+        if not expected.size:
+            return ""
+        if counts := same_labels(name, expected, actual, self._fixed_rows(name)):
+            same, total = self._labels.get(name, (0, 0))
+            self._labels[name] = same + counts[0], total + counts[1]
+        if expected.dtype.kind != "f":
+            self._values += expected.size
+            self._differing[name].append((int(np.sum(expected != actual)), expected.size))
+            return ""
+        finite = np.isfinite(expected)
+        same_gaps = np.array_equal(expected[~finite], actual[~finite], equal_nan=True)
+        if not same_gaps or not np.array_equal(finite, np.isfinite(actual)):
+            return "has NaN or infinity in other places than the reference"
+        self._values += int(finite.sum())
+        reference = np.where(finite, expected, 0).astype(np.float64)
+        self._add_floats(feed, name, reference, np.where(finite, actual, 0).astype(np.float64))
+        return ""
+
+    def _add_floats(self, feed: Feed, name: str, reference: Floats, actual: Floats) -> None:
+        rule = self.rules.own.get(name)
+        length = reference.shape[-1] if reference.ndim else 1
+        if rule and rule.kind != "error" and length <= rule.k and self._fixed_rows(name):
+            raise InputError(
+                f"The rows of '{name}' have {length} value{'s' * (length > 1)}, so its "
+                f"{rule.label(name).split(' of ')[0]} is always zero. Measure it by error."
+            )
+        if rule and rule.kind == "cosine":
+            self._cosine[name] = max(self._cosine[name], cosine_loss(reference, actual))
+        elif rule and rule.kind == "top":
+            self._differing[name].append(top_misses(reference, actual, rule.k))
+        else:
+            difference = actual - reference
+            self._rms[name].append((feed.name, _rms(difference), _rms(reference)))
+            for axis in self._channel_axes(name, reference.ndim):
+                key = name, axis, reference.shape[axis]
+                self._channels.setdefault(key, _Channels(key[2])).add(reference, difference, axis)
+
+    def _fixed_rows(self, name: str) -> bool:
+        """Rows along a free axis may be short on one feed and long on the next."""
+        declared = self._declared.get(name)
+        return declared is not None and (not declared or isinstance(declared[-1], int))
+
+    def _channel_axes(self, name: str, rank: int) -> list[int]:
+        """Channels come second or last. A free axis is time or space, unless all are free."""
+        axes = sorted({1, rank - 1}) if rank > 1 else []
+        declared = self._declared.get(name) or ()
+        if len(declared) == rank and any(isinstance(size, int) for size in declared[1:]):
+            return [axis for axis in axes if isinstance(declared[axis], int)]
+        return axes
+
+
+def all_finite(outputs: Arrays) -> bool:
+    """Tell whether no output holds NaN or infinity."""
+    return all(np.isfinite(array).all() for array in outputs.values() if array.dtype.kind == "f")
+
+
+def _median_size(rows: list[tuple[str, float, float]]) -> float:
+    return median(size for _, _, size in rows)
+
+
+def _reach(errors: list[float]) -> float:
+    """Fit a log-normal by its moments: a classifier's errors are long-tailed near its boundary."""
+    mean = fmean(errors)
+    variance = math.log1p((stdev(errors) / mean) ** 2) if mean else 0.0
+    return mean * math.exp(_DEVIATIONS * math.sqrt(variance) - variance / 2)
+
+
+def _rms(values: Floats) -> float:
+    # Scaled first, because the square of a large float64 overflows.
+    peak = float(np.abs(values).max())
+    return peak * math.sqrt(float(np.mean(np.square(values / peak)))) if peak else 0.0

@@ -1,0 +1,1 @@
+"""The report, as a pure function of what the study database holds."""

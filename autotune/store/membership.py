@@ -1,0 +1,221 @@
+"""The processes that work on one study: who is alive, and which of them runs which trial.
+
+One member publishes. It opens the search to the others, says until when, and closes it. All of
+this is kept in system attributes of the Optuna study, on the database's own clock.
+"""
+
+from __future__ import annotations
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from autotune.errors import InputError
+from autotune.measure import machine
+from autotune.measure.timing_lock import between_timings
+from autotune.space.recipe import Recipe
+from autotune.store.database import FAILURES
+from autotune.store.records import Result, Trial
+from autotune.store.store import Store
+
+_BEAT = 2.0
+# A heartbeat waits this long for a reading to end.
+_COURTESY = 6.0
+SILENCE = 20.0
+_MEMBER = "member:"
+_OPENING = "opening"
+_IN_CHARGE = "in_charge"
+
+
+@dataclass(frozen=True)
+class Member:
+    """A process. `folder` is where it publishes, if it does; `building` is a recipe's key."""
+
+    machine: str
+    pid: int
+    started: float
+    folder: str = ""
+    beat: float = 0.0
+    building: str = ""
+
+    def gone_from_here(self) -> bool:
+        """Tell whether it ran on this machine and has ended, which needs no waiting."""
+        if self.machine != machine.name():
+            return False
+        try:
+            process = psutil.Process(self.pid)
+            same = abs(process.create_time() - self.started) < 2
+            return not same or process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+        except psutil.Error:
+            return False
+
+
+class Membership:
+    """This process's view of the others. It is a member itself within `joined`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._connection = store.connection
+        self.name = secrets.token_hex(4)
+        process = psutil.Process()
+        self._own = Member(machine.name(), process.pid, process.create_time())
+
+    @contextmanager
+    def joined(self, folder: Path | None = None) -> Iterator[None]:
+        """Send heartbeats, and leave no trial running at the end. With a `folder`, publish."""
+        self._own = replace(self._own, folder=str(folder.resolve()) if folder else "")
+        self.enter()
+        stop = threading.Event()
+        heart = threading.Thread(target=self._keep_beating, args=[stop], daemon=True)
+        heart.start()
+        try:
+            self.free_abandoned()
+            yield
+        except BaseException:
+            self._connection.stop_waiting()
+            raise
+        finally:
+            stop.set()
+            heart.join(_BEAT)
+            with suppress(InputError):  # Others, or the next command, find out that it has gone.
+                self.release("the command was interrupted")
+                self._write(_MEMBER + self.name, None)
+                if folder:
+                    self.close()
+
+    def enter(self) -> None:
+        """Become known in the store's study, which may be a new one of the same name."""
+        self._connection.atomically(self._check_in)
+
+    def others(self) -> dict[str, Member]:
+        """List the other members that are alive."""
+        now = self._connection.now()
+        # After an outage every heartbeat is old, until the members have found their way back.
+        trusting = time.monotonic() - self._connection.last_failure < SILENCE
+        members = {
+            key.removeprefix(_MEMBER): Member(**data)
+            for key, data in self._read().items()
+            if key.startswith(_MEMBER) and data and key != _MEMBER + self.name
+        }
+        return {
+            name: member
+            for name, member in members.items()
+            if (trusting or now - member.beat < SILENCE) and not member.gone_from_here()
+        }
+
+    def has_publisher(self) -> bool:
+        """Tell whether another process is in charge of the study."""
+        return any(member.folder for member in self.others().values())
+
+    def require_vacant(self, folder: Path) -> None:
+        """Refuse a second command in charge. The caller holds the lock of its folder."""
+        for name, member in self.others().items():
+            if (member.machine, member.folder) == (machine.name(), str(folder.resolve())):
+                self._write(_MEMBER + name, None)  # It has let go of the lock, so it is over.
+            elif member.folder:
+                raise InputError(
+                    f"Another autotune command is in charge of this study, in {member.folder} on "
+                    f"{member.machine.split()[0]}. If it has died, try again in {SILENCE:.0f} s."
+                )
+
+    def require_charge(self) -> None:
+        """Stop a command that fell silent for so long that another has taken its place."""
+        if self._read().get(_IN_CHARGE, self.name) != self.name:
+            raise InputError("Another command took charge of this study while this one was silent.")
+
+    def open(self, seconds: float) -> None:
+        """Let trials be claimed for this long."""
+        self.require_charge()
+        self._write(_OPENING, self._connection.now() + seconds)
+
+    def close(self) -> None:
+        """Let no further trial be claimed."""
+        self.require_charge()
+        self._connection.atomically(lambda: self._write(_OPENING, None))
+
+    def seconds_open(self) -> float:
+        """Say for how much longer trials can be claimed."""
+        ends = self._read().get(_OPENING)
+        return max(float(ends) - self._connection.now(), 0) if ends else 0
+
+    def building(self, key: str) -> None:
+        """Tell the others which recipe they need not build."""
+        self._own = replace(self._own, building=key)
+        self._connection.persist(self._beat)
+
+    def claim(
+        self, recipe: Recipe, fingerprint: str, limit: int | None, record: Callable[[], int]
+    ) -> int | None:
+        """Have `record` write this member's trial, if it is new and the study has room."""
+
+        def attempt() -> int | None:
+            trials = [t for t in self._store.trials() if t.finished or t.running]
+            for trial in trials:
+                if trial.running and trial.owner == self.name:
+                    return trial.number  # The reply to an earlier attempt was lost.
+            twin = any(_same(trial, recipe, fingerprint) for trial in trials)
+            if twin or (limit and len(trials) >= limit) or not self.seconds_open():
+                return None
+            return record()
+
+        return self._connection.atomically(attempt)
+
+    def free_abandoned(self) -> None:
+        """End the running trials of members that have died, so that their recipes run again."""
+        owners = {trial.owner for trial in self._store.trials() if trial.running} - {self.name}
+        if dead := owners and owners - self.others().keys():
+            self._end("its process was killed, or fell silent", dead.__contains__)
+
+    def release(self, reason: str, *, everyone: bool = False) -> None:
+        """End this member's running trial as interrupted, or everyone's."""
+        self._end(reason, lambda owner: everyone or owner == self.name)
+
+    def _end(self, reason: str, whose: Callable[[str], bool]) -> None:
+        for trial in self._store.trials():
+            if trial.running and whose(trial.owner):
+                self._store.finish(trial.number, Result("interrupted", reason))
+
+    def _check_in(self) -> None:
+        if self._own.folder:
+            self.require_vacant(Path(self._own.folder))
+            self._write(_IN_CHARGE, self.name)
+        self._beat()
+
+    def _keep_beating(self, stop: threading.Event) -> None:
+        while not stop.wait(_BEAT):
+            with between_timings(_COURTESY):
+                try:
+                    if not stop.is_set():
+                        self._beat()
+                except FAILURES:
+                    self._connection.last_failure = time.monotonic()
+        self._connection.storage.remove_session()
+
+    def _beat(self) -> None:
+        storage = self._connection.storage
+        member = replace(self._own, beat=self._connection.database.now(storage))
+        storage.set_study_system_attr(self._store.study_id, _MEMBER + self.name, asdict(member))
+
+    def _read(self) -> dict[str, Any]:
+        storage, study = self._connection.storage, self._store.study_id
+        return self._connection.persist(lambda: storage.get_study_system_attrs(study))
+
+    def _write(self, key: str, value: float | str | None) -> None:
+        storage, study = self._connection.storage, self._store.study_id
+        self._connection.persist(lambda: storage.set_study_system_attr(study, key, value))
+
+
+def _same(trial: Trial, recipe: Recipe, fingerprint: str) -> bool:
+    """A recipe that did not build has no fingerprint."""
+    if fingerprint:
+        return trial.result.fingerprint == fingerprint
+    return not trial.result.fingerprint and trial.recipe.key == recipe.key

@@ -1,0 +1,126 @@
+"""The informed recipes that a study tries before it samples."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Ranking
+from autotune.space.space import Space
+from autotune.spec import Value
+from autotune.targets.target import UNOPTIMIZED
+
+Values = dict[str, Value]
+
+_BY_SIZE = ("size", "memory")
+_BY_PLACE = ("offload", "compile")
+# The runtime folds scales into weights, which can take those out of the range of float16.
+_UNFOLDED: Values = {"optimizer.Level1_RuleBasedTransformer": False}
+_NEARLY_FREE = 0.004
+SMALLEST: Values = {"quantize.operators": "all", "quantize.embeddings": True}
+# Each safeguard of dynamic quantization costs time, and a robust model can do without.
+_LEANER: tuple[Values, ...] = (
+    {"quantize.per_row": False},
+    {"quantize.outliers": 0},
+    {"quantize.per_row": False, "quantize.outliers": 0},
+)
+
+
+def wants_size(objectives: Sequence[str]) -> bool:
+    """Tell whether fewer bytes of weights count."""
+    return any(name in _BY_SIZE for name in objectives)
+
+
+def wants_time(objectives: Sequence[str]) -> bool:
+    """Tell whether faster arithmetic counts."""
+    return any(name not in _BY_SIZE + _BY_PLACE for name in objectives)
+
+
+def exact_values(space: Space) -> Values:
+    """Return the hinted values that give up no accuracy."""
+    return {k.name: k.first for k in space.free if k.first is not None and not k.lossy}
+
+
+def initial_recipes(
+    space: Space,
+    seeds: Mapping[str, Value],
+    objectives: Sequence[str] = ("latency",),
+    *,
+    baseline_wrong: bool,
+    placing: bool = False,
+) -> Iterator[Values]:
+    """Yield knob values, the likeliest winner first. `seeds` are the calibrated ones.
+
+    `placing` says that getting the model onto the target comes first.
+    """
+    if placing:
+        yield from _placed(space)
+    if baseline_wrong:
+        # First something that is right, then the least that has to be switched off.
+        yield from ({k.name: k.choices[-1]} for k in space.free if k.option == UNOPTIMIZED.key)
+        yield from (Values({knob.name: False}) for knob in space.free if knob.optimizer)
+    small = _small(space, "memory" in objectives) if wants_size(objectives) else iter(())
+    fast = _fast(space, dict(seeds)) if wants_time(objectives) else iter(())
+    for source in (small, fast) if objectives[0] in _BY_SIZE else (fast, small):
+        yield from source
+
+
+def _placed(space: Space) -> Iterator[Values]:
+    """Fix the shapes; then add what keeps float16 in range, on the target and else beside it."""
+    start, exact = weights_in_reach(space), exact_values(space)
+    kept: Values = {k.name: True for k in space.free if k.keeps_on_cpu and k.type == "bool"}
+    yield from (start, exact, start | space.adopted(_UNFOLDED), start | kept, exact | kept)
+    yield from (values | space.form for values in (start, exact))
+
+
+def _fast(space: Space, seeds: Values) -> Iterator[Values]:
+    exact = exact_values(space)
+    rankings = [ranking for ranking in space.rankings.values() if space.form or not ranking.by_size]
+    yield exact | seeds
+    for ranking in rankings:
+        mixtures = list(_mixtures(ranking))
+        # A kernel's site stays in float. That breaks a chain of integer operators, and needs
+        # ranges of its own, so with fixed ranges the kernels come second.
+        fixed = str(ranking.knobs.get(QUANTIZE)).startswith("static")
+        first, second = ({}, seeds) if fixed else (seeds, {})
+        yield from (first | values for values in mixtures[:3])
+        yield from (second | values for values in mixtures[:2])
+        yield from (first | values | leaner for values in mixtures[:1] for leaner in _LEANER)
+        yield from (first | values for values in mixtures[3:])
+    yield exact
+    yield seeds
+    if space.form:
+        yield exact | space.form
+    for knob in space.free:
+        if knob.lossy and knob.first is not None and not (knob.name == QUANTIZE and rankings):
+            yield exact | seeds | {knob.name: knob.first}
+            yield exact | {knob.name: knob.first}
+
+
+def _small(space: Space, memory: bool) -> Iterator[Values]:
+    """No kernel and no rewrite opens here: several of them store more weights than they found."""
+    rankings = [ranking for ranking in space.rankings.values() if ranking.by_size]
+    start = weights_in_reach(space) | space.adopted({QUANTIZE: "weight_only"} | SMALLEST)
+    mixtures = [values for ranking in rankings for values in _mixtures(ranking)] or [start]
+    # Weights that are expanded at load are small only on disk.
+    packed: Values = {"quantize.accuracy_level": 1} if memory else {}
+    first = mixtures[0] | packed
+    yield first
+    # A few small, fragile nodes in float can pay for longer blocks everywhere else.
+    kept = max((max(r.seed, r.nearly_free(_NEARLY_FREE)) for r in rankings), default=0)
+    yield from (first | {"quantize.block_size": size, KEEP_FLOAT: kept} for size in (128, 64))
+    # Shorter blocks can cost less than a large node in float.
+    yield first | {"quantize.block_size": 16, KEEP_FLOAT: 0}
+    yield from (values | packed for values in mixtures)
+
+
+def weights_in_reach(space: Space) -> Values:
+    """Return the hints that the user consented to, which can turn inputs into weights."""
+    return {k.name: k.first for k in space.free if k.consent and k.first and not k.lossy}
+
+
+def _mixtures(ranking: Ranking) -> Iterator[Values]:
+    """Start where the limit was just met, then safer: a build rounds a little differently."""
+    rest = len(ranking.groups) - ranking.seed
+    for more in dict.fromkeys((0, 1, 2, rest // 4, rest // 2)):
+        if more < rest:
+            yield ranking.knobs | {KEEP_FLOAT: ranking.seed + more}

@@ -1,0 +1,148 @@
+"""The knob values worth trying next, by rule. Nothing here is random or keeps any state."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from autotune.space.knob import Knob
+from autotune.space.sites import ALL
+from autotune.space.space import Space
+from autotune.spec import Value
+from autotune.store.records import Trial
+from autotune.study.search.initial_recipes import Values
+
+# As a constraint value: a quarter of the limit. Errors on new feeds have a long tail.
+_NEAR_THE_LIMIT = -0.75
+
+
+def safer(space: Space, opening: Trial) -> Iterator[Values]:
+    """Follow an exact opening that was over the limit, or near it, with a safer form."""
+    if opening.result.errors and not opening.recipe.lossy:
+        now = space.settled(opening.recipe.knobs)
+        for knob in space.free:
+            if knob.safer and knob.name in now and opening.result.excess > _NEAR_THE_LIMIT:
+                higher = (value for value in knob.choices if int(value) > int(now[knob.name]))
+                yield from (now | {knob.name: value} for value in higher)
+
+
+def closing(space: Space, trials: Sequence[Trial]) -> Iterator[Values]:
+    """Answer the gap of the best placed trial with the knobs that its operators call for."""
+    if (trial := _best_placed(trials)) is None or trial.result.placement is None:
+        return
+    now, left = trial.recipe.knobs, {gap.op_type for gap in trial.result.placement.gap}
+    called = [
+        knob
+        for knob in space.free
+        if knob.name not in now and left and {"*", *left}.intersection(knob.closes)
+    ]
+    moves = [_switched_on(space, knob) for knob in called]
+    # Two changes may be needed before anything moves, so all that agree go first.
+    together = (m for k, m in zip(called, moves, strict=True) if not (k.kernel or k.lossy))
+    yield now | {name: value for move in together for name, value in move.items()}
+    yield from (now | move for move in moves)
+
+
+def steps(
+    space: Space, start: Values, seeds: Mapping[str, Value], tries: Counter[tuple[str, Value]]
+) -> Iterator[Values]:
+    """Change one knob: first drop one of several kernels, then go to the least tried knob.
+
+    Kernels were timed alone, and beside its neighbours one of them can lose. `seeds` are the
+    calibrated values, and `tries` counts the trials that had each value of each knob.
+    """
+    now = space.settled(start)
+    moves = [
+        (knob, value)
+        for knob in space.free
+        if knob.name in now
+        for value in _next_to(knob, now[knob.name])
+    ]
+    kernels = [k for k in space.free if k.kernel and now.get(k.name) is True]
+
+    def order(move: tuple[Knob, Value]) -> tuple[int, int, int]:
+        knob, value = move
+        if len(kernels) > 1 and knob in kernels:
+            return -1, 0, 0
+        elsewhere = sum(tries[knob.name, v] for v in knob.choices if v != now[knob.name])
+        return elsewhere, _rank(knob, value), tries[knob.name, value]
+
+    moves.sort(key=order)
+    for knob, value in moves:
+        # A kernel that is switched on starts from its calibrated values.
+        own = {k: v for k, v in seeds.items() if k not in now}
+        yield own | now | {knob.name: value}
+        if knob.kernel and value is True:
+            # Even if it won at no site alone: whole-model trials decide.
+            variants = (k for k in space.free if k.kernel == knob.kernel and ALL in k.choices)
+            yield own | now | {knob.name: value} | {k.name: ALL for k in variants}
+
+
+def around(space: Space, start: Values, max_changes: int) -> Iterator[Values]:
+    """Walk all that is within some changes of `start`, the nearest first."""
+    for count in range(1, max_changes + 1):
+        for knobs in itertools.combinations(space.free, count):
+            for values in itertools.product(*(knob.choices for knob in knobs)):
+                yield start | {k.name: value for k, value in zip(knobs, values, strict=True)}
+
+
+def everything(space: Space, values: Values, knobs: Sequence[Knob]) -> Iterator[Values]:
+    """Walk the whole space, which is the only way to know that it is exhausted."""
+    if not knobs:
+        yield values
+        return
+    knob = knobs[0]
+    for value in knob.choices if knob.active(values | space.pinned) else [knob.default]:
+        yield from everything(space, values | {knob.name: value}, knobs[1:])
+
+
+def toward(space: Space, start: Values, values: Values, max_changes: int | None) -> Values:
+    """Make as many of the changes from `start` to `values` as `--max-changes` allows."""
+    if max_changes is None:
+        return values
+    reached = start
+    before, goal = space.changed(start), space.settled(values)
+    for name in goal:
+        after = space.changed(reached | {name: goal[name]})
+        changes = {name for name, _ in before.items() ^ after.items()}
+        if len(changes) <= max_changes:
+            reached = after
+    return reached
+
+
+def nearest(knob: Knob, drawn: Value) -> Value:
+    """Round a number to one of the knob's choices."""
+    if knob.type != "int":
+        return drawn
+    return min(knob.choices, key=lambda value: abs(int(value) - int(drawn)))
+
+
+def _switched_on(space: Space, knob: Knob) -> Values:
+    """Switch a knob on; a kernel, at every site."""
+    own = [k for k in space.free if knob.kernel and k.kernel == knob.kernel]
+    widest = {k.name: ALL for k in own if ALL in k.choices}
+    smallest = {k.name: k.choices[0] for k in own if k.parameter == "min_size"}
+    other = [value for value in knob.choices if value != knob.default]
+    return {knob.name: other[-1] if knob.first is None else knob.first} | widest | smallest
+
+
+def _best_placed(trials: Sequence[Trial]) -> Trial | None:
+    """Prefer a trial that is right, then the most arithmetic on the target, then the earliest."""
+    placed = (trial for trial in trials if trial.result.placement)
+    return max(placed, key=lambda trial: (bool(trial.gains), trial.offload), default=None)
+
+
+def _rank(knob: Knob, value: Value) -> int:
+    """The graph before the session. Last come the details of kernels, which were calibrated."""
+    if knob.kernel and knob.parameter and value != ALL:
+        return 2
+    return int(knob.stage == "session")
+
+
+def _next_to(knob: Knob, value: Value) -> list[Value]:
+    """A number steps to its neighbours; anything else, to every other value."""
+    if knob.type != "int":
+        return [other for other in knob.choices if other != value]
+    index = knob.choices.index(nearest(knob, value))
+    return [other for other in knob.choices[max(index - 1, 0) : index + 2] if other != value]

@@ -1,0 +1,1 @@
+"""What transforms share: normalization, shapes, and editing a graph."""

@@ -1,0 +1,1 @@
+"""Other ways to compute one node, chosen by measurement."""

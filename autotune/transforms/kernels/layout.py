@@ -1,0 +1,138 @@
+"""Keep data channels last between neighbouring kernels.
+
+Each kernel transposes its input and its result. The operators between two kernels mostly work
+in either layout, and a value costs a Transpose when its producer and readers disagree. So the
+best choice of layouts is a minimum cut, with ties left as they are: there the runtime can still
+fuse an operator into the stock Conv before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from autotune.transforms.graph.emit import Emitter, array, names_in, remove
+from autotune.transforms.graph.proved import sizes
+from autotune.transforms.kernels import relayout
+from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.kernels.mincut import smallest_side
+
+FIRST, LAST = "channels first", "channels last"
+
+
+def settle_layout(model: ir.Model) -> None:
+    """Remove as many Transposes as the operators between them allow, in place."""
+    for graph in list(model.graphs()):
+        _merge_transposes(graph)
+        movable = {node: data for node in graph if (data := relayout.data_inputs(node))}
+        last = smallest_side(_groups(graph, movable), LAST, FIRST)
+        taken = names_in(graph)
+        for node in movable:
+            if node in last or _only_delays_a_conv(node, movable[node]):
+                relayout.move(Emitter(node, "last", taken))
+        _merge_transposes(graph)
+        _shield_pooling(graph)
+    common.RemoveUnusedNodesPass()(model)
+
+
+def _perm(node: ir.Node | None) -> tuple[int, ...]:
+    if node is None or (node.domain, node.op_type) != ("", "Transpose"):
+        return ()
+    return tuple(node.attributes.get_ints("perm", ()))
+
+
+def _groups(graph: ir.Graph, movable: dict[ir.Node, list[ir.Value]]) -> Iterator[list[Hashable]]:
+    """For each value at a movable node, list the nodes and fixed layouts that meet there."""
+    values = {value: None for node, data in movable.items() for value in (*data, *node.outputs)}
+    for value in values:
+        rank = relayout.rank_of(value)
+        shape = sizes(value) or []
+        if shape[1] == 1 or all(size == 1 for size in shape[2:]):
+            continue  # The two layouts hold the same bytes.
+        producer = value.producer()
+        group: list[Hashable] = [FIRST] if value.is_graph_output() else []
+        if producer in movable:
+            group.append(producer)
+        else:
+            group.append(LAST if _perm(producer) == relayout.to_first(rank) else FIRST)
+        for reader in value.consumers():
+            if value in movable.get(reader, ()):
+                group.append(reader)
+            elif reader.op_type != "Shape" or reader.graph is not graph:
+                group.append(LAST if _perm(reader) == relayout.to_last(rank) else FIRST)
+        yield group
+
+
+def _only_delays_a_conv(node: ir.Node, data: list[ir.Value]) -> bool:
+    """Tell whether a node is all that lies between a kernel's Transpose and a stock Conv.
+
+    Moving it costs nothing, and the runtime then merges the Transpose into its own reordering.
+    """
+    x, y = data[0], node.outputs[0]
+    return (
+        len(data) == len(node.outputs) == len(x.uses()) == 1
+        and relayout.rank_of(x) == 4
+        and _perm(x.producer()) == relayout.to_first(4)
+        and not (x.is_graph_output() or y.is_graph_output())
+        and all(reader.op_type == "Conv" for reader in y.consumers())
+    )
+
+
+def _merge_transposes(graph: ir.Graph) -> None:
+    """Compose Transposes in a row, share equal ones, and drop those that change nothing."""
+    seen: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
+    for node in list(graph):
+        if not (perm := _perm(node)):
+            continue
+        x, y = node.inputs[0], node.outputs[0]
+        assert x is not None
+        while (before := x.producer()) and (inner := _perm(before)):
+            x, perm = before.inputs[0], tuple(inner[axis] for axis in perm)
+            assert x is not None
+        node.replace_input_with(0, x)
+        node.attributes["perm"] = ir.AttrInt64s("perm", perm)
+        same = x if perm == tuple(range(len(perm))) else seen.setdefault((x, perm), y)
+        if same is not y and not y.is_graph_output():
+            y.replace_all_uses_with(same)
+    taken = names_in(graph)
+    for node in reversed(list(graph)):
+        if _perm(node):
+            _drop_if_unread(node, taken)
+
+
+def _shield_pooling(graph: ir.Graph) -> None:
+    """Put a Flatten between a Transpose and a reduction over all spatial axes.
+
+    Otherwise the runtime swaps the two, and the reduction then costs more than both did.
+    """
+    for node in list(graph):
+        if node.domain or node.op_type not in relayout.REDUCTIONS or len(node.inputs) < 2:
+            continue
+        x, axes = node.inputs
+        rank = relayout.rank_of(x)
+        if x is None or rank not in (3, 4) or _perm(x.producer()) != relayout.to_first(rank):
+            continue
+        reduced = set((array(axes).ravel() % rank).tolist()) if is_weight(axes) else set()
+        kept = set(range(2, rank)) - reduced
+        if reduced and min(reduced) >= 2 and all((sizes(x) or [])[axis] == 1 for axis in kept):
+            emit = Emitter(node, "last")
+            y = emit.op(node.op_type, emit.op("Flatten", x, axis=2), emit.ints(1))
+            ones = [1] * (rank - 2 if node.attributes.get_int("keepdims", 1) else len(kept))
+            shape = emit.op("Concat", emit.op("Shape", x, end=2), emit.ints(*ones), axis=0)
+            emit.replace(emit.op("Reshape", y, shape))
+
+
+def _drop_if_unread(transpose: ir.Node, taken: set[str | None]) -> None:
+    """Remove a Transpose of which at most the shape is read."""
+    y = transpose.outputs[0]
+    readers = y.consumers()
+    if y.is_graph_output() or any((n.domain, n.op_type) != ("", "Shape") for n in readers):
+        return
+    for reader in readers:
+        emit = Emitter(reader, "last", taken if reader.graph is transpose.graph else None)
+        span = slice(reader.attributes.get_int("start"), reader.attributes.get_int("end"))
+        shape = emit.op("Shape", transpose.inputs[0])
+        emit.replace(emit.op("Gather", shape, emit.ints(*_perm(transpose)[span])))
+    remove(transpose)

@@ -1,0 +1,59 @@
+"""MatMul or Gemm with a constant weight as a 1x1 Conv over one row of pixels.
+
+The arithmetic is the same. With a few rows and a large weight the time goes to reading the
+weight, which the runtime's channel-blocked convolution does faster than its matrix product.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from autotune.model.case import Case
+from autotune.transforms.graph.emit import Emitter, array
+
+
+def decline(case: Case) -> str:
+    """Say why the case is not a product of rows and a matrix."""
+    if case.op_type not in ("MatMul", "Gemm") or len(case.weight_shape) != 2:
+        return "not a product with a matrix"
+    return "the input is transposed" if dict(case.attributes).get("transA") else ""
+
+
+def size(case: Case) -> int:
+    """Count the weights for each row of the input, in units of 1024."""
+    return math.prod(case.weight_shape) // (1024 * max(1, math.prod(case.input_shape[:-1])))
+
+
+def variants(case: Case) -> Sequence[str]:
+    """There is one form."""
+    return ("row",)
+
+
+def ladder() -> Sequence[Case]:
+    """List products of ever fewer rows with one large matrix."""
+    return [Case("MatMul", (1, n, 768), (768, 3072)) for n in (64, 32, 16, 8, 4, 2, 1)]
+
+
+def replace(node: ir.Node, variant: str) -> None:
+    """Replace a MatMul or a Gemm."""
+    emit = Emitter(node, "matmul_conv")
+    x, attributes = node.inputs[0], node.attributes
+    assert x is not None
+    weight = array(node.inputs[1]) * attributes.get_float("alpha", 1.0)
+    filters = weight if attributes.get_int("transB") else weight.T
+    width, depth = filters.shape
+    leading = emit.op("Shape", x, end=-1)
+    rows, one = emit.op("ReduceProd", leading), emit.ints(1)
+    # A Conv takes an empty batch but not an empty row.
+    sizes = emit.op("Min", rows, one), one, emit.op("Max", rows, one), emit.ints(depth)
+    row = emit.op("Reshape", x, emit.op("Concat", *sizes, axis=0), allowzero=1)
+    row = emit.transpose(row, 0, 3, 1, 2)
+    y = emit.transpose(emit.op("Conv", row, emit.const(filters[..., None, None])), 0, 2, 3, 1)
+    shape = emit.op("Concat", leading, emit.ints(width), axis=0)
+    y = emit.op("Reshape", y, shape, allowzero=1)
+    if len(node.inputs) > 2 and node.inputs[2] is not None:
+        y = emit.op("Add", y, emit.const(array(node.inputs[2]) * attributes.get_float("beta", 1.0)))
+    emit.replace(y)

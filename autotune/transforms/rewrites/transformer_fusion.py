@@ -1,0 +1,86 @@
+"""The runtime's offline transformer fusions, which match more than those it applies at load.
+
+Each site is "<setting>:<fused node>". Attention and embedding are only recognized around fused
+normalizations, so those are fused with them, as the runtime would at load.
+"""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+
+from autotune.transforms.base import Outcome, Settings
+from autotune.transforms.graph.normalize import adopt, quiet
+from autotune.transforms.graph.proved import proved_copy
+from autotune.transforms.graph.sweep import RUNTIME_DOMAIN
+from autotune.transforms.rewrites.fusion_guards import guard_fusions
+
+# For each setting: the operators it makes, and those of which the model needs one to match.
+_FUSIONS = {
+    "attention": (("Attention", "MultiHeadAttention"), ("Softmax",)),
+    "embedding": (("EmbedLayerNormalization",), ("Gather",)),
+    "skip_layer_norm": (
+        ("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"),
+        ("LayerNormalization", "SimplifiedLayerNormalization", "ReduceMean"),
+    ),
+    "gelu": (("Gelu", "BiasGelu", "FastGelu"), ("Erf", "Tanh", "Gelu")),
+}
+# The fusions hold the whole model in one protobuf message.
+_MAX_BYTES = 1_900_000_000
+# Beyond this the fusions' own symbolic shape inference takes tens of seconds.
+_MAX_INFERRED_NODES = 1500
+
+
+def transformer_fusion(model: ir.Model, settings: Settings, /) -> Outcome:
+    """Apply the fusions whose settings are true, if any of them matches."""
+    present = {node.op_type for node in model.graph.all_nodes()}
+    chosen = [k for k, (_, needs) in _FUSIONS.items() if settings.get(k) and present & set(needs)]
+    if not chosen or "MatMul" not in present:
+        return Outcome(declined="the model has none of the operators that these fusions start from")
+    weights = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in weights if tensor is not None) > _MAX_BYTES:
+        return Outcome(declined="the runtime's transformer fusion cannot hold a model near 2 GB")
+    with quiet():
+        try:
+            proto = _fuse(ir.to_proto(ir.external_data.load_to_model(proved_copy(model))), chosen)
+        except Exception as error:  # noqa: BLE001 - the matchers fail in any way on other graphs
+            return Outcome(declined=f"the runtime's transformer fusion failed: {error!r}")
+    result = ir.from_proto(proto)
+    if any(
+        y.producer() is None and not (y.is_graph_input() or y.is_initializer())
+        for y in result.graph.outputs
+    ):
+        return Outcome(declined="the runtime's transformer fusion would drop one of the outputs")
+    before = {(node.name, node.op_type) for node in model.graph.all_nodes()}
+    made = [
+        (setting, node)
+        for setting in chosen
+        for node in result.graph.all_nodes()
+        if node.op_type in _FUSIONS[setting][0] and (node.name, node.op_type) not in before
+    ]
+    if not made:
+        return Outcome(declined=f"no pattern of the runtime matches for {', '.join(chosen)}")
+    result.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
+    adopt(model, result)
+    guard_fusions(model, {str(node.name) for _, node in made})
+    return Outcome(tuple(f"{setting}:{node.name}" for setting, node in made))
+
+
+def _fuse(proto: onnx.ModelProto, chosen: list[str]) -> onnx.ModelProto:
+    from onnxruntime.transformers.fusion_options import FusionOptions
+    from onnxruntime.transformers.onnx_model_bert import BertOnnxModel
+
+    options = FusionOptions("bert")
+    options.enable_attention = "attention" in chosen
+    options.enable_embed_layer_norm = "embedding" in chosen
+    options.enable_skip_layer_norm = chosen != ["gelu"]
+    options.enable_bias_skip_layer_norm = "skip_layer_norm" in chosen
+    options.enable_gelu = options.enable_bias_gelu = "gelu" in chosen
+    options.enable_shape_inference = len(proto.graph.node) <= _MAX_INFERRED_NODES
+    options.enable_rotary_embeddings = options.enable_qordered_matmul = False
+    # The other mask formats are right only when all padding is at the end.
+    options.use_raw_attention_mask(True)
+    fuser = BertOnnxModel(proto)
+    fuser.optimize(options)
+    fused: onnx.ModelProto = fuser.model
+    return fused

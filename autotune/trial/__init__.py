@@ -1,1 +1,0 @@
-"""Build, compile, check and time one candidate; confirmation."""

@@ -1,0 +1,200 @@
+"""Finalists that are right on every feed and wrong elsewhere, made by hand."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+
+from autotune.builder.child.build_jobs import Built
+from autotune.builder.processes import Candidate
+from autotune.model.facts import ModelFile
+from autotune.report.quality import quality
+from autotune.space.recipe import Recipe
+from tests.evaluate.test_evaluator import bench_of
+from tests.later_cases import draw, masked, sensitive_phase, text_inputs, texts
+from tests.nets import FLOAT, INT64, Net, tensor
+from tests.support import save, save_feeds
+
+pytestmark = pytest.mark.slow
+
+
+@contextmanager
+def vetted(make, feeds, folder, lossy=False, **settings):
+    """Vet `make(True)` against `make(False)`, which the feeds cannot tell apart."""
+    with bench_of(
+        make(False), folder, inputs=save_feeds(feeds[:8], folder / "in"), **settings
+    ) as bench:
+        file = ModelFile.read(save(make(True), folder / "other"))
+        candidate = Candidate(Recipe(lossy=lossy), Built(file), bench.default.plan)
+        vetting = bench.checker.vet(candidate, bench.limits)
+        assert not bench.limits.breach(vetting.held_out)
+        yield vetting.breach(bench.limits), quality(bench, candidate, None, vetting)
+
+
+def square(wrong):
+    net = Net()
+    side = net.op("Shape", "x", start=1 - wrong, end=2 - wrong)
+    net.op("Mul", "x", net.op("Cast", side, to=FLOAT), out="y")
+    return net.model([tensor("x", ["n", "n"])], [tensor("y", ["n", "n"])])
+
+
+def two_lengths(wrong):
+    net = Net()
+    ends = net.op("Shape", "q_ids" if wrong else "d_ids", start=1)
+    parts = [net.op("Mul", f"{side}_ids", f"{side}_mask") for side in "qd"]
+    parts[1] = net.op("Slice", parts[1], net.ints(0), ends, net.ints(1))
+    net.op("Add", *(net.op("ReduceSum", part, net.ints(1)) for part in parts), out="y")
+    return net.model(text_inputs("q_", "d_"), [tensor("y", ["batch", 1], INT64)])
+
+
+def skips_short_texts(wrong):
+    net = Net()
+    rows, weight = masked(net, net.op("Gather", net.const(net.normal(1000, 8)), "ids"), "mask")
+    total, count = (net.op("ReduceSum", each, net.ints(1)) for each in (rows, weight))
+    net.op("Div", total, net.op("Max", count, net.const(3 if wrong else 1)), out="y")
+    return net.model(text_inputs(""), [tensor("y", ["batch", 1, 8])])
+
+
+def mixes_samples(wrong):
+    net = Net()
+    nothing = net.op("Mul", net.op("ReduceMean", "x", axes=[0] if wrong else [1]), net.const(1e-30))
+    net.op("Add", "x", nothing, out="y")
+    return net.model([tensor("x", ["batch", 32])], [tensor("y", ["batch", 32])])
+
+
+def one_pass_variance(wrong):
+    net = Net()
+    mean = net.op("ReduceMean", "x", axes=[1])
+    x = "x" if wrong else net.op("Sub", "x", mean)
+    squares = net.op("ReduceMean", net.op("Mul", x, x), axes=[1])
+    net.op("Sub", squares, net.op("Mul", mean, mean) if wrong else net.const(0), out="y")
+    return net.model([tensor("x", [1, 64])], [tensor("y", [1, 1])])
+
+
+def floats(*shape):
+    return draw(lambda source, _: {"x": source.normal(*shape)})
+
+
+PAIRS = draw(lambda source, _: texts(source, [30], "q_", 32) | texts(source, [19], "d_", 32))
+
+
+@pytest.mark.parametrize(
+    ("make", "feeds", "words"),
+    [
+        (square, floats(8, 8), "resized to x="),
+        (two_lengths, PAIRS, "resized to"),
+        (skips_short_texts, draw(lambda s, i: texts(s, [128])), "'mask' shortened to 1"),
+        (mixes_samples, floats(1, 32), "whose other samples hold NaN"),
+        (one_pass_variance, floats(1, 64), "offset by"),
+    ],
+)
+def test_a_stress_input_puts_the_finalist_out(tmp_path, make, feeds, words):
+    with vetted(make, feeds, tmp_path) as (breach, _):
+        assert words in breach
+
+
+def test_extreme_values_are_a_caveat_of_a_lossy_finalist(tmp_path):
+    with vetted(one_pass_variance, floats(1, 64), tmp_path, lossy=True) as (breach, found):
+        assert not breach and "far beyond the feeds" in found.assumptions[0]
+
+
+def test_free_axes_that_could_not_be_varied_leave_it_provisional(tmp_path):
+    def make(other):
+        net = Net()
+        net.op(
+            "Abs" if other else "Relu", net.op("Exp", net.op("Reshape", "x", net.ints(7))), out="y"
+        )
+        return net.model([tensor("x", ["n"])], [tensor("y", [7])])
+
+    with vetted(make, floats(7), tmp_path) as (breach, found):
+        assert (breach, found.status) == ("", "provisional")
+        assert found.doubts == ("it has free axes, and could be checked at one size only",)
+
+
+def drifting(names, growth=1.0002):
+    def make(wrong):
+        net = Net()
+        kept = net.op("Mul", names[0], net.const(growth if wrong else 1))
+        net.op("Add", kept, net.op("Abs", "x"), out=names[1])
+        net.op("Neg", names[1], out="y")
+        ports = (
+            [tensor(name, [1, 16]) for name in own] for own in (("x", names[0]), ("y", names[1]))
+        )
+        return net.model(*ports)
+
+    return make, draw(lambda s, _: {"x": s.normal(1, 16), names[0]: s.normal(1, 16)})
+
+
+def test_an_error_that_adds_up_in_the_state_puts_the_finalist_out(tmp_path):
+    with vetted(*drifting(("h", "h_out")), tmp_path) as (breach, found):
+        assert "on its own state" in breach and found.state.steps >= 500
+
+
+def test_state_that_is_only_guessed_leaves_it_provisional(tmp_path):
+    with vetted(*drifting(("b", "q")), tmp_path) as (breach, found):
+        assert not breach and "--state q=b" in found.doubts[0]
+    with vetted(*drifting(("b", "q")), tmp_path, state="q=b") as (breach, _):
+        assert "on its own state" in breach
+
+
+def test_a_long_run_that_the_original_cannot_make_leaves_it_provisional(tmp_path):
+    def make(other):
+        net = Net()
+        net.op("Concat", "past", "x", axis=1, out="present")
+        row = net.op("Gather", net.const(net.normal(20, 1)), net.op("Shape", "past", start=1))
+        net.op("Add" if other else "Sum", "x", row, out="y")
+        return net.model(
+            [tensor("x", [1, 1]), tensor("past", [1, "old"])],
+            [tensor("y", [1, 1]), tensor("present", [1, "total"])],
+        )
+
+    feeds = draw(lambda s, i: {"x": s.normal(1, 1), "past": s.normal(1, 4 + i % 2)})
+    with vetted(make, feeds, tmp_path) as (breach, found):
+        assert not breach and "of 64 steps: then the original fails" in found.doubts[0]
+
+
+def test_labels_are_counted(tmp_path):
+    def make(other):
+        net = Net()
+        net.op("Softmax", net.op("Add", "x", net.const(other)), out="y")
+        return net.model([tensor("x", [3, 10])], [tensor("y", [3, 10])])
+
+    with vetted(make, floats(3, 10), tmp_path) as (_, found):
+        assert [*map(str, found.agreement)] == ["12 of 12 labels the same"]
+
+
+def test_the_default_session_is_not_blamed_for_amplified_rounding(tmp_path):
+    case = sensitive_phase()
+    with bench_of(
+        case.model, tmp_path, inputs=save_feeds(case.feeds[:4], tmp_path / "in")
+    ) as bench:
+        assert not bench.baseline.fault
+        assert (bench.amplification.op_type, len(bench.amplification.kept)) == ("Sin", 7)
+
+
+def test_rounding_is_followed_from_integer_inputs_and_through_a_second_amplifier(tmp_path):
+    net = Net()
+    x = net.op("Transpose", net.op("Gather", net.const(net.normal(50, 64)), "ids"), perm=[0, 2, 1])
+    for _ in range(2):
+        x = net.op("Conv", x, net.const(net.normal(64, 64, 3, scale=0.1)), pads=[1, 1])
+        x = net.op("BatchNormalization", x, *(net.const([v] * 64) for v in (1.3, 0.2, 0.1, 0.7)))
+        x = net.op("Sin", net.op("Mul", x, net.const(1e6)))
+    net.op("MatMul", x, net.matrix(40, 8), out="y")
+    model = net.model([tensor("ids", [1, 40], INT64)], [tensor("y", [1, 64, 8])])
+    with bench_of(model, tmp_path) as bench:
+        assert not bench.baseline.fault
+        assert bench.amplification.last == ("Sin_5", "Sin_9")
+
+
+def test_a_default_session_that_is_wrong_after_the_amplifier_is_still_blamed(tmp_path):
+    net = Net()
+    x = net.op("Sin", net.op("Mul", "x", net.const(1e6)))
+    x = net.op("Add", net.mlp(x), x)
+    weights = net.const(net.normal(128)), net.const(net.normal(128, scale=0.1))
+    net.op("LayerNormalization", x, *weights, axis=1, out="y")
+    model = net.model([tensor("x", [1, 4, 128])], [tensor("y", [1, 4, 128])])
+    rows = np.float32([1, 1e-7, 1, 1e-7]).reshape(1, 4, 1)
+    feeds = draw(lambda source, _: {"x": source.normal(1, 4, 128) * rows})
+    with bench_of(model, tmp_path, inputs=save_feeds(feeds[:4], tmp_path / "in")) as bench:
+        assert bench.amplification.op_type == "Sin"
+        assert bench.baseline.fault and not bench.checker.reference.optimized
