@@ -1,4 +1,4 @@
-"""A study's settings. Flags, study files and `autotune.tune` all fill in this one class."""
+"""A study's validated settings. Flags, study files and `autotune.tune` all fill in this class."""
 
 from __future__ import annotations
 
@@ -7,155 +7,19 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from numbers import Integral
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    TypeAdapter,
-    ValidationError,
-    model_validator,
-)
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from autotune.errors import InputError, quoted, require_utf8, unknown_name, without_passwords
+from autotune.settings import PATHS, Count, Duration, Settings, listed
+from autotune.settings import Value as Value
 
-Value = bool | int | float | str
-
-_SECONDS = {
-    **dict.fromkeys(("", "s", "sec", "secs", "second", "seconds"), 1),
-    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
-    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
-}
-BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "gib": 2**30}
-_PATHS = {
-    *("model", "out", "inputs", "dataset", "config", "recipe", "evaluator_folder"),
-    *("load_calibration", "save_calibration"),
-}
 # The first word of a runner's command, where that is a path.
 _PROGRAM = re.compile(r"""'([^']*/[^']*)'(?!\S)|"([^"]*[/\\][^"]*)"(?!\S)|([\w.~-]*/\S*)""")
 # How Python reads the bytes of a command line that are not UTF-8.
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-_DURATION_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
-
-
-def _duration(given: object) -> object:
-    if not isinstance(given, str):
-        return given
-    text = given.strip().lower()
-    parts = _DURATION_PART.findall(text)
-    units = [unit for _, unit in parts]
-    ambiguous = len(parts) > 1 and "" in units
-    if not parts or ambiguous or _DURATION_PART.sub("", text) or set(units) - set(_SECONDS):
-        raise ValueError("write a duration such as 90s, 5m or 1h30m")
-    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
-
-
-def _bytes(given: object) -> object:
-    if str(given).strip().isdecimal() and int(str(given)) >= BYTES["mb"]:
-        return int(str(given))
-    match = re.fullmatch(r"(\d*\.?\d+)\s*([kmg]i?)b?", str(given).strip().lower())
-    if not match:
-        raise ValueError("write an amount with its unit, such as 800MB or 4GB")
-    return int(float(match[1]) * BYTES[f"{match[2]}b"])
-
-
-def _listed(given: object) -> object:
-    items = [given] if isinstance(given, str | Path) else given
-    return [str(item) for item in items] if isinstance(items, list | tuple) else given
-
-
-def _word(given: object) -> object:
-    return given.strip().lower() if isinstance(given, str) else given
-
-
-def _words(given: object) -> object:
-    items = _listed(given)
-    if not isinstance(items, list):
-        return given
-    return list(dict.fromkeys(_word(word) for item in items for word in item.split(",")))
-
-
-def _assignments(given: object) -> object:
-    """Accept `KEY=VALUE` strings, or a table whose dotted keys TOML has nested."""
-    if isinstance(given, Mapping):
-        flat: dict[str, object] = {}
-        for key, value in given.items():
-            nested = _assignments(value) if isinstance(value, Mapping) else {"": value}
-            assert isinstance(nested, dict)
-            flat |= {f"{key}.{rest}" if rest else key: item for rest, item in nested.items()}
-        return flat
-    items = _listed(given)
-    if not isinstance(items, list):
-        return given
-    if not all("=" in item for item in items):
-        raise ValueError("write each one as NAME=VALUE")
-    pairs = (item.split("=", 1) for item in items)
-    return {key.strip(): value.strip() for key, value in pairs}
-
-
-def _extents(given: object) -> object:
-    if isinstance(given, int):
-        return (given,)
-    if not isinstance(given, str):
-        return given
-    if not re.fullmatch(r"\d+(\s*[xX,]\s*\d+)*", given):
-        raise ValueError("write a size such as 128, or a shape such as 1x3x224x224")
-    return tuple(map(int, re.findall(r"\d+", given)))
-
-
-def _quality(given: object) -> object:
-    word = _word(given)
-    if word in ("strict", "close"):
-        return word
-    try:
-        limit = float(str(word))
-    except ValueError:
-        raise ValueError("choose strict, close or a number such as 0.01") from None
-    if not 0 < limit < 1:
-        raise ValueError("a limit is a relative error between 0 and 1, such as 0.01")
-    return limit
-
-
-def _factor(given: object) -> object:
-    if isinstance(given, str) and (percent := re.fullmatch(r"\s*(\d+\.?\d*)\s*%\s*", given)):
-        return float(percent[1]) / 100
-    return given.strip().lower().removesuffix("x") if isinstance(given, str) else given
-
-
-def _whole(given: object) -> object:
-    if isinstance(given, bool):
-        raise ValueError("write a whole number")
-    return int(given) if isinstance(given, Integral) else given
-
-
-def _utf8_path(_: str, path: str) -> str:
-    require_utf8(path)
-    return path
-
-
-def _evaluator(given: object) -> object:
-    if not re.fullmatch(r".+\.py:\w+", str(given)):
-        raise ValueError("write FILE.py:FUNCTION")
-    return given
-
-
-def _drop(given: object) -> object:
-    text = str(given).replace(" ", "")
-    if not re.fullmatch(r"(\d+\.?\d*|\.\d+)(e-?\d+)?%?", text):
-        raise ValueError("write an absolute drop such as 0.005, or a relative one such as 1%")
-    return text
-
-
-Duration = Annotated[float, BeforeValidator(_duration), Field(gt=0, allow_inf_nan=False)]
-Count = Annotated[int, Field(ge=1), BeforeValidator(_whole)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_listed)]
-Paths = Annotated[tuple[Path, ...], BeforeValidator(_listed)]
-Assignments = Annotated[dict[str, Value], BeforeValidator(_assignments)]
-Extents = Annotated[tuple[Annotated[int, Field(ge=0)], ...], BeforeValidator(_extents)]
 
 
 class Imported(BaseModel):
@@ -174,67 +38,14 @@ class Imported(BaseModel):
     search: bool = True
 
 
-class Spec(BaseModel):
-    """What to tune, on what, and for how long. docs/settings.md describes each field."""
+class Spec(BaseModel, Settings):
+    """What to tune, on what, and for how long: the settings, validated."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    model: Path
-    out: Path | None = None
     # It may hold a password, so it is never written out.
     storage: str | None = Field(default=None, exclude=True, repr=False)
-    custom_ops: Paths = ()
-
-    ep: Annotated[str, BeforeValidator(_word)] = "cpu"
-    ep_option: Assignments = {}
-    ep_document: dict[str, Any] = {}
-    threads: Count | None = None
-    runner: Annotated[str, Field(pattern=r"\S")] | None = None
-    context: Annotated[Literal["embedded", "external", "off"], BeforeValidator(_word)] = "embedded"
-    require_offload: bool = False
-    freeze_shapes: bool = False
     config: Imported | None = None
-
-    inputs: Path | None = None
-    dataset: Path | None = None
-    batch_size: Count | None = None
-    shape: Annotated[dict[str, Extents], BeforeValidator(_assignments)] = {}
-    distribution: Annotated[Literal["normal", "uniform"], BeforeValidator(_word)] = "normal"
-
-    quality: Annotated[Literal["strict", "close"] | float, BeforeValidator(_quality)] = "strict"
-    measure: Assignments = {}
-    mask: Assignments = {}
-    state: Assignments = {}
-    evaluator: Annotated[str, BeforeValidator(_evaluator)] | None = None
-    evaluator_folder: Path | None = None
-    max_drop: Annotated[str, BeforeValidator(_drop)] = "1%"
-    lower_is_better: bool = False
-
-    criterion: Annotated[str, BeforeValidator(_word)] = "sum"
-    limit: Assignments = {}
-    objective: Annotated[tuple[str, ...], BeforeValidator(_words), Field(min_length=1)] = (
-        "latency",
-    )
-
-    space: Names = ()
-    set: Assignments = {}
-    allow: Names = ()
-    exclude: Names = ()
-    load_calibration: Path | None = None
-    save_calibration: Path | None = None
-
-    budget: Duration = 300
-    trials: Count | None = None
-    patience: Count | None = None
-    goal: Annotated[float, BeforeValidator(_factor), Field(gt=0, allow_inf_nan=False)] | None = None
-    trial_timeout: Duration | None = None
-    memory_limit: Annotated[int, BeforeValidator(_bytes), Field(ge=10**6)] | None = None
-    approve: bool = False
-    max_changes: Count | None = None
-    warm_start: Paths = ()
-    recipe: Path | None = None
-    leave_out: Annotated[tuple[Literal["model", "inputs"], ...], BeforeValidator(_words)] = ()
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -279,10 +90,10 @@ def map_paths(settings: Mapping[str, Any], change: Callable[[str, str], str]) ->
         return change(name, str(path)) if isinstance(path, str | Path) else path
 
     result = dict(settings)
-    for name in [name for name in result if name in _PATHS]:
-        result[name] = one(name, result[name])
-    for name in ("warm_start", "custom_ops"):
-        if isinstance(paths := _listed(result.get(name)), list):
+    for name in [name for name in result if name in PATHS]:
+        if not isinstance(getattr(Settings, name, None), tuple):
+            result[name] = one(name, result[name])
+        elif isinstance(paths := listed(result[name]), list):
             result[name] = [one(name, path) for path in paths]
     if isinstance(runner := result.get("runner"), str) and (found := _PROGRAM.match(runner)):
         program = found[1] or found[2] or found[3]
@@ -291,7 +102,7 @@ def map_paths(settings: Mapping[str, Any], change: Callable[[str, str], str]) ->
     if isinstance(evaluator := result.get("evaluator"), str) and ".py:" in evaluator:
         file, _, function = evaluator.rpartition(":")
         result["evaluator"] = f"{change('evaluator', file)}:{function}"
-    if isinstance(spaces := _listed(result.get("space")), list):
+    if isinstance(spaces := listed(result.get("space")), list):
         result["space"] = [one("space", s) if s.lower().endswith(".toml") else s for s in spaces]
     return result
 
@@ -312,6 +123,11 @@ def absolute_paths(settings: Mapping[str, Any]) -> list[str]:
 
     map_paths(settings, note)
     return found
+
+
+def _utf8_path(_: str, path: str) -> str:
+    require_utf8(path)
+    return path
 
 
 def _anchor(folder: Path, name: str, path: str) -> str:

@@ -4,48 +4,31 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from autotune.cli import options
-from autotune.cli.options import flag
 from autotune.cli.output import handled, print_json, print_table
 
 if TYPE_CHECKING:
     from autotune.bundle.compare import Validation
 
 
+@options.takes(
+    *options.TARGET, "freeze_shapes", *options.FEEDS, *options.QUALITY, "objective", "seed"
+)
 def validate(
-    invocation: typer.Context,
     baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help="The model of today.")],
     candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help="The model to judge.")],
-    ep: options.Ep = None,
-    ep_option: options.EpOption = None,
-    threads: options.Threads = None,
-    runner: options.Runner = None,
-    custom_ops: options.CustomOps = None,
-    freeze_shapes: options.FreezeShapes = None,
-    inputs: options.Inputs = None,
-    dataset: options.Dataset = None,
-    batch_size: options.BatchSize = None,
-    shape: options.Shape = None,
-    quality: options.Quality = None,
-    measure: options.Measure = None,
-    mask: options.Mask = None,
-    state: options.State = None,
-    evaluator: options.Evaluator = None,
-    max_drop: options.MaxDrop = None,
-    lower_is_better: options.LowerIsBetter = None,
-    objective: options.Objective = None,
-    seed: options.Seed = None,
+    settings: dict[str, Any],
     json: options.Json = False,
 ) -> None:
     """Judge any two models: structure, interface, numerics, then paired timing."""
     with handled():
         from autotune.api import validate
 
-        found = validate(**options.settings(invocation))
+        found = validate(baseline, candidate, **settings)
         if json:
             print_json(found)
         else:
@@ -54,25 +37,25 @@ def validate(
     raise typer.Exit(found.verdict == "wrong")
 
 
+@options.takes(
+    *("model", "inputs", "dataset", "evaluator", "runner", "custom_ops"),
+    model="The original, if the bundle lacks it.",
+    inputs="Feeds in place of the bundle's.",
+)
 def replay(
-    invocation: typer.Context,
     bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle, or its study.")],
+    *,
     validate_only: Annotated[
         bool, typer.Option("--validate-only", help="Check only the files against the manifest.")
     ] = False,
-    model: Annotated[Path | None, flag("FILE", "The original, if the bundle lacks it.")] = None,
-    inputs: Annotated[Path | None, flag("FILE.npz|DIR", "Feeds in place of the bundle's.")] = None,
-    dataset: options.Dataset = None,
-    evaluator: options.Evaluator = None,
-    runner: options.Runner = None,
-    custom_ops: options.CustomOps = None,
+    settings: dict[str, Any],
     json: options.Json = False,
 ) -> None:
     """Check a bundle's files, rebuild its champion, and check quality and speed here."""
     with handled():
         from autotune.api import replay
 
-        found = replay(**options.settings(invocation))
+        found = replay(bundle, validate_only=validate_only, **settings)
         if json:
             print_json(found)
         else:

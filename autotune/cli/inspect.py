@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -24,24 +24,12 @@ _PORTS = 8
 _SHAPES = 2
 
 
+@options.takes(
+    *options.TARGET, "config", "freeze_shapes", *options.FEEDS, "quality", "space", "set", "allow"
+)
 def inspect(
-    context: typer.Context,
     source: options.Source,
-    ep: options.Ep = None,
-    ep_option: options.EpOption = None,
-    threads: options.Threads = None,
-    runner: options.Runner = None,
-    custom_ops: options.CustomOps = None,
-    config: options.Config = None,
-    freeze_shapes: options.FreezeShapes = None,
-    inputs: options.Inputs = None,
-    dataset: options.Dataset = None,
-    batch_size: options.BatchSize = None,
-    shape: options.Shape = None,
-    quality: options.Quality = None,
-    space: options.Space = None,
-    set: options.Set = None,
-    allow: options.Allow = None,
+    settings: dict[str, Any],
     full: Annotated[
         bool, typer.Option("--full", help="List every port and knob, for a large model too.")
     ] = False,
@@ -52,9 +40,7 @@ def inspect(
         from autotune.commands.inspect import inspect
         from autotune.study.study_file import make_spec
 
-        found = inspect(
-            make_spec(source, options.settings(context, "full")), quick=not (full or json)
-        )
+        found = inspect(make_spec(source, settings), quick=not (full or json))
         if json:
             print_json(found)
         else:

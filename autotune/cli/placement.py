@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autotune.cli import options
 from autotune.cli.output import duration, handled, print_json, print_table
@@ -19,12 +19,13 @@ _TESTED = {
 }
 
 
-def targets(runner: options.Runner = None, json: options.Json = False) -> None:
+@options.takes("runner")
+def targets(settings: dict[str, Any], json: options.Json = False) -> None:
     """Show which targets are installed, their devices, and how to get the rest."""
     with handled():
         from autotune.commands.targets import list_targets
 
-        found = list_targets(runner)
+        found = list_targets(settings.get("runner"))
         if json:
             print_json(found)
             return

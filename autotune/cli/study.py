@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -30,77 +30,18 @@ def init(
         print(f"Wrote {out}. Edit it, then run: {quoted(['autotune', 'tune', str(out)])}")
 
 
-def tune(
-    invocation: typer.Context,
-    source: options.Source,
-    out: options.Out = None,
-    ep: options.Ep = None,
-    ep_option: options.EpOption = None,
-    threads: options.Threads = None,
-    runner: options.Runner = None,
-    custom_ops: options.CustomOps = None,
-    config: options.Config = None,
-    freeze_shapes: options.FreezeShapes = None,
-    require_offload: options.RequireOffload = None,
-    context: options.Context = None,
-    inputs: options.Inputs = None,
-    dataset: options.Dataset = None,
-    batch_size: options.BatchSize = None,
-    shape: options.Shape = None,
-    distribution: Annotated[
-        str | None, flag("normal|uniform", "Of made-up floats. Default: normal.")
-    ] = None,
-    quality: options.Quality = None,
-    measure: options.Measure = None,
-    mask: options.Mask = None,
-    state: options.State = None,
-    evaluator: options.Evaluator = None,
-    max_drop: options.MaxDrop = None,
-    lower_is_better: options.LowerIsBetter = None,
-    objective: options.Objective = None,
-    limit: Annotated[
-        list[str] | None, flag("NAME=AMOUNT", "A constraint, such as size=25MB or tail=10ms.")
-    ] = None,
-    criterion: Annotated[
-        str | None, flag("NAME", "Combines several timed shapes. Default: sum.")
-    ] = None,
-    space: options.Space = None,
-    set: options.Set = None,
-    allow: options.Allow = None,
-    exclude: Annotated[list[str] | None, flag("NODE", "Keep a node in float. Repeatable.")] = None,
-    load_calibration: Annotated[
-        Path | None, flag("FILE.json", "Use saved activation ranges in place of collecting them.")
-    ] = None,
-    save_calibration: Annotated[
-        Path | None, flag("FILE.json", "Write the activation ranges that the study collects.")
-    ] = None,
-    budget: options.Budget = None,
-    trials: options.Trials = None,
-    patience: Annotated[int | None, flag("N", "Stop after this many trials with no gain.")] = None,
-    goal: Annotated[str | None, flag("X", "Stop at this gain, or this share for offload.")] = None,
-    trial_timeout: Annotated[
-        str | None, flag("TIME", "When a build, load or run counts as hung. Default: measured.")
-    ] = None,
-    memory_limit: options.MemoryLimit = None,
-    storage: options.Storage = None,
-    approve: Annotated[
-        bool | None, typer.Option("--approve", help="Show each proposal and wait for an answer.")
-    ] = None,
-    max_changes: Annotated[
-        int | None, flag("N", "Keep proposals within this many knobs of the leader.")
-    ] = None,
-    warm_start: Annotated[
-        list[Path] | None, flag("DIR", "Try the winning knobs of a study or bundle first.")
-    ] = None,
-    leave_out: options.LeaveOut = None,
-    seed: options.Seed = None,
-    json: options.Json = False,
-) -> None:
+@options.takes(
+    *("out", *options.TARGET, "config", "freeze_shapes", "require_offload", "context"),
+    *(*options.FEEDS, "distribution", *options.QUALITY, "objective", "limit", "criterion"),
+    *("space", "set", "allow", "exclude", "load_calibration", "save_calibration"),
+    *("budget", "trials", "patience", "goal", "trial_timeout", "memory_limit", "storage"),
+    *("approve", "max_changes", "warm_start", "leave_out", "seed"),
+)
+def tune(source: options.Source, settings: dict[str, Any], json: options.Json = False) -> None:
     """Search for a faster form of a model, confirm it, and write it to DIR/bundle."""
     with handled():
         from autotune.study.study_file import given_as_absolute, make_spec
 
-        settings = options.settings(invocation)
         spec = make_spec(source, settings)
         started = time.monotonic()  # A download is not the study's doing.
 
@@ -112,21 +53,16 @@ def tune(
         _finish(report, json=json)
 
 
-def resume(
-    invocation: typer.Context,
-    folder: options.Folder,
-    budget: Annotated[str | None, flag("TIME", "Wall time. Default: what `tune` had.")] = None,
-    trials: options.Trials = None,
-    runner: options.Runner = None,
-    custom_ops: options.CustomOps = None,
-    leave_out: options.LeaveOut = None,
-    memory_limit: options.MemoryLimit = None,
-    storage: Annotated[str | None, flag("URL", "The database, with its password or moved.")] = None,
-    model: Annotated[Path | None, flag("FILE", "The model, if it was moved.")] = None,
-    inputs: Annotated[Path | None, flag("FILE.npz|DIR", "The feeds, if they were moved.")] = None,
-    dataset: Annotated[Path | None, flag("FILE.npz", "The samples, if they were moved.")] = None,
-    json: options.Json = False,
-) -> None:
+@options.takes(
+    *("budget", "trials", "runner", "custom_ops", "leave_out", "memory_limit"),
+    *("storage", "model", "inputs", "dataset"),
+    budget="Wall time. Default: what `tune` had.",
+    storage="The database, with its password or moved.",
+    model="The model, if it was moved.",
+    inputs="The feeds, if they were moved.",
+    dataset="The samples, if they were moved.",
+)
+def resume(folder: options.Folder, settings: dict[str, Any], json: options.Json = False) -> None:
     """Go on with a study, interrupted or finished, on a new budget."""
     started = time.monotonic()
     with handled():
@@ -134,8 +70,7 @@ def resume(
         from autotune.study.launch import resume_study
 
         with shown_progress() as progress:
-            changes = options.settings(invocation, "folder")
-            report = resume_study(folder, changes, progress, started)
+            report = resume_study(folder, settings, progress, started)
         _finish(report, json=json)
 
 
@@ -167,39 +102,22 @@ def export(
         _finish(export(folder, trial, out), json=json)
 
 
+@options.takes(
+    "out", *options.TARGET, "context", *options.FEEDS, *options.QUALITY, "objective", "leave_out"
+)
 def build(
-    invocation: typer.Context,
     source: options.Source,
     recipe: Annotated[
         Path, flag("FILE.json|BUNDLE", "A recipe. A bundle also gives its settings and feeds.")
     ],
-    out: options.Out = None,
-    ep: options.Ep = None,
-    ep_option: options.EpOption = None,
-    threads: options.Threads = None,
-    runner: options.Runner = None,
-    custom_ops: options.CustomOps = None,
-    context: options.Context = None,
-    inputs: options.Inputs = None,
-    dataset: options.Dataset = None,
-    batch_size: options.BatchSize = None,
-    shape: options.Shape = None,
-    quality: options.Quality = None,
-    measure: options.Measure = None,
-    mask: options.Mask = None,
-    state: options.State = None,
-    evaluator: options.Evaluator = None,
-    max_drop: options.MaxDrop = None,
-    lower_is_better: options.LowerIsBetter = None,
-    objective: options.Objective = None,
-    leave_out: options.LeaveOut = None,
+    settings: dict[str, Any],
     json: options.Json = False,
 ) -> None:
     """Apply a recipe with no search, to its model or a retrained one, and check the result."""
     with handled():
         from autotune.api import build
 
-        _finish(build(source, **options.settings(invocation)), json=json)
+        _finish(build(source, recipe, **settings), json=json)
 
 
 def _finish(report: Report, *, json: bool) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -13,22 +13,20 @@ from autotune.cli.output import handled, print_json
 from autotune.errors import InputError
 
 
+@options.takes(
+    *("model", "inputs", "dataset", "evaluator", "custom_ops", "load_calibration", "runner"),
+    model="The model. Default: where `tune` had it.",
+    inputs="The feeds, likewise.",
+    load_calibration="The saved ranges, likewise.",
+)
 def worker(
-    invocation: typer.Context,
+    *,
     folder: Annotated[
         str | None, typer.Argument(metavar="[DIR]", help="The study's folder, if it is here.")
     ] = None,
     storage: Annotated[str | None, flag("URL", "The database that `tune` was given.")] = None,
     study: Annotated[str | None, flag("NAME", "Default: the one that is running there.")] = None,
-    model: Annotated[Path | None, flag("FILE", "The model. Default: where `tune` had it.")] = None,
-    inputs: Annotated[Path | None, flag("FILE.npz|DIR", "The feeds, likewise.")] = None,
-    dataset: options.Dataset = None,
-    evaluator: options.Evaluator = None,
-    custom_ops: options.CustomOps = None,
-    load_calibration: Annotated[
-        Path | None, flag("FILE.json", "The saved ranges, likewise.")
-    ] = None,
-    runner: options.Runner = None,
+    settings: dict[str, Any],
     wait: Annotated[str, flag("TIME", "For the study to start. Default: 30s.")] = "30s",
     json: options.Json = False,
 ) -> None:
@@ -42,8 +40,7 @@ def worker(
 
         place = folder or storage or ""
         where = place if storage is not None or "://" in place else Path(place).expanduser()
-        changes = options.settings(invocation, "folder", "storage", "study", "wait")
-        shift = work(where, study, changes, seconds("wait", wait), Progress())
+        shift = work(where, study, settings, seconds("wait", wait), Progress())
         if json:
             print_json(shift)
         else:

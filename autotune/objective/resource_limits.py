@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from autotune.errors import InputError, unknown_name
 from autotune.objective.metrics import OFFLOAD_FLOOR, Reading, pooled
-from autotune.spec import BYTES, Value
+from autotune.settings import BYTES, Value
 from autotune.targets.placement import percent
 
 _SECONDS = {"us": 1e-6, "ms": 1e-3, "s": 1.0}
