@@ -153,7 +153,11 @@ def _alike(first: Amounts, second: Amounts) -> bool:
 
 def pooled(metric: str, readings: Sequence[Reading]) -> list[Amounts]:
     """Give each stratum's mean over several pairs of processes. Every gain is made of these."""
-    return [
-        _amounts(own[0], fmean(a.baseline for a in own), fmean(a.candidate for a in own))
-        for own in _by_stratum(each for reading in readings for each in METRICS[metric](reading))
-    ]
+    result = []
+    for own in _by_stratum(each for reading in readings for each in METRICS[metric](reading)):
+        before = fmean(each.baseline for each in own)
+        # Load slows both sides of a reading alike, so it cancels in their ratio.
+        result.append(
+            _amounts(own[0], before, before * fmean(a.candidate / a.baseline for a in own))
+        )
+    return result

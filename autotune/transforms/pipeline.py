@@ -35,8 +35,8 @@ class Pipeline:
     """Builds candidates of one model, and remembers the graph after each transform."""
 
     def __init__(self, path: Path) -> None:
-        self._loaded = load(path)
-        self._normalized = self._loaded.clone()
+        self._path = path
+        self._normalized = load(path)
         normalize(self._normalized)
         self._stages: OrderedDict[str, tuple[ir.Model, Outcomes]] = OrderedDict()
 
@@ -53,7 +53,7 @@ class Pipeline:
             outcomes[QUANTIZE] = quantize(model, transforms[QUANTIZE], in_float, ranges)
         if KEEP in transforms:
             first = kept.ancestors(n for n in self._normalized.graph if n.name in transforms[KEEP])
-            normalize(original := self._loaded.clone(), infers=False)
+            normalize(original := load(self._path), infers=False)
             kept.restore(model, original, {str(y.name) for node in first for y in node.outputs})
         return model, outcomes
 

@@ -154,7 +154,7 @@ def test_the_verdict_comes_first_and_the_rest_in_order():
     assert text.startswith("improved model.onnx on cpu, 1 thread 2.50x faster")
     for words in ("5 ms → 2 ms", "2.40x to 2.60x", "1.80x", "--leave-out"):
         assert words in text
-    assert text.count("search figures, not the result") == 4
+    assert text.count("search figures, not the result") == 3
 
 
 def test_a_tie_is_an_answer_and_claims_no_champion():
@@ -195,6 +195,7 @@ def test_offload_is_shown_as_shares_and_an_emulator_has_no_times():
             confirmation=confirmation(gain),
             history=[row | {"gains": {"offload": 101}} for row in rows(3)],
             hotspots={},
+            worth={},
         )
     )
     assert "25.00% → 100%" in text and "the emulator: not real times" in text

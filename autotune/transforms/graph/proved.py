@@ -91,7 +91,11 @@ def forget_declarations(model: ir.Model) -> None:
 def proved_copy(model: ir.Model) -> ir.Model:
     """Copy a model for another tool, which would believe any declaration: with only proved ones."""
     copy = model.clone()
+    # The runtime shapes a Loop's counter and condition as its body declares them.
+    loops = (node for node in copy.graph.all_nodes() if node.op_type == "Loop" and not node.domain)
+    given = {x for node in loops for x in node.attributes["body"].as_graph().inputs[:2]}
     for graph in copy.graphs():
         for value in (*graph.inputs, *(value for node in graph for value in node.outputs)):
-            set_sizes(value, sizes(value), declare=True)
+            if value not in given:
+                set_sizes(value, sizes(value), declare=True)
     return copy
