@@ -30,6 +30,7 @@ from onnx import TensorProto, helper
 from autotune.measure.clock import Clock
 from autotune.measure.paired import Pair
 from autotune.objective.metrics import Footprint, Reading
+from autotune.space.actions import RuntimeSetting
 from autotune.space.knob import Knob
 from autotune.space.space import Space
 from autotune.spec import Spec
@@ -102,7 +103,10 @@ def tune(folder: Path, *words: str, **known: object) -> None:
 def trials(folder: Path, storage: str | None) -> None:
     """Time all that a search does between two trials, once it has a thousand."""
     names = [f"knob{number}" for number in range(30)]
-    knobs = tuple(Knob(name=name, type="bool", default=False, config=name) for name in names)
+    knobs = tuple(
+        Knob(name=name, type="bool", default=False, action=RuntimeSetting("config", name))
+        for name in names
+    )
     space, rng = Space(knobs, {}, {}, {}), random.Random(0)
     sampler, seconds = Sampler(space, {}, {}, [], seed=0), []
     times = tuple(rng.random() for _ in range(16))

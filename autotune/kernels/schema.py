@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from autotune.errors import InputError, unknown_name
+from autotune.space.actions import GraphChange
 from autotune.space.catalog import read_catalog
 from autotune.space.knob import Knob
 from autotune.space.sites import AUTO
@@ -64,7 +65,8 @@ def schemas() -> dict[str, Schema]:
     }
     for name, default in THREADED.items():
         why = "Elements of the input." if "elementwise" in name else "Multiply-adds."
-        knob = Knob(name=f"{name}.{MIN_SIZE}", type="int", default=default, kernel=name, why=why)
+        action = GraphChange("kernel", name)
+        knob = Knob(name=f"{name}.{MIN_SIZE}", type="int", default=default, action=action, why=why)
         found[name] = Schema(name, {MIN_SIZE: knob})
     return found
 

@@ -30,3 +30,16 @@ class Case:
                 f"{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
             )
         return " ".join([*words, "bias"] if self.bias else words)
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A variant of a tiled kernel: the outputs along each axis, and whether a Conv multiplies."""
+
+    sizes: tuple[int, ...]
+    as_conv: bool
+
+    @classmethod
+    def named(cls, variant: str) -> Tile:
+        """Read the name that users and recipes give it, such as `4` or `2x4c`."""
+        return cls(tuple(map(int, variant.removesuffix("c").split("x"))), variant.endswith("c"))

@@ -51,11 +51,9 @@ def _failure(
 ) -> Failure:
     said = [gap.reason for gap in placement.gap if gap.reason != NONE_GIVEN] if placement else []
     lines = tuple(dict.fromkeys([*said[:3], *log]))
-    known = bench.processes.target.profile.advise([reason, *lines])
-    if placement and _has_free_axes(bench):
+    known = bench.processes.target.profile.advise([reason, *lines], frozen=spec.freeze_shapes)
+    if placement and _has_free_axes(bench) and not spec.freeze_shapes:
         known.insert(0, _FREEZE)
-    if spec.freeze_shapes:
-        known = [say for say in known if "--freeze-shapes" not in say]
     say = known[0] if known else _UNSUPPORTED if said else _OTHERWISE if lines else ""
     return Failure(reason=reason, trials=trials, advice=say, log=lines)
 

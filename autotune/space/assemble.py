@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.errors import InputError, unknown_name
+from autotune.space.actions import Optimizer, RuntimeSetting, Serving
 from autotune.space.catalog import Catalog
 from autotune.space.evidence import Facts, Finding, judge
 from autotune.space.knob import Knob
@@ -113,16 +114,18 @@ def _barred(knob: Knob, spec: Spec) -> Finding | None:
         return Finding(False, f"{knob.consent}, so it needs {flag}")
     if conflicts := [name for name in knob.against if name in spec.objective]:
         return Finding(False, f"it works against the objective {conflicts[0]}")
-    if knob.serving and "throughput" not in spec.objective:
-        return Finding(False, "it counts only for --objective throughput")
-    if knob.option == _THREADS and spec.threads:
-        return Finding(False, f"--threads fixes it at {spec.threads}")
-    if knob.option in profiles()[target_name(spec.ep)].session_options:
-        return Finding(False, "the provider requires one value")
-    if knob.provider_option in spec.ep_option:
-        return Finding(False, "--ep-option fixes it")
-    if knob.document and lookup(spec.ep_document, knob.document) is not None:
-        return Finding(False, "--config fixes it")
+    required = profiles()[target_name(spec.ep)].session_options
+    match knob.action:
+        case Serving() if "throughput" not in spec.objective:
+            return Finding(False, "it counts only for --objective throughput")
+        case RuntimeSetting("option", name) if name == _THREADS and spec.threads:
+            return Finding(False, f"--threads fixes it at {spec.threads}")
+        case RuntimeSetting("option", name) if name in required:
+            return Finding(False, "the provider requires one value")
+        case RuntimeSetting("provider_option", name) if name in spec.ep_option:
+            return Finding(False, "--ep-option fixes it")
+        case RuntimeSetting("document", path) if lookup(spec.ep_document, path) is not None:
+            return Finding(False, "--config fixes it")
     return None
 
 
@@ -131,7 +134,7 @@ def _fitted(knob: Knob, facts: Facts) -> Iterator[Knob]:
     sites = facts.survey.sites.get(knob.kernel or "", ())
     if knob.optimizer == _EACH_OPTIMIZER:
         for name in facts.optimizers:
-            yield knob.model_copy(update={"name": f"{knob.name}.{name}", "optimizer": name})
+            yield knob.model_copy(update={"name": f"{knob.name}.{name}", "action": Optimizer(name)})
     elif knob.option == _THREADS and not knob.values:
         counts = [2**i for i in range(facts.cores.bit_length())] + [facts.cores * 3 // 4 or 1]
         yield knob.model_copy(update={"default": facts.cores, "values": tuple(counts)})

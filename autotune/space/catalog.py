@@ -12,7 +12,8 @@ from pydantic import ValidationError
 from autotune.documents import read_toml, shipped
 from autotune.errors import InputError, unknown_name
 from autotune.space.evidence import check_need
-from autotune.space.knob import Knob
+from autotune.space.knob import CATALOG_KEYS, Knob
+from autotune.space.sites import KernelParameters
 from autotune.spec import explain
 from autotune.targets.target import Target
 
@@ -73,12 +74,14 @@ def _knobs(document: Mapping[str, Any], catalog: str, where: str) -> list[Knob]:
 
 
 def _knob(entry: Mapping[str, Any], catalog: str) -> Knob:
-    for key in entry.keys() - Knob.model_fields.keys():
-        raise unknown_name("knob field", key, Knob.model_fields)
+    for key in entry.keys() - CATALOG_KEYS:
+        raise unknown_name("knob field", key, CATALOG_KEYS)
     try:
         knob = Knob.model_validate({**entry, "catalog": catalog})
     except ValidationError as error:
         raise InputError(f"knob '{entry.get('name', '?')}': {explain(error)}") from None
     for need in knob.needs:
         check_need(need)
+    if knob.kernel and knob.parameter not in ("", *(known := KernelParameters.model_fields)):
+        raise unknown_name(f"kernel parameter of the knob {knob.name},", knob.parameter, known)
     return knob

@@ -9,6 +9,7 @@ from autotune.errors import unknown_name
 from autotune.model.case import Case
 from autotune.model.facts import ModelFacts
 from autotune.model.resize import batch_axes
+from autotune.space.actions import GraphChange, KeepOnCpu, Optimizer, RuntimeSetting
 from autotune.space.knob import Knob
 from autotune.spec import Value
 from autotune.targets.placement import Partition
@@ -76,19 +77,20 @@ class Facts:
 def judge(knob: Knob, facts: Facts) -> Finding:
     """Find the evidence for a knob, or the first thing that speaks against it."""
     findings = [_need(need, facts) for need in knob.needs]
-    if knob.config and knob.config not in facts.config_keys:
-        return Finding(False, f"this build of onnxruntime has no key {knob.config}")
-    if knob.optimizer:
-        acts = knob.optimizer in facts.optimizers
-        findings.append(Finding(acts, f"it {'changes' if acts else 'leaves'} this model's graph"))
-    if knob.keeps_on_cpu:
-        groups = facts.offload.keepable.get(knob.keeps_on_cpu, ())
-        count = sum(len(group.nodes) for group in groups)
-        findings.append(Finding(count > 0, f"it could keep {count or 'no'} nodes on the CPU"))
-    if name := knob.transform or knob.kernel:
-        survey = facts.survey
-        whole = survey.findings.get(name, Finding(False, survey.blocked or "not surveyed"))
-        findings.append(survey.findings.get(f"{name}.{knob.parameter}", whole))
+    match knob.action:
+        case RuntimeSetting("config", key) if key not in facts.config_keys:
+            return Finding(False, f"this build of onnxruntime has no key {key}")
+        case Optimizer(name):
+            acts = name in facts.optimizers
+            verb = "changes" if acts else "leaves"
+            findings.append(Finding(acts, f"it {verb} this model's graph"))
+        case KeepOnCpu(name):
+            count = sum(len(group.nodes) for group in facts.offload.keepable.get(name, ()))
+            findings.append(Finding(count > 0, f"it could keep {count or 'no'} nodes on the CPU"))
+        case GraphChange(_, name, parameter):
+            survey = facts.survey
+            whole = survey.findings.get(name, Finding(False, survey.blocked or "not surveyed"))
+            findings.append(survey.findings.get(f"{name}.{parameter}", whole))
     against = next((finding for finding in findings if not finding.holds), None)
     return against or Finding(True, "; ".join(f.text for f in findings) or "applies to any model")
 

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, model_serializer, model_validator
 
 from autotune.errors import InputError, unknown_name
+from autotune.space.actions import Action, GraphChange, Optimizer, RuntimeSetting, Serving
 from autotune.space.recipe import show
 from autotune.spec import Value
-from autotune.targets.plan import Place, Setting
+from autotune.targets.plan import Setting
 
-_PLACES: tuple[Place, ...] = ("option", "config", "provider_option", "document", "serving")
+_KINDS = (
+    *("option", "config", "provider_option", "document", "serving"),
+    *("keeps_on_cpu", "optimizer", "transform", "kernel"),
+)
+# Catalogs and studies hold a knob flat: with these keys, and their defaults, for its action.
+_FLAT: dict[str, Any] = {**dict.fromkeys(_KINDS), "parameter": "", "writes": {}}
+_ACTION: TypeAdapter[Action] = TypeAdapter(Action)
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _TYPES: dict[str, type] = {"bool": bool, "int": int, "choice": str}
+
+
+def _name_if(kind: str) -> property:
+    """Make the property that gives an action's name if it is of this kind, and else None."""
+    return property(lambda knob: knob.action.name if knob.action.kind == kind else None)
 
 
 class Knob(BaseModel):
@@ -32,19 +44,7 @@ class Knob(BaseModel):
     why: str = ""
     source: str = ""
     catalog: str = ""
-
-    # What it does: exactly one of these nine.
-    option: str | None = None
-    config: str | None = None
-    provider_option: str | None = None
-    document: str | None = None
-    serving: Literal["batch", "streams"] | None = None
-    keeps_on_cpu: Literal["small_partitions", "overflow"] | None = None
-    optimizer: str | None = None
-    transform: str | None = None
-    kernel: str | None = None
-    parameter: str = ""
-    writes: dict[str, Value] = {}
+    action: Action
 
     needs: tuple[str, ...] = ()
     unless: dict[str, tuple[Value, ...]] = {}
@@ -55,11 +55,38 @@ class Knob(BaseModel):
     lossy: bool = False
     consent: str = ""
 
+    option = _name_if("option")
+    config = _name_if("config")
+    provider_option = _name_if("provider_option")
+    document = _name_if("document")
+    serving = _name_if("serving")
+    keeps_on_cpu = _name_if("keeps_on_cpu")
+    optimizer = _name_if("optimizer")
+    transform = _name_if("transform")
+    kernel = _name_if("kernel")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_flat(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or "action" in given:
+            return given
+        kinds = [kind for kind in _KINDS if given.get(kind) is not None]
+        if len(kinds) != 1:
+            raise ValueError(f"give exactly one of {', '.join(_KINDS)}")
+        action = {"kind": kinds[0], "name": given[kinds[0]]}
+        action |= {key: given[key] for key in ("parameter", "writes") if key in given}
+        rest = {key: value for key, value in given.items() if key not in _FLAT}
+        return rest | {"action": _ACTION.validate_python(action)}
+
+    @model_serializer(mode="wrap")
+    def _to_flat(self, serialize: Any) -> dict[str, Any]:
+        fields: dict[str, Any] = serialize(self)
+        action = fields.pop("action")
+        action[self.action.kind] = self.action.name
+        return fields | {key: action.get(key, default) for key, default in _FLAT.items()}
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        actions = (*_PLACES, "keeps_on_cpu", "optimizer", "transform", "kernel")
-        if sum(getattr(self, action) is not None for action in actions) != 1:
-            raise ValueError(f"give exactly one of {', '.join(actions)}")
         given = (self.default, *self.values, *([] if self.first is None else [self.first]))
         if any(type(value) is not _TYPES[self.type] for value in given):
             kind = "strings" if self.type == "choice" else f"of type {self.type}"
@@ -69,9 +96,14 @@ class Knob(BaseModel):
         return self
 
     @property
+    def parameter(self) -> str:
+        """The parameter of a transform or kernel that it sets, if any."""
+        return self.action.parameter if isinstance(self.action, GraphChange) else ""
+
+    @property
     def stage(self) -> Literal["graph", "session"]:
         """Whether it changes the model or only the session that runs it."""
-        return "graph" if self.transform or self.kernel else "session"
+        return "graph" if isinstance(self.action, GraphChange) else "session"
 
     @property
     def choices(self) -> tuple[Value, ...]:
@@ -108,7 +140,12 @@ class Knob(BaseModel):
 
     def setting(self, value: Value) -> Setting:
         """Say what a session knob at a value other than its default tells the runtime."""
-        if self.optimizer:
-            return Setting("disabled_optimizer", self.optimizer)
-        place = next(place for place in _PLACES if getattr(self, place))
-        return Setting(place, getattr(self, place), self.writes.get(show(value), value))
+        match self.action:
+            case Optimizer(name):
+                return Setting("disabled_optimizer", name)
+            case RuntimeSetting(name=name, writes=writes) | Serving(name=name, writes=writes):
+                return Setting(self.action.kind, name, writes.get(show(value), value))
+        raise ValueError(f"the knob {self.name} is not a setting of the session")
+
+
+CATALOG_KEYS = {*Knob.model_fields, *_FLAT} - {"action"}

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
+from pydantic import BaseModel
+
+from autotune.model.case import Tile
 from autotune.space.evidence import Site
 from autotune.space.recipe import SiteChoice
-from autotune.spec import Value
 
 # Speed-ups over the stock kernel: by kernel, then case label, then variant.
 SiteTimings = Mapping[str, Mapping[str, Mapping[str, float]]]
@@ -22,47 +21,40 @@ WIN = 1.05
 _SMALL_TILE = 4
 
 
-@dataclass(frozen=True)
-class KernelUse:
-    """A kernel that is switched on: the sites at or above its threshold, and its variant.
+class KernelParameters(BaseModel, frozen=True, coerce_numbers_to_str=True):
+    """What knobs can set of a kernel. A catalog is refused any other parameter.
 
-    The first `gentle` sites keep to small tiles: their rounding has the longest way to grow.
+    Sites below `min_size` keep the stock kernel. The first `small_tiles` percent of the others
+    keep to small tiles, since their rounding has the longest way to grow.
     """
 
-    name: str
-    sites: tuple[Site, ...]
-    variant: str
-    gentle: int
-
-    @classmethod
-    def of(cls, name: str, sites: Sequence[Site], parameters: Mapping[str, Value]) -> KernelUse:
-        """Apply the values of a kernel's knobs to its sites."""
-        large = tuple(site for site in sites if site.size >= int(parameters.get("min_size", 0)))
-        gentle = math.ceil(len(large) * int(parameters.get("small_tiles", 0)) / 100)
-        return cls(name, large, str(parameters.get("variant", AUTO)), gentle)
+    variant: str = AUTO
+    min_size: int = 0
+    small_tiles: int = 0
 
 
-def choose_sites(uses: Sequence[KernelUse], timings: SiteTimings) -> dict[str, SiteChoice]:
-    """Give each site to the fastest offer, and to the earlier kernel among equals."""
+def choose_sites(
+    kernels: Mapping[str, KernelParameters],
+    sites: Mapping[str, Sequence[Site]],
+    timings: SiteTimings,
+) -> dict[str, SiteChoice]:
+    """Give each site to the fastest variant of any kernel, and to the earlier one among equals."""
     best: dict[str, tuple[float, SiteChoice]] = {}
-    for use in uses:
-        for index, site in enumerate(use.sites):
-            measured = timings.get(use.name, {}).get(site.case.label, {})
-            offers = _offers(use.variant, site, measured)
-            if offers and index < use.gentle:
-                small = [v for v in site.variants if _largest_tile(v) <= _SMALL_TILE]
-                offers = {variant: measured.get(variant, 0.0) for variant in small}
-            for variant, gain in offers.items():
+    for kernel, parameters in kernels.items():
+        large = [site for site in sites[kernel] if site.size >= parameters.min_size]
+        for index, site in enumerate(large):
+            measured = timings.get(kernel, {}).get(site.case.label, {})
+            gains = _gains(parameters.variant, site, measured)
+            if gains and index < len(large) * parameters.small_tiles / 100:
+                small = [v for v in site.variants if max(Tile.named(v).sizes) <= _SMALL_TILE]
+                gains = {variant: measured.get(variant, 0.0) for variant in small}
+            for variant, gain in gains.items():
                 if site.id not in best or gain > best[site.id][0]:
-                    best[site.id] = gain, SiteChoice(use.name, variant, site.case.input_shape)
+                    best[site.id] = gain, SiteChoice(kernel, variant, site.case.input_shape)
     return {name: choice for name, (_, choice) in best.items()}
 
 
-def _largest_tile(variant: str) -> int:
-    return max(map(int, re.findall(r"\d+", variant)))
-
-
-def _offers(asked: str, site: Site, measured: Mapping[str, float]) -> dict[str, float]:
+def _gains(asked: str, site: Site, measured: Mapping[str, float]) -> dict[str, float]:
     """Only `auto` insists on a win: beside its neighbours, a loser may save a change of layout."""
     if asked not in (AUTO, ALL):
         return {asked: measured.get(asked, 0.0)}

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from autotune.space.actions import GraphChange, KeepOnCpu
 from autotune.space.evidence import Finding, Site
 from autotune.space.knob import Knob
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Ranking
 from autotune.space.recipe import KEEP, Recipe
-from autotune.space.sites import KernelUse, SiteTimings, choose_sites
+from autotune.space.sites import KernelParameters, SiteTimings, choose_sites
 from autotune.spec import Value
 from autotune.targets.placement import Partition
 from autotune.targets.plan import Setting
@@ -66,15 +67,13 @@ class Space:
         changed = [knob for knob in active if knob.name in knobs]
 
         def parameters(name: str) -> dict[str, Value]:
-            own = (k for k in active if k.parameter and name in (k.transform, k.kernel))
+            own = (k for k in active if k.parameter and k.action.name == name)
             return self.arguments.get(name, {}) | {k.parameter: settled[k.name] for k in own}
 
         transforms = dict.fromkeys(knob.transform for knob in changed if knob.transform)
-        uses = [
-            KernelUse.of(name, self.sites[name], parameters(name))
-            for name in dict.fromkeys(knob.kernel for knob in changed if knob.kernel)
-        ]
-        sites = choose_sites(uses, timings)
+        kernels = {k.kernel: parameters(k.kernel) for k in changed if k.kernel}
+        typed = {name: KernelParameters.model_validate(own) for name, own in kernels.items()}
+        sites = choose_sites(typed, self.sites, timings)
         kept = [KEEP] if KEEP in self.arguments and (transforms or sites) else []
         return Recipe(
             knobs=knobs,
@@ -86,11 +85,14 @@ class Space:
         )
 
     def _settings(self, knob: Knob, value: Value) -> list[Setting]:
-        if knob.keeps_on_cpu:
-            groups = self.keepable[knob.keeps_on_cpu]
-            kept = (g for g in groups if value is True or g.share * MILLION < int(value))
-            return [Setting("cpu_node", *node) for group in kept for node in group.nodes]
-        return [knob.setting(value)] if knob.stage == "session" else []
+        match knob.action:
+            case GraphChange():
+                return []
+            case KeepOnCpu(name):
+                groups = self.keepable[name]
+                kept = (g for g in groups if value is True or g.share * MILLION < int(value))
+                return [Setting("cpu_node", *node) for group in kept for node in group.nodes]
+        return [knob.setting(value)]
 
     def _float_nodes(self, settled: Mapping[str, Value]) -> dict[str, str]:
         """A mode that was not ranked borrows a ranking: the same nodes tend to be fragile."""

@@ -53,10 +53,14 @@ class KeepOnCpu(_Table):
 
 
 class Advice(_Table):
-    """What to try when a failure or its log matches a regular expression."""
+    """What to try when a failure or its log matches a regular expression.
+
+    Advice that `suggests_freezing` is left out for a user who already gave --freeze-shapes.
+    """
 
     match: str
     say: str
+    suggests_freezing: bool = False
 
 
 class Profile(_Table):
@@ -94,10 +98,11 @@ class Profile(_Table):
     keep_on_cpu: KeepOnCpu | None = None
     advice: tuple[Advice, ...] = ()
 
-    def advise(self, evidence: Iterable[str]) -> list[str]:
+    def advise(self, evidence: Iterable[str], *, frozen: bool = False) -> list[str]:
         """Say what to try, given a failure and the lines that it rests on."""
         text = "\n".join(evidence)
-        return [each.say for each in self.advice if re.search(each.match, text)]
+        matching = (each for each in self.advice if re.search(each.match, text))
+        return [each.say for each in matching if not (frozen and each.suggests_freezing)]
 
 
 @cache

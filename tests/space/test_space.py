@@ -3,9 +3,11 @@ import pytest
 from autotune import InputError
 from autotune.model.case import Case
 from autotune.model.census import census
+from autotune.space.actions import RuntimeSetting
 from autotune.space.assemble import assemble, check_names
 from autotune.space.catalog import read_catalog
 from autotune.space.evidence import Facts, Finding, Site, Survey
+from autotune.space.knob import Knob
 from autotune.spec import Spec
 from autotune.targets.target import Target
 from autotune.transforms.kernels.registry import KERNELS
@@ -133,3 +135,22 @@ def test_a_bad_catalog_names_its_file_and_field(tmp_path):
     (tmp_path / "own.toml").write_text('[[knob]]\nname = "a"\ndefualt = 1\n')
     with pytest.raises(InputError, match=r"own\.toml.*Did you mean 'default'"):
         read_catalog("cpu", [str(tmp_path / "own.toml")])
+
+
+def test_a_kernel_parameter_that_would_do_nothing_is_refused(tmp_path):
+    knob = 'name = "a"\ntype = "int"\ndefault = 1\nkernel = "im2col"\nparameter = "minsize"'
+    (tmp_path / "own.toml").write_text(f"[[knob]]\n{knob}")
+    with pytest.raises(InputError, match=r"own\.toml.*knob a, 'minsize'. Did you mean 'min_size'"):
+        read_catalog("cpu", [str(tmp_path / "own.toml")])
+
+
+def test_a_knob_has_one_action_and_is_stored_flat():
+    flat = {"name": "a", "type": "bool", "default": False, "config": "k", "writes": {"true": "x"}}
+    knob = Knob.model_validate(flat)
+    assert knob.action == RuntimeSetting("config", "k", {"true": "x"})
+    stored = knob.model_dump()
+    assert stored.items() >= (flat | {"kernel": None, "parameter": ""}).items()
+    assert "action" not in stored
+    assert Knob.model_validate(stored) == knob
+    with pytest.raises(ValueError, match="exactly one of"):
+        Knob.model_validate(flat | {"kernel": "im2col"})

@@ -38,7 +38,9 @@ def test_every_knob_has_a_reason_a_source_and_something_to_try(name):
     for knob in own_knobs(name):
         assert knob.why.endswith(".") and knob.source.startswith("https://"), knob.name
         assert others(knob), knob.name
-        assert set(knob.writes) <= {show(value) for value in others(knob)}, knob.name
+        assert set(knob.model_dump()["writes"]) <= {show(value) for value in others(knob)}, (
+            knob.name
+        )
         assert all(knob.parse(value) == value for value in knob.choices), knob.name
         assert set(knob.against) <= {*shipped("objectives"), "offload"}, knob.name
 
@@ -132,3 +134,10 @@ def test_advice_does_not_match_an_empty_log(name):
 def test_a_providers_real_message_gets_one_piece_of_advice(name, logged, said):
     (advice,) = [a.say for a in profiles()[name].advice if re.search(a.match, logged)]
     assert said in advice
+
+
+def test_advice_to_freeze_shapes_is_marked_and_left_out_once_they_are_frozen():
+    for profile in profiles().values():
+        assert all(a.suggests_freezing == ("--freeze-shapes" in a.say) for a in profile.advice)
+    assert profiles()["qnn"].advise(["Cannot get shape"])
+    assert not profiles()["qnn"].advise(["Cannot get shape"], frozen=True)

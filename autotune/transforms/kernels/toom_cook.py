@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from autotune.model.case import Case
+from autotune.model.case import Case, Tile
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.kernels import convolution, products, tiling
 
@@ -65,12 +65,12 @@ def ladder() -> Sequence[Case]:
 
 def replace(node: ir.Node, variant: str) -> None:
     """Replace a Conv."""
-    form = products.grouped if variant.endswith("c") else None
-    tiling.replace_conv(Emitter(node, "toom_cook"), _tiles(variant.removesuffix("c")), form)
+    form = products.grouped if Tile.named(variant).as_conv else None
+    tiling.replace_conv(Emitter(node, "toom_cook"), _tiles(variant), form)
 
 
 def _tiles(variant: str) -> list[int]:
-    return [int(tile) for tile in variant.split("x")] * 2
+    return list(Tile.named(variant).sizes) * 2
 
 
 def _plan(axes: Sequence[convolution.Axis], variant: str) -> list[tiling.Tiling]:
