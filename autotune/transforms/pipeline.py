@@ -107,14 +107,14 @@ def _inherited(model: ir.Model, reasons: Mapping[str, str], *earlier: ir.Model) 
     names = {node.name for node in earlier[0].graph.all_nodes()}
     now = {str(node.name): node for node in model.graph.all_nodes()}
     new = {name: node for name, node in now.items() if name not in names}
-    heirs: dict[str, str] = {}
+    inherited: dict[str, str] = {}
     for old in before:
         own = [name for name in new if name.startswith(f"{old.outputs[0].name}/")]
         if not own and old.name not in now:
             read = {x.name for x in old.inputs if x is not None and not x.is_initializer()}
             own = [name for name, n in new.items() if any(x and x.name in read for x in n.inputs)]
-        heirs |= dict.fromkeys(own, reasons[str(old.name)])
-    return heirs | dict(reasons)
+        inherited |= dict.fromkeys(own, reasons[str(old.name)])
+    return inherited | dict(reasons)
 
 
 def replace_sites(model: ir.Model, choices: Choices) -> Outcomes:

@@ -9,8 +9,7 @@ import onnxruntime as ort
 import pytest
 
 from autotune.transforms.graph.normalize import normalize
-from autotune.transforms.kernels.layout import settle_layout
-from autotune.transforms.kernels.mincut import smallest_side
+from autotune.transforms.kernels.layout import settle_layout, smallest_side
 from autotune.transforms.kernels.registry import KERNELS
 
 CONSTANTS = """

@@ -12,7 +12,8 @@ import onnx_ir as ir
 from autotune.builder.child.sessions import open_graph
 from autotune.model.feeds import Arrays
 from autotune.transforms.graph.emit import Array, Emitter, names_in
-from autotune.transforms.graph.kept import ancestors, reads
+from autotune.transforms.graph.kept import ancestors
+from autotune.transforms.graph.nodes import reads
 from autotune.transforms.graph.normalize import prune
 
 _SWITCH = "autotune/noise"

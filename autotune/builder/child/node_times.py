@@ -14,7 +14,7 @@ from autotune.builder.child.observer import Observer
 from autotune.builder.child.sessions import open_graph
 from autotune.model.calibration import Channels, Ranges
 from autotune.model.feeds import Arrays
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.nodes import is_weight
 from autotune.transforms.quantization import gates
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import plain_product, size_of, weight_of, weighted

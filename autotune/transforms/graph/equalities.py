@@ -23,7 +23,8 @@ _MAX_FACTORS = 4
 class Equalities:
     """Facts about named sizes, which hold wherever one graph runs."""
 
-    # A name, and the number or the older name that it equals.
+    # A name, and the number or the older name that it equals. SciPy's DisjointSet picks a set's
+    # representative by size, but it must be the number or the oldest name, which the file declares.
     _same: dict[str, int | str] = field(default_factory=dict)
     _age: dict[str, int] = field(default_factory=dict)
     # For each size, those that are equal to it or else 1.
@@ -102,16 +103,13 @@ class Equalities:
                         self.equate(name, whole)
 
     def _solve_product(self, a: Sequence[Size], b: Sequence[Size]) -> None:
-        (m, left), (n, right) = self._factors(a), self._factors(b)
+        (m, left), (n, right) = factors(map(self.find, a)), factors(map(self.find, b))
         left, right = left - right, right - left
         for mine, names, theirs, others in ((m, left, n, right), (n, right, m, left)):
             if mine and theirs and names.total() == 1 and not others and theirs % mine == 0:
                 self.equate(next(iter(names)), theirs // mine)
-            if (
-                not mine
-                or mine != theirs
-                or not 0 < names.total() == others.total() <= _MAX_FACTORS
-            ):
+            few = 0 < names.total() == others.total() <= _MAX_FACTORS
+            if not (few and mine and mine == theirs):
                 continue
             # Where no factor exceeds its counterpart, equal products need equal factors.
             for order in permutations(others.elements()):
@@ -121,7 +119,9 @@ class Equalities:
                         self.equate(p, q)
                     return
 
-    def _factors(self, shape: Iterable[Size]) -> tuple[int, Counter[str]]:
-        found = [self.find(size) for size in shape]
-        number = math.prod(size for size in found if isinstance(size, int))
-        return number, Counter(size for size in found if isinstance(size, str))
+
+def factors(shape: Iterable[Size]) -> tuple[int, Counter[str]]:
+    """Split a shape's number of elements into a number and the names of its free axes."""
+    sizes = list(shape)
+    number = math.prod(size for size in sizes if isinstance(size, int))
+    return number, Counter(size for size in sizes if isinstance(size, str))

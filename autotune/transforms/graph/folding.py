@@ -1,7 +1,8 @@
 """Exact NumPy forms of the operators that exporters use to compute shapes, pads and weights.
 
 The operators that only move data also work on object arrays, whose entries are sizes: an
-int, the name of a free axis, or None when nothing is known.
+int, the name of a free axis, or None when nothing is known. ONNX's reference evaluator and
+ONNX Script's constant folding take only numbers.
 """
 
 from __future__ import annotations
@@ -11,9 +12,8 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from autotune.transforms.graph.emit import Array
 
 
 def _slice(node: ir.Node, x: Array, starts: Array, ends: Array, *rest: Array | None) -> Array:
@@ -112,5 +112,5 @@ def evaluate(node: ir.Node, inputs: list[Array | None]) -> Array | None:
         with np.errstate(all="raise"):
             return np.asarray(function(node, *inputs), object if any(symbolic) else None)
     except (ArithmeticError, IndexError, TypeError, ValueError):
-        # The node may sit in a branch that never runs; the runtime judges it if it does.
+        # The node may sit in a branch that never runs; if it does, the runtime reports the error.
         return None

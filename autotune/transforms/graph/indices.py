@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import onnx_ir as ir
@@ -78,9 +78,8 @@ class Ints:
             return Ints(self._emit, np.arange(self.known.item()) * step)
         emit = self._emit
         limit = emit.op("Squeeze", (self * step).value)
-        return Ints(
-            emit, emit.op("Range", emit.const(0, np.int64), limit, emit.const(step, np.int64))
-        )
+        start, delta = emit.const(0, np.int64), emit.const(step, np.int64)
+        return Ints(emit, emit.op("Range", start, limit, delta))
 
     def head(self, count: Ints) -> Ints:
         """Keep the first elements of a vector."""
@@ -113,15 +112,3 @@ def regroup(emit: Emitter, x: ir.Value, *sizes: Ints | int) -> ir.Value:
         # The runtime would put -1 in the place of the one computed size of a Concat.
         target = emit.op("Abs", target)
     return emit.op("Reshape", x, target)
-
-
-def sizes_of(emit: Emitter, x: ir.Value, axes: Sequence[int], shape: ir.Shape | None) -> list[Ints]:
-    """Give the sizes of some axes of `x`: from `shape` where it fixes them, else at run time."""
-    sizes = []
-    for axis in axes:
-        size = None if shape is None else shape[axis]
-        if isinstance(size, int) and size > 0:
-            sizes.append(Ints(emit, size))
-        else:
-            sizes.append(Ints(emit, emit.op("Shape", x, start=axis, end=axis + 1)))
-    return sizes

@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 
 import onnx_ir as ir
 
 from autotune.transforms.graph.emit import names_in
+from autotune.transforms.graph.nodes import reads
 from autotune.transforms.graph.normalize import prune
-from autotune.transforms.graph.shapes import KEPT_DOMAIN as DOMAIN
+from autotune.transforms.graph.shapes import KEPT_DOMAIN
 
 _SEPARATOR = "::"
-
-
-def reads(node: ir.Node) -> Iterator[ir.Value]:
-    """Yield the values that a node reads from its own graph, through its subgraphs too."""
-    for inner in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
-        yield from (x for x in inner.inputs if x is not None and x.graph is node.graph)
 
 
 def ancestors(nodes: Iterable[ir.Node]) -> set[ir.Node]:
@@ -33,17 +28,17 @@ def hide(model: ir.Model, last: Collection[str]) -> None:
     """Give the nodes up to the `last` ones an operator that no pattern matches."""
     kept = ancestors(node for node in model.graph if node.name in last)
     for node in ir.traversal.RecursiveGraphIterator(list(kept)):  # type: ignore[arg-type]
-        node.op_type, node.domain = f"{node.domain}{_SEPARATOR}{node.op_type}", DOMAIN
-    model.opset_imports[DOMAIN] = 1
+        node.op_type, node.domain = f"{node.domain}{_SEPARATOR}{node.op_type}", KEPT_DOMAIN
+    model.opset_imports[KEPT_DOMAIN] = 1
 
 
 def reveal(model: ir.Model) -> list[str]:
     """Undo `hide`, and name the nodes."""
-    kept = [node for node in model.graph.all_nodes() if node.domain == DOMAIN]
+    kept = [node for node in model.graph.all_nodes() if node.domain == KEPT_DOMAIN]
     for node in kept:
         node.domain, _, node.op_type = node.op_type.partition(_SEPARATOR)
         model.opset_imports.setdefault(node.domain, 1)
-    model.opset_imports.pop(DOMAIN, None)
+    model.opset_imports.pop(KEPT_DOMAIN, None)
     return [str(node.name) for node in kept]
 
 
@@ -54,13 +49,13 @@ def restore(model: ir.Model, original: ir.Model, values: Collection[str]) -> Non
     """
     graph = model.graph
     own = {y.name: y for node in graph for y in node.outputs if y.name in values}
-    theirs = {y.name: y for node in original.graph for y in node.outputs if y.name in own}
-    moved = ancestors(source for y in theirs.values() if (source := y.producer()) is not None)
+    originals = {y.name: y for node in original.graph for y in node.outputs if y.name in own}
+    moved = ancestors(source for y in originals.values() if (source := y.producer()) is not None)
     nodes = [node for node in original.graph if node in moved]
     sources = dict.fromkeys(x for node in nodes for x in reads(node) if x.producer() is None)
     original.graph.outputs.clear()
     original.graph.remove(nodes)
-    for name, new in theirs.items():
+    for name, new in originals.items():
         old = own[name]
         if old.is_graph_output():
             new.type, new.shape = old.type, old.shape
@@ -73,9 +68,9 @@ def restore(model: ir.Model, original: ir.Model, values: Collection[str]) -> Non
     taken = names_in(graph) | set(graph.initializers)
     for weight in weights:
         del original.graph.initializers[str(weight.name)]
-        twin = graph.initializers.get(str(weight.name))
-        if twin is not None and _same(twin.const_value, weight.const_value):
-            weight.replace_all_uses_with(twin)
+        existing = graph.initializers.get(str(weight.name))
+        if existing is not None and _same(existing.const_value, weight.const_value):
+            weight.replace_all_uses_with(existing)
         else:
             weight.name = f"{weight.name}/kept" if weight.name in taken else weight.name
             graph.register_initializer(weight)

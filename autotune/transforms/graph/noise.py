@@ -28,10 +28,10 @@ def hold_noise(model: ir.Model) -> int:
         return 0
     if model.functions:
         InlinePass()(model)
-    if _draws(model):
+    if random_nodes(model):
         model.graph.sort()
         prune(model)
-    nodes = _draws(model)
+    nodes = random_nodes(model)
     for node in nodes:
         emit = Emitter(node, "noise")
         noise = _noise(emit, node)
@@ -46,7 +46,8 @@ def hold_noise(model: ir.Model) -> int:
     return len(nodes)
 
 
-def _draws(model: ir.Model) -> list[ir.Node]:
+def random_nodes(model: ir.Model) -> list[ir.Node]:
+    """List the random nodes whose noise can be held fixed."""
     return [node for node in model.graph.all_nodes() if node.op_type in DRAWS and not node.domain]
 
 

@@ -14,6 +14,7 @@ import onnx_ir as ir
 from onnx_ir.passes import common
 
 from autotune.transforms.graph import proved, shapes
+from autotune.transforms.graph.nodes import is_used
 from autotune.transforms.graph.upgrade import SOFTMAXES, upgraded
 
 OPSET = 18
@@ -24,7 +25,7 @@ class NormalizeError(Exception):
 
 
 def normalize(model: ir.Model, *, infers: bool = True) -> None:
-    """Normalize the model in place; after a `NormalizeError` it is only fit to be dropped.
+    """Normalize the model in place; after a `NormalizeError` the model is unusable.
 
     Unless it `infers`, no constant is folded and the declared shapes stay as they are.
     """
@@ -46,15 +47,16 @@ def _normalize(model: ir.Model, *, infers: bool) -> None:
         common.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, 8)
     model.graph.sort()
-    _settle(model)
+    _tidy(model)
     if model.opset_imports.setdefault("", OPSET) < OPSET:
-        if model.opset_imports[""] < 13 and _has_softmax(model):
+        softmaxes = (node.op_type in SOFTMAXES for node in model.graph.all_nodes())
+        if model.opset_imports[""] < 13 and any(softmaxes):
             # Without ranks the converter wraps every Softmax in Flatten and Reshape.
             shapes.infer(model)
         elif infers:
             proved.forget_declarations(model)
         _take_graph(model, upgraded(model, OPSET))
-        _settle(model)
+        _tidy(model)
     if infers:
         refresh(model)
 
@@ -79,21 +81,22 @@ def adopt(model: ir.Model, result: ir.Model) -> None:
         # Inference takes a hidden node's shapes as they stand, and the tool may have guessed them.
         proved.copy_type(kept[value.name], value)
     model.graph.sort()
-    _settle(model)
+    _tidy(model)
     refresh(model)
 
 
 def prune(model: ir.Model) -> None:
     """Remove the nodes and constants that nothing reads."""
+    # onnx-ir's RemoveUnusedNodesPass also edits live nodes, by dropping their optional outputs.
     for graph in reversed(list(model.graphs())):
         for node in reversed(graph):
-            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+            if not is_used(*node.outputs):
                 for inner in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
                     for index in range(len(inner.inputs)):
                         inner.replace_input_with(index, None)
                 graph.remove(node)
         for name, value in list(graph.initializers.items()):
-            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+            if not (is_used(value) or value.is_graph_input()):
                 del graph.initializers[name]
 
 
@@ -110,13 +113,10 @@ def quiet() -> Iterator[None]:
         root.handlers[:] = handlers
 
 
-def _has_softmax(model: ir.Model) -> bool:
-    return any(node.op_type in SOFTMAXES for node in model.graph.all_nodes())
-
-
-def _settle(model: ir.Model) -> None:
+def _tidy(model: ir.Model) -> None:
     _name_values(model)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    # onnx-ir's IdentityEliminationPass also removes those before outputs, and renames values.
     for node in model.graph.all_nodes():
         if node.op_type == "Identity" and not node.domain and not node.outputs[0].is_graph_output():
             node.outputs[0].replace_all_uses_with(node.inputs[0])  # type: ignore[arg-type]
@@ -136,6 +136,7 @@ def _name_values(model: ir.Model) -> None:
 
 
 def _make_unique(items: Iterable[tuple[ir.Node | ir.Value, str]]) -> None:
+    """Recipes store these names, and onnx-ir's NameFixPass would give others."""
     taken: set[str] = set()
     clashes = []
     for item, fallback in items:
@@ -153,16 +154,16 @@ def _make_unique(items: Iterable[tuple[ir.Node | ir.Value, str]]) -> None:
 
 def _take_graph(model: ir.Model, result: ir.Model) -> None:
     old, new = model.graph, result.graph
-    for mine, theirs in ((old.inputs, new.inputs), (old.outputs, new.outputs)):
-        by_name = {value.name: value for value in theirs}
-        theirs.clear()
-        for value in mine:
-            twin = by_name.get(value.name) or ir.Value(name=value.name)
-            proved.copy_type(value, twin)
-            theirs.append(twin)
-    for value, twin in zip(old.inputs, new.inputs, strict=True):
-        if value.is_initializer() and not twin.is_initializer():
+    for own, other in ((old.inputs, new.inputs), (old.outputs, new.outputs)):
+        by_name = {value.name: value for value in other}
+        other.clear()
+        for value in own:
+            counterpart = by_name.get(value.name) or ir.Value(name=value.name)
+            proved.copy_type(value, counterpart)
+            other.append(counterpart)
+    for value, counterpart in zip(old.inputs, new.inputs, strict=True):
+        if value.is_initializer() and not counterpart.is_initializer():
             # Tools drop the default of an input that nothing reads, which would make it required.
-            twin.const_value = value.const_value
-            new.register_initializer(twin)
+            counterpart.const_value = value.const_value
+            new.register_initializer(counterpart)
     model.graph = new

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 import onnx_ir as ir
 
-from autotune.transforms.graph.sweep import kind, operand, scalar
+from autotune.transforms.graph.nodes import kind, operand, scalar
 
 # Each term is a sorted string of one-letter factors: {"": 1.0, "xx": 2.0} is 1 + 2 x^2.
 Polynomial = dict[str, float]

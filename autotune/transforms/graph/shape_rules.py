@@ -1,30 +1,31 @@
-"""The shapes that broadcasting, Concat and Reshape give, where some sizes are only names."""
+"""The shapes that ONNX does not infer: with named sizes, and of the runtime's own operators."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import onnx_ir as ir
 
-from autotune.transforms.graph.equalities import Size
+from autotune.transforms.graph.equalities import Size, factors
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN
 from autotune.transforms.graph.proved import sizes
 
+Shape = list[Size] | None
 
-def broadcast(a: Sequence[Size], b: Sequence[Size]) -> list[Size]:
-    """Broadcast two shapes."""
-    rank = max(len(a), len(b))
-    pairs = zip([1] * (rank - len(a)) + [*a], [1] * (rank - len(b)) + [*b], strict=True)
-    return [
-        q
-        if p in (1, q)
-        else p
-        if q == 1 or isinstance(p, int)
-        else q
-        if isinstance(q, int)
-        else None
-        for p, q in pairs
-    ]
+# The first output has the type and the shape of the first input.
+LIKE_INPUT = (
+    "BiasGelu", "FastGelu", "Gelu", "QuickGelu", "SimplifiedLayerNormalization",
+    "SkipLayerNormalization", "SkipSimplifiedLayerNormalization",
+)  # fmt: skip
+# These are shaped like the standard operator, given its inputs and attributes.
+FUSED = {"FusedConv": "Conv", "FusedGemm": "Gemm", "FusedMatMul": "MatMul"}
+
+
+def broadcast_size(a: Size, b: Size) -> Size:
+    """Broadcast two sizes. A free axis has to be 1 or equal to a fixed one that it meets."""
+    if a in (1, b):
+        return b
+    return a if b == 1 or isinstance(a, int) else b if isinstance(b, int) else None
 
 
 def concatenated(node: ir.Node, inferred: list[Size]) -> list[Size]:
@@ -50,13 +51,42 @@ def quotient(whole: list[Size], part: list[Size]) -> Size:
     """Give the size that -1 stands for in a Reshape, if it is a number or one of the names."""
     if None in whole or None in part:
         return None
-    names = [size for size in whole if isinstance(size, str)]
-    for size in part:
-        if isinstance(size, str):
-            if size not in names:
-                return None
-            names.remove(size)
-    above, below = (math.prod(d for d in dims if isinstance(d, int)) for dims in (whole, part))
+    (above, all_names), (below, part_names) = factors(whole), factors(part)
+    if part_names - all_names:
+        return None
+    names = list((all_names - part_names).elements())
     if not names and below and above % below == 0:
         return above // below
     return names[0] if len(names) == 1 and above == below else None
+
+
+def standard_form(node: ir.Node) -> tuple[str, list[str]] | None:
+    """Give the standard operator with the same result shape, and the attributes to pass on."""
+    if node.domain != RUNTIME_DOMAIN or node.op_type not in FUSED:
+        return None
+    if node.op_type == "FusedMatMul":
+        moved = any(a.value for name, a in node.attributes.items() if name.startswith("trans"))
+        return None if moved else ("MatMul", [])
+    return FUSED[node.op_type], [a for a in node.attributes if not a.startswith("activation")]
+
+
+def first_output(node: ir.Node, inputs: Sequence[Shape]) -> Shape:
+    """Give the first output's shape for one of the runtime's operators, from its inputs' shapes."""
+    x, second, third = (*inputs, None, None, None)[:3]
+    if node.domain != RUNTIME_DOMAIN or not x:
+        return None
+    if node.op_type == "RotaryEmbedding":
+        return x
+    if node.op_type == "MatMulNBits":
+        return [*x[:-1], node.attributes.get_int("N")]
+    if node.op_type == "EmbedLayerNormalization":
+        return [*x, third[-1] if third else None]
+    if node.op_type == "Attention":
+        widths = node.attributes.get_ints("qkv_hidden_sizes")
+        packed = second[-1] if second else None
+        return [*x[:2], widths[2] if widths else packed // 3 if isinstance(packed, int) else None]
+    if node.op_type == "MultiHeadAttention":
+        return [*x[:2], third[2] if third and len(third) == 3 else None]
+    if node.op_type == "GroupQueryAttention":
+        return [*x[:2], x[-1] if second else None]
+    return None

@@ -10,20 +10,24 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 
-from autotune.transforms.graph import folding, proved, runtime_shapes
+from autotune.transforms.graph import folding, proved, shape_rules
+from autotune.transforms.graph.emit import Array
 from autotune.transforms.graph.equalities import Equalities
 from autotune.transforms.graph.equalities import Size as Size
-from autotune.transforms.graph.folding import Array
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, fixed_shape
 from autotune.transforms.graph.proved import axis_name, set_sizes
 from autotune.transforms.graph.proved import sizes as sizes
-from autotune.transforms.graph.shape_rules import broadcast as broadcast
-from autotune.transforms.graph.shape_rules import concatenated, filled_operands, quotient
+from autotune.transforms.graph.shape_rules import (
+    broadcast_size,
+    concatenated,
+    filled_operands,
+    quotient,
+)
 
 # Nodes of this domain are hidden from transforms for a while. Their outputs keep the shapes that
 # were inferred before, so nothing may change the shapes of their inputs.
@@ -62,7 +66,7 @@ class _Inference:
         self.capped: dict[Size, Size] = {}
         self.declared = set(model.graph.outputs)
         self.facts = Equalities()
-        # Equalities are worked out to win back what shared names only claimed.
+        # Input axes that share a name count as distinct, until the operators prove them equal.
         self.solving = proved.name_input_axes(model.graph)
         for value in model.graph.inputs:
             for size in sizes(value) or ():
@@ -71,18 +75,16 @@ class _Inference:
     def visit(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
             if value.const_value is not None and not value.is_graph_input():
-                value.dtype, value.shape = (
-                    value.const_value.dtype,
-                    ir.Shape(value.const_value.shape.numpy()),
-                )
+                value.dtype = value.const_value.dtype
+                value.shape = ir.Shape(value.const_value.shape.numpy())
         for node in graph:
-            bodies = [a.as_graph() for a in node.attributes.values() if _is_graph(a)]
+            bodies = [a.value for a in node.attributes.values() if a.type == ir.AttributeType.GRAPH]
             for body in bodies:
                 self._visit_body(node, body)
             if node.domain == KEPT_DOMAIN:
                 continue
             if node.op_type == "If" and not node.domain:
-                self._join(node, bodies)
+                self._infer_if(node, bodies)
             elif bodies:
                 # The body of a Loop has one more output than the node: its condition.
                 for value, end in zip(node.outputs[::-1], bodies[0].outputs[::-1], strict=False):
@@ -90,10 +92,10 @@ class _Inference:
                 for value in node.outputs:
                     set_sizes(value, None, declare=False)
             else:
-                self._describe(node)
+                self._infer_node(node)
                 self._fold(node, graph)
         if self.solving:
-            self._conclude(graph)
+            self._unify_names(graph)
 
     def _visit_body(self, node: ir.Node, body: ir.Graph) -> None:
         for index, value in enumerate(body.inputs):
@@ -104,7 +106,7 @@ class _Inference:
         self.visit(body)
         self.facts = outer
 
-    def _conclude(self, graph: ir.Graph) -> None:
+    def _unify_names(self, graph: ir.Graph) -> None:
         """Give one name to the axes that the graph forces to be equal."""
         self.facts.solve()
         inner = ir.traversal.RecursiveGraphIterator(graph)
@@ -130,7 +132,7 @@ class _Inference:
             shape = [self.facts.find(size) for size in named]
         set_sizes(value, shape, declare=not opaque and value not in self.declared)
 
-    def _join(self, node: ir.Node, branches: list[ir.Graph]) -> None:
+    def _infer_if(self, node: ir.Node, branches: list[ir.Graph]) -> None:
         for value, *ends in zip(node.outputs, *(b.outputs for b in branches), strict=True):
             value.type = value.type or ends[0].type
             a, b = map(sizes, ends)
@@ -139,17 +141,17 @@ class _Inference:
             else:
                 self._set(value, None, opaque=True)
 
-    def _describe(self, node: ir.Node) -> None:
-        fused = node.domain in ("", runtime_shapes.RUNTIME_DOMAIN) and node.inputs
-        if fused and node.op_type in runtime_shapes.LIKE_INPUT and node.inputs[0] is not None:
+    def _infer_node(self, node: ir.Node) -> None:
+        fused = node.domain in ("", RUNTIME_DOMAIN) and node.inputs
+        if fused and node.op_type in shape_rules.LIKE_INPUT and node.inputs[0] is not None:
             types = {str(node.outputs[0].name): _type_proto(node.inputs[0])}
         else:
-            types = self._ask_onnx(node)
+            types = self._infer_with_onnx(node)
         for index, value in enumerate(node.outputs):
             proto = types.get(value.name or "")
             if proto is None:
                 given = [sizes(x) for x in node.inputs]
-                shape = None if index else runtime_shapes.first_output(node, given)
+                shape = None if index else shape_rules.first_output(node, given)
                 self._set(value, shape, opaque=True)
                 continue
             if value not in self.declared:
@@ -158,9 +160,9 @@ class _Inference:
             shape = self._follow_sizes(node, inferred)
             self._set(value, inferred if shape is None else shape)
         if self.solving and not node.domain:
-            self._learn(node)
+            self._note_equalities(node)
 
-    def _learn(self, node: ir.Node) -> None:
+    def _note_equalities(self, node: ir.Node) -> None:
         """Note the sizes without which the node would fail."""
         if node.op_type not in ("Concat", "MatMul", "Reshape"):
             return
@@ -176,7 +178,7 @@ class _Inference:
                     if i != axis:
                         self.facts.equate(size, joined)
 
-    def _ask_onnx(self, node: ir.Node) -> dict[str, onnx.TypeProto]:
+    def _infer_with_onnx(self, node: ir.Node) -> dict[str, onnx.TypeProto]:
         types, data = {}, {}
         for value in filter(None, node.inputs):
             if value.type is None:
@@ -188,7 +190,7 @@ class _Inference:
         imports = [onnx.helper.make_opsetid(*item) for item in self.model.opset_imports.items()]
         try:
             domain, op_type = node.domain, node.op_type
-            if standard := runtime_shapes.standard_form(node):
+            if standard := shape_rules.standard_form(node):
                 domain, op_type = "", standard[0]
             version = self.model.opset_imports.get(domain, 1)
             schema = onnx.defs.get_schema(op_type, version, domain)
@@ -259,16 +261,14 @@ class _Inference:
         cut = [axis % len(source) for axis in axes.tolist()]
         if starts is not None and ends is not None and (len(given) < 4 or steps is not None):
             for i, axis in enumerate(list(cut)):
-                to_end = isinstance(end := ends.tolist()[i], int) and end >= OPEN_END
-                if starts[i] == 0 and to_end and (steps is None or steps[i] == 1):
+                end, size = ends.tolist()[i], source[axis]
+                if starts[i] != 0 or (steps is not None and steps[i] != 1):
+                    continue
+                if isinstance(end, int) and end >= OPEN_END:
                     cut.remove(axis)
-                elif starts[i] == 0 and isinstance(end, str) and (steps is None or steps[i] == 1):
-                    self._cap(axis_name(node.outputs[0], axis), source[axis], end)
+                elif isinstance(end, str) and isinstance(size, int) and size > 1:
+                    self.capped[axis_name(node.outputs[0], axis)] = end
         return [shape[i] if i in cut else size for i, size in enumerate(source)]
-
-    def _cap(self, name: str, limit: Size, free: str) -> None:
-        if isinstance(limit, int) and limit > 1:
-            self.capped[name] = free
 
     def _broadcast(self, node: ir.Node, shapes: list[list[Size] | None]) -> list[Size] | None:
         known = [shape for shape in shapes if shape is not None]
@@ -276,21 +276,20 @@ class _Inference:
             return None
         rank = max(map(len, known))
         result: list[Size] = []
-        for axis, column in enumerate(
-            zip(*([1] * (rank - len(s)) + s for s in known), strict=True)
-        ):
+        aligned = ([1] * (rank - len(shape)) + shape for shape in known)
+        for axis, column in enumerate(zip(*aligned, strict=True)):
             size = column[0]
             for other in column[1:]:
                 # Only the whole column's broadcast may take the name of the result's axis.
                 name = axis_name(node.outputs[0], axis) if len(set(column) - {1}) < 3 else None
-                size = self._meet(size, other, name)
+                size = self._broadcast_axis(size, other, name)
             result.append(size)
         return result
 
-    def _meet(self, a: Size, b: Size, name: str | None) -> Size:
+    def _broadcast_axis(self, a: Size, b: Size, name: str | None) -> Size:
         a, b = self.facts.find(a), self.facts.find(b)
         if not isinstance(a, str) or not isinstance(b, str):
-            return broadcast([a], [b])[0]
+            return broadcast_size(a, b)
         for mine, other in ((a, b), (b, a)):
             # A capped axis that broadcasts with its free axis is equal to it.
             if mine == other or (
@@ -331,8 +330,7 @@ class _Inference:
             shape = sizes(node.inputs[0])
             span = slice(node.attributes.get_int("start"), node.attributes.get_int("end"))
             return None if shape is None else np.array(shape[span], object)
-        result: Any = sizes(node.outputs[0])
-        if result is None or not all(isinstance(d, int) for d in result):
+        if (result := fixed_shape(node.outputs[0])) is None:
             return None
         if node.op_type not in folding.MOVES and node.op_type not in folding.ARITHMETIC:
             return None
@@ -351,10 +349,6 @@ class _Inference:
 
     def _is_foldable(self, value: ir.Value) -> bool:
         return value.const_value is not None or value in self.contents or _is_short_list(value)
-
-
-def _is_graph(attribute: ir.Attr) -> bool:
-    return attribute.type == ir.AttributeType.GRAPH
 
 
 def _is_short_list(value: ir.Value) -> bool:

@@ -1,7 +1,7 @@
 """Raising a model's opset, so that it still computes what the runtime's old kernels did.
 
 ONNX's converter does most of it. Where its result differs from the runtime's old kernel, this
-module mends the node, or refuses the model if no operator of the new opset is equivalent.
+module corrects the node, or refuses the model if no operator of the new opset is equivalent.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from autotune.transforms.graph import proved, shapes
 from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import is_used, operand
 
 SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
 
@@ -20,7 +21,7 @@ def upgraded(model: ir.Model, opset: int) -> ir.Model:
     """Give a copy in the new opset, or raise a `ValueError` with the reason why there is none."""
     old = model.opset_imports[""]
     for node in model.graph.all_nodes():
-        if reason := _refusal(node, old):
+        if reason := _why_unconvertible(node, old):
             raise ValueError(f"opset {old} cannot be converted to {opset}: {reason}")
     result = _converted(model, opset)
     before = {node.name: node.op_type for node in model.graph.all_nodes()}
@@ -28,21 +29,21 @@ def upgraded(model: ir.Model, opset: int) -> ir.Model:
         if node.domain:
             continue
         if old < 11 and node.op_type == "Resize":
-            _mend_resize(node, may_shrink=before.get(node.name) == "Resize")
+            _fix_resize(node, may_shrink=before.get(node.name) == "Resize")
         elif old < 11 and node.op_type in ("Clip", "Pad"):
-            _mend_constants(node)
+            _fix_constants(node)
         elif old < 13 and node.op_type == "Reshape" and node.name not in before:
-            _mend_unflatten(node)
+            _fix_unflatten(node)
     return result
 
 
-def _refusal(node: ir.Node, old: int) -> str:
+def _why_unconvertible(node: ir.Node, old: int) -> str:
     if node.domain:
         return ""
     if node.op_type == "Scan" and old < 9:
         return f"the Scan '{node.name}' runs over a batch, which later ones do not"
     masks = node.outputs[1:] if node.op_type == "Dropout" and old < 12 else ()
-    if any(mask.uses() or mask.is_graph_output() for mask in masks):
+    if is_used(*masks):
         return f"the mask of the Dropout '{node.name}' is read, and later ones fill it differently"
     return ""
 
@@ -88,7 +89,7 @@ def _constant(value: ir.Value | None) -> ir.TensorProtocol | None:
     return ir.convenience.get_const_tensor(value)
 
 
-def _mend_resize(node: ir.Node, *, may_shrink: bool) -> None:
+def _fix_resize(node: ir.Node, *, may_shrink: bool) -> None:
     """The old kernel rounds a position down on axes that grow, and up on those that shrink."""
     node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
     node.attributes.add(ir.AttrString("nearest_mode", "floor"))
@@ -112,10 +113,10 @@ def _mend_resize(node: ir.Node, *, may_shrink: bool) -> None:
     node.replace_input_with(2, up)
 
 
-def _mend_constants(node: ir.Node) -> None:
+def _fix_constants(node: ir.Node) -> None:
     """The converter turns attributes into float32 inputs, whatever the data's type."""
     node.attributes.pop("value", None)
-    dtype = node.inputs[0].dtype if node.inputs[0] is not None else None
+    dtype = operand(node).dtype
     if dtype in (None, ir.DataType.FLOAT):
         return
     emit = Emitter(node, "typed")
@@ -129,9 +130,9 @@ def _mend_constants(node: ir.Node) -> None:
         node.replace_input_with(index, number)
 
 
-def _mend_unflatten(node: ir.Node) -> None:
+def _fix_unflatten(node: ir.Node) -> None:
     """The Reshape after a flattened Softmax would take the size of an empty axis for "copy"."""
-    softmax = node.inputs[0].producer() if node.inputs[0] is not None else None
+    softmax = operand(node).producer()
     flatten = softmax.inputs[0].producer() if softmax and softmax.inputs[0] is not None else None
     if not softmax or softmax.op_type not in SOFTMAXES or not flatten:
         return

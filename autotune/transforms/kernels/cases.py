@@ -9,15 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.model.case import Attribute, Case
+from autotune.transforms.graph.nodes import is_weight
 from autotune.transforms.graph.normalize import OPSET
 
 OPERATORS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 SITE = "site"
-
-
-def is_weight(value: ir.Value | None) -> bool:
-    """Tell whether a value is a constant, which an input with a default is not."""
-    return value is not None and value.const_value is not None and not value.is_graph_input()
 
 
 def case_of(node: ir.Node, input_shape: Sequence[int]) -> Case | None:

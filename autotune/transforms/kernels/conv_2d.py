@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from autotune.model.case import Case
 from autotune.transforms.graph.emit import Emitter, array
+from autotune.transforms.graph.nodes import attributes_of
 from autotune.transforms.kernels import convolution
 
 
@@ -39,7 +40,7 @@ def replace(node: ir.Node, variant: str) -> None:
     """Replace a Conv."""
     emit = Emitter(node, "conv_2d")
     x, weight, *bias = node.inputs
-    attributes = {name: attr.value for name, attr in node.attributes.items()}
+    attributes = attributes_of(node)
     for name in ("kernel_shape", "strides", "dilations"):
         if name in attributes:
             attributes[name] = [1, *attributes[name]]

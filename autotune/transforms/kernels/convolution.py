@@ -11,7 +11,8 @@ import onnx_ir as ir
 from autotune.model.case import Attribute, Case
 from autotune.transforms.graph import proved
 from autotune.transforms.graph.emit import Array, Emitter, array
-from autotune.transforms.graph.indices import Ints, sizes_of
+from autotune.transforms.graph.indices import Ints
+from autotune.transforms.graph.nodes import attributes_of, constant, operand, optional
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,7 @@ def decline_dense(case: Case, op_type: str = "Conv") -> str:
 def conv_case(
     channels: int, filters: int, sizes: Sequence[int], taps: int, **attributes: Attribute
 ) -> Case:
-    """Describe a Conv with a bias that keeps its input's size, for a ladder."""
+    """Describe a Conv with a bias that keeps its input's size, as a calibration case."""
     attributes["pads"] = (taps // 2,) * 2 * len(sizes)
     weight = (filters, channels, *[taps] * len(sizes))
     return Case("Conv", (1, channels, *sizes), weight, tuple(sorted(attributes.items())), True)
@@ -122,20 +123,20 @@ def conv_case(
 def operands(node: ir.Node) -> tuple[Array, Array | None, list[Axis]]:
     """Read the weight, the bias and the axes of a Conv or ConvTranspose."""
     weight = array(node.inputs[1])
-    bias = node.inputs[2] if len(node.inputs) > 2 else None
-    attributes = {name: attr.value for name, attr in node.attributes.items()}
-    return weight, None if bias is None else array(bias), axes_of(attributes, weight.shape[2:])
+    return weight, constant(optional(node, 2)), axes_of(attributes_of(node), weight.shape[2:])
 
 
 def channels_last(emit: Emitter, rank: int) -> Image:
     """Move the channels of the anchor's input, which has `rank` spatial axes, to the end."""
-    x = emit.anchor.inputs[0]
-    assert x is not None
+    x = operand(emit.anchor)
     moved = emit.transpose(x, 0, *range(2, rank + 2), 1)
-    # Free sizes are read after the move, so that nothing keeps the other layout alive.
-    known = proved.sizes(x) or []
-    shape = ir.Shape([known[0], *known[2:], known[1]]) if len(known) == rank + 2 else None
-    return Image(moved, sizes_of(emit, moved, range(1, rank + 1), shape))
+    shape = proved.sizes(x) or []
+    sizes = []
+    for axis, size in enumerate(shape[2:] if len(shape) == rank + 2 else [None] * rank, 1):
+        fixed = size if isinstance(size, int) and size > 0 else None
+        # Free sizes are read after the move, so that nothing keeps the other layout alive.
+        sizes.append(Ints(emit, fixed or emit.op("Shape", moved, start=axis, end=axis + 1)))
+    return Image(moved, sizes)
 
 
 def channels_first(emit: Emitter, x: ir.Value, rank: int) -> ir.Value:

@@ -8,16 +8,16 @@ fuse an operator into the stock Conv before it.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
+import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes import common
 
 from autotune.transforms.graph.emit import Emitter, array, names_in, remove
+from autotune.transforms.graph.nodes import is_weight, kind, operand
 from autotune.transforms.graph.proved import sizes
 from autotune.transforms.kernels import relayout
-from autotune.transforms.kernels.cases import is_weight
-from autotune.transforms.kernels.mincut import smallest_side
 
 FIRST, LAST = "channels first", "channels last"
 
@@ -30,17 +30,41 @@ def settle_layout(model: ir.Model) -> None:
         last = smallest_side(_groups(graph, movable), LAST, FIRST)
         taken = names_in(graph)
         for node in movable:
-            if node in last or _only_delays_a_conv(node, movable[node]):
+            if node in last or _precedes_stock_conv(node, movable[node]):
                 relayout.move(Emitter(node, "last", taken))
         _merge_transposes(graph)
-        _shield_pooling(graph)
+        _flatten_before_pooling(graph)
     common.RemoveUnusedNodesPass()(model)
 
 
+def smallest_side(
+    groups: Iterable[Iterable[Hashable]], source: Hashable, sink: Hashable
+) -> set[Hashable]:
+    """Give the smallest set around `source`, without `sink`, that splits the fewest groups.
+
+    Each group becomes one edge of capacity 1 that all paths between its members cross
+    (Lawler's reduction of a hypergraph cut to a maximum flow).
+    """
+    if not (members := [dict.fromkeys(group) for group in groups]):
+        return {source}
+    from scipy.sparse import csgraph, csr_array  # Slow to import, and most builds need no cut.
+
+    items = dict.fromkeys([source, sink, *(item for group in members for item in group)])
+    index, edges = {item: i for i, item in enumerate(items)}, []
+    count, uncut = len(items) + 2 * len(members), len(members) + 1
+    for entry, group in zip(range(len(items), count, 2), members, strict=True):
+        edges.append((entry, entry + 1, 1))
+        for item in group:
+            edges += [(index[item], entry, uncut), (entry + 1, index[item], uncut)]
+    tails, heads, capacities = np.array(edges, np.int32).T
+    network = csr_array((capacities, (tails, heads)), shape=(count, count))
+    residual = network - csgraph.maximum_flow(network, 0, 1).flow
+    reached = set(csgraph.breadth_first_order(residual > 0, 0, return_predecessors=False))
+    return {item for item, i in index.items() if i in reached}
+
+
 def _perm(node: ir.Node | None) -> tuple[int, ...]:
-    if node is None or (node.domain, node.op_type) != ("", "Transpose"):
-        return ()
-    return tuple(node.attributes.get_ints("perm", ()))
+    return tuple(node.attributes.get_ints("perm", ())) if node and kind(node) == "Transpose" else ()
 
 
 def _groups(graph: ir.Graph, movable: dict[ir.Node, list[ir.Value]]) -> Iterator[list[Hashable]]:
@@ -65,7 +89,7 @@ def _groups(graph: ir.Graph, movable: dict[ir.Node, list[ir.Value]]) -> Iterator
         yield group
 
 
-def _only_delays_a_conv(node: ir.Node, data: list[ir.Value]) -> bool:
+def _precedes_stock_conv(node: ir.Node, data: list[ir.Value]) -> bool:
     """Tell whether a node is all that lies between a kernel's Transpose and a stock Conv.
 
     Moving it costs nothing, and the runtime then merges the Transpose into its own reordering.
@@ -86,11 +110,9 @@ def _merge_transposes(graph: ir.Graph) -> None:
     for node in list(graph):
         if not (perm := _perm(node)):
             continue
-        x, y = node.inputs[0], node.outputs[0]
-        assert x is not None
+        x, y = operand(node), node.outputs[0]
         while (before := x.producer()) and (inner := _perm(before)):
-            x, perm = before.inputs[0], tuple(inner[axis] for axis in perm)
-            assert x is not None
+            x, perm = operand(before), tuple(inner[axis] for axis in perm)
         node.replace_input_with(0, x)
         node.attributes["perm"] = ir.AttrInt64s("perm", perm)
         same = x if perm == tuple(range(len(perm))) else seen.setdefault((x, perm), y)
@@ -102,13 +124,13 @@ def _merge_transposes(graph: ir.Graph) -> None:
             _drop_if_unread(node, taken)
 
 
-def _shield_pooling(graph: ir.Graph) -> None:
+def _flatten_before_pooling(graph: ir.Graph) -> None:
     """Put a Flatten between a Transpose and a reduction over all spatial axes.
 
     Otherwise the runtime swaps the two, and the reduction then costs more than both did.
     """
     for node in list(graph):
-        if node.domain or node.op_type not in relayout.REDUCTIONS or len(node.inputs) < 2:
+        if kind(node) not in relayout.REDUCTIONS or len(node.inputs) < 2:
             continue
         x, axes = node.inputs
         rank = relayout.rank_of(x)
@@ -128,7 +150,7 @@ def _drop_if_unread(transpose: ir.Node, taken: set[str | None]) -> None:
     """Remove a Transpose of which at most the shape is read."""
     y = transpose.outputs[0]
     readers = y.consumers()
-    if y.is_graph_output() or any((n.domain, n.op_type) != ("", "Shape") for n in readers):
+    if y.is_graph_output() or any(kind(n) != "Shape" for n in readers):
         return
     for reader in readers:
         emit = Emitter(reader, "last", taken if reader.graph is transpose.graph else None)

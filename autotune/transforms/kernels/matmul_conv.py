@@ -13,6 +13,7 @@ import onnx_ir as ir
 
 from autotune.model.case import Case
 from autotune.transforms.graph.emit import Emitter, array
+from autotune.transforms.graph.nodes import constant, optional
 
 
 def decline(case: Case) -> str:
@@ -41,7 +42,6 @@ def replace(node: ir.Node, variant: str) -> None:
     """Replace a MatMul or a Gemm."""
     emit = Emitter(node, "matmul_conv")
     x, attributes = node.inputs[0], node.attributes
-    assert x is not None
     weight = array(node.inputs[1]) * attributes.get_float("alpha", 1.0)
     filters = weight if attributes.get_int("transB") else weight.T
     width, depth = filters.shape
@@ -54,6 +54,6 @@ def replace(node: ir.Node, variant: str) -> None:
     y = emit.transpose(emit.op("Conv", row, emit.const(filters[..., None, None])), 0, 2, 3, 1)
     shape = emit.op("Concat", leading, emit.ints(width), axis=0)
     y = emit.op("Reshape", y, shape, allowzero=1)
-    if len(node.inputs) > 2 and node.inputs[2] is not None:
-        y = emit.op("Add", y, emit.const(array(node.inputs[2]) * attributes.get_float("beta", 1.0)))
+    if (bias := constant(optional(node, 2))) is not None:
+        y = emit.op("Add", y, emit.const(bias * attributes.get_float("beta", 1.0)))
     emit.replace(y)

@@ -8,15 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.graph.emit import Emitter, array
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, is_weight, optional
 from autotune.transforms.graph.proved import sizes
-from autotune.transforms.kernels.cases import is_weight
 
 _STANDARD = """
     Abs Add Cast Ceil Celu Clip Cos Div Elu Erf Exp Floor Gelu HardSigmoid HardSwish Identity
     LeakyRelu Log Max Mean Min Mish Mul Neg PRelu Pow Reciprocal Relu Selu Sigmoid Sin Softplus
     Softsign Sqrt Sub Sum Tanh Where
 """
-ELEMENTWISE = {"": _STANDARD.split(), "com.microsoft": ["FastGelu", "Gelu", "QuickGelu"]}
+ELEMENTWISE = {"": _STANDARD.split(), RUNTIME_DOMAIN: ["FastGelu", "Gelu", "QuickGelu"]}
 REDUCTIONS = ("ReduceMax", "ReduceMean", "ReduceMin", "ReduceSum")
 # Where each operator takes the list of axes that it works on.
 AXES_INPUT = {"Pad": 3, "Slice": 3, "Squeeze": 1, "Unsqueeze": 1} | dict.fromkeys(REDUCTIONS, 1)
@@ -79,18 +79,16 @@ def move(emit: Emitter) -> None:
 
 def _is_elementwise(node: ir.Node) -> bool:
     # The fused GELUs add their optional second input along the last axis, whatever it holds.
-    return node.op_type in ELEMENTWISE.get(node.domain, ()) and not (
-        node.domain and len(node.inputs) > 1
-    )
+    biased = node.domain and len(node.inputs) > 1
+    return node.op_type in ELEMENTWISE.get(node.domain, ()) and not biased
 
 
 def _axes(node: ir.Node) -> list[int] | None:
-    """Give the axes that a node works on, if they are known and it is fit to move."""
+    """Give the axes that a node works on, if they are known and it can move."""
     if node.domain or node.op_type not in AXES_INPUT:
         return None
     rank = max(rank_of(node.inputs[0]), rank_of(node.outputs[0]))
-    place = AXES_INPUT[node.op_type]
-    given = node.inputs[place] if place < len(node.inputs) else None
+    given = optional(node, AXES_INPUT[node.op_type])
     if given is None:
         if node.op_type == "Slice" and is_weight(node.inputs[1]):
             return list(range(array(node.inputs[1]).size))

@@ -24,6 +24,7 @@ import onnx_ir as ir
 from autotune.model.case import Case
 from autotune.transforms.graph.emit import Array, Emitter, array
 from autotune.transforms.graph.indices import Ints, vector
+from autotune.transforms.graph.nodes import fixed_shape, operand
 from autotune.transforms.graph.proved import sizes
 from autotune.transforms.kernels import convolution
 
@@ -62,8 +63,7 @@ def replace(node: ir.Node, variant: str) -> None:
     """Replace a MatMul or a 1x1 Conv."""
     emit = Emitter(node, "strassen")
     if node.op_type == "MatMul":
-        assert node.inputs[0] is not None
-        emit.replace(_multiply(emit, node.inputs[0], array(node.inputs[1]), None))
+        emit.replace(_multiply(emit, operand(node), array(node.inputs[1]), None))
         return
     weight, bias, axes = convolution.operands(node)
     x = convolution.channels_last(emit, len(axes)).value
@@ -116,9 +116,8 @@ def _multiply_all(emit: Emitter, x: ir.Value, rows: Ints, weight: Array) -> ir.V
 
 
 def _rows(emit: Emitter, leading: ir.Value, depth: int) -> Ints:
-    shape = sizes(emit.anchor.inputs[0])
-    if (fixed := [size for size in shape or () if isinstance(size, int)]) == shape:
-        return Ints(emit, math.prod(fixed) // depth)
+    if (shape := fixed_shape(emit.anchor.inputs[0])) is not None:
+        return Ints(emit, math.prod(shape) // depth)
     return Ints(emit, emit.op("ReduceProd", leading))
 
 

@@ -70,9 +70,8 @@ def replace(node: ir.Node, variant: str) -> None:
     )
     z = image.value
     if rank == 2:
-        z = emit.transpose(
-            emit.reshape(z, 0, 0, 0, strides[0], strides[1] * filters), 0, 1, 3, 2, 4
-        )
+        z = emit.reshape(z, 0, 0, 0, strides[0], strides[1] * filters)
+        z = emit.transpose(z, 0, 1, 3, 2, 4)
     sizes = [n * stride for n, stride in zip(image.sizes, strides, strict=True)]
     z = regroup(emit, z, *sizes, filters)
     if any(starts) or any(ends):
@@ -94,9 +93,8 @@ def _inner_axis(axis: Axis, extra: int) -> tuple[Axis, int, int]:
 def _phase_filters(weight: Array, strides: Sequence[int]) -> Array:
     """Rearrange [channels, filters, *taps] to [phases * filters, channels, *taps a phase]."""
     channels, filters, *taps = weight.shape
-    padded = np.pad(
-        weight, [(0, 0), (0, 0), *((0, -n % s) for n, s in zip(taps, strides, strict=True))]
-    )
+    pads = [(0, -n % s) for n, s in zip(taps, strides, strict=True)]
+    padded = np.pad(weight, [(0, 0), (0, 0), *pads])
     split = [n for k, s in zip(taps, strides, strict=True) for n in (math.ceil(k / s), s)]
     steps = range(2, 2 + len(split), 2)
     phases = np.flip(padded.reshape(channels, filters, *split), tuple(steps))

@@ -128,9 +128,8 @@ def convolve(
 
     counts = [n * t.spacing for t, n in zip(tilings, blocks, strict=True)]
     tiles = math.prod(counts[1:], start=counts[0])
-    form = form or products.choose(
-        points.shape, None if tiles.known is None else tiles.known.item()
-    )
+    tile_count = None if tiles.known is None else tiles.known.item()
+    form = form or products.choose(points.shape, tile_count)
     by_tile = form is products.grouped
     z = _cut(emit, image, channels, tilings, fronts, blocks, by_tile=by_tile)
     inward = [t.matrices()[2] for t in tiled]
@@ -199,8 +198,8 @@ def _cut(
         within = np.arange(tiling.points) * tiling.spacing * axis.stride
         offsets = np.add.outer(within, np.array(tiling.starts) * axis.dilation)
         # Tiles that interleave along the last axis lie side by side, and move as one long row.
-        abreast = i == rank - 1 and axis.stride == 1 and runs == 1 and not by_tile
-        wide = tiling.spacing if abreast else 1
+        side_by_side = i == rank - 1 and axis.stride == 1 and runs == 1 and not by_tile
+        wide = tiling.spacing if side_by_side else 1
         span = (tiling.spacing - 1) * axis.stride + int(offsets.max()) + 1
         if blocks[i].known is None and wide == 1 and not axis.auto_pad.startswith("SAME"):
             # Padding for the worst size is cheaper than working it out on each run.

@@ -13,7 +13,8 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Array, Emitter
-from autotune.transforms.graph.sweep import RUNTIME_DOMAIN, constant, kind, sweep
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, constant, kind
+from autotune.transforms.graph.sweep import sweep
 
 # Numbers at or below this are taken for masks.
 _MASKED = -10_000.0

@@ -14,16 +14,10 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
-from autotune.transforms.graph.shapes import broadcast, sizes
-from autotune.transforms.graph.sweep import (
-    kind,
-    made_by,
-    operand,
-    same_shape,
-    scalar,
-    substitute,
-    sweep,
-)
+from autotune.transforms.graph.nodes import kind, made_by, operand, same_shape, scalar
+from autotune.transforms.graph.shape_rules import broadcast_size
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import substitute, sweep
 
 # A tensor that is all true or all false stays so through these.
 _KEEP_TRUTH = ("Cast", "Expand", "ReduceMax", "ReduceMin", "Reshape", "Unsqueeze")
@@ -57,9 +51,9 @@ def _fits(value: ir.Value, x: ir.Value) -> bool:
     test, mine, whole = made_by(value, "IsInf", "IsNaN"), sizes(value), sizes(x)
     if mine == [] or (test is not None and operand(test) is x):
         return True
-    if mine is None or whole is None:
+    if mine is None or whole is None or None in mine or len(mine) > len(whole):
         return False
-    return None not in mine and broadcast(mine, whole) == whole
+    return all(broadcast_size(a, b) == b for a, b in zip(mine[::-1], whole[::-1], strict=False))
 
 
 def _truth(test: ir.Value, finite: set[ir.Value], depth: int) -> bool | None:

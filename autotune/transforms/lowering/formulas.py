@@ -17,8 +17,15 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.graph.emit import Emitter
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import RUNTIME_DOMAIN, constant, operand, optional, rank
+from autotune.transforms.graph.nodes import (
+    RUNTIME_DOMAIN,
+    constant,
+    fixed_shape,
+    is_used,
+    operand,
+    optional,
+    rank,
+)
 from autotune.transforms.lowering.einsum import einsum
 
 Results = Sequence[ir.Value | None] | None
@@ -51,10 +58,6 @@ def _number(node: ir.Node, emit: Emitter, value: float) -> ir.Value:
 
 def _plus(emit: Emitter, x: ir.Value, term: ir.Value | None) -> ir.Value:
     return x if term is None else emit.op("Add", x, term)
-
-
-def _any_read(values: Sequence[ir.Value]) -> bool:
-    return any(value.uses() or value.is_graph_output() for value in values)
 
 
 def _gelu(node: ir.Node, emit: Emitter) -> Results:
@@ -131,7 +134,7 @@ def _scaled(emit: Emitter, x: ir.Value, scale: ir.Value) -> ir.Value:
 
 def _layer_norm(node: ir.Node, emit: Emitter) -> Results:
     x, axis = operand(node), node.attributes.get_int("axis", -1)
-    if _any_read(node.outputs[1:]) or (axis >= 0 and rank(x) < 0):
+    if is_used(*node.outputs[1:]) or (axis >= 0 and rank(x) < 0):
         return None
     axis -= rank(x) if axis >= 0 else 0
     epsilon = node.attributes.get_float("epsilon", 1e-5)
@@ -146,7 +149,7 @@ def _mean_variance(node: ir.Node, emit: Emitter) -> Results:
 
 
 def _skip_norm(node: ir.Node, emit: Emitter) -> Results:
-    if _any_read(node.outputs[1:3]):
+    if is_used(*node.outputs[1:3]):
         return None
     x, scale, epsilon = operand(node), operand(node, 2), node.attributes.get_float("epsilon", 1e-12)
     centered = node.op_type == "SkipLayerNormalization"
@@ -217,9 +220,8 @@ def _reciprocal(node: ir.Node, emit: Emitter) -> Results:
 
 def _gather_nd(node: ir.Node, emit: Emitter) -> Results:
     """Constant indices are rows of the data once the axes that they address are merged."""
-    x, indices, shape = operand(node), constant(node.inputs[1]), sizes(operand(node))
-    fixed = [size for size in shape or [] if isinstance(size, int) and size > 0]
-    if indices is None or not indices.size or fixed != shape:
+    x, indices, fixed = operand(node), constant(node.inputs[1]), fixed_shape(operand(node))
+    if indices is None or not indices.size or fixed is None or 0 in fixed:
         return None
     head, tail = fixed[: indices.shape[-1]], fixed[indices.shape[-1] :]
     if node.attributes.get_int("batch_dims", 0) or ((indices >= head) | (-indices > head)).any():

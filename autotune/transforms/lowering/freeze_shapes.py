@@ -15,10 +15,10 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Array, Emitter
+from autotune.transforms.graph.nodes import constant, fixed_shape, kind, scalar
 from autotune.transforms.graph.normalize import prune, refresh
 from autotune.transforms.graph.proved import declared_sizes, set_sizes
 from autotune.transforms.graph.shapes import SMALL, Size, sizes
-from autotune.transforms.graph.sweep import constant, kind, scalar
 
 # Exact operators of shape arithmetic that inference does not fold by itself.
 _ARITHMETIC = frozenset({
@@ -158,9 +158,8 @@ def _evaluate(node: ir.Node, model: ir.Model) -> list[Array]:
     if any(value.is_graph_output() for value in node.outputs):
         return []
     if kind(node) == "Size":
-        shape = sizes(node.inputs[0])
-        known = [d for d in shape or [] if isinstance(d, int)]
-        return [np.asarray(np.prod(known, dtype=np.int64))] if known == shape else []
+        shape = fixed_shape(node.inputs[0])
+        return [] if shape is None else [np.asarray(np.prod(shape, dtype=np.int64))]
     if kind(node) not in _ARITHMETIC:
         return []
     given = [value for value in node.inputs if value is not None]
@@ -176,13 +175,12 @@ def _evaluate(node: ir.Node, model: ir.Model) -> list[Array]:
             proto = ir.serde.serialize_node(node)
             results = ReferenceEvaluator(proto, opsets=dict(model.opset_imports)).run(None, feed)
     except (ArithmeticError, IndexError, RuntimeError, TypeError, ValueError):
-        # The node may sit in a branch that never runs; the runtime judges it if it does.
+        # The node may sit in a branch that never runs; if it does, the runtime reports the error.
         return []
     types = [value.dtype.numpy() for value in node.outputs if value.dtype]
     return [np.asarray(result, dtype) for result, dtype in zip(results, types, strict=True)]
 
 
 def _is_small(value: ir.Value) -> bool:
-    shape = sizes(value)
-    fixed = [size for size in shape or () if isinstance(size, int)]
-    return value.dtype is not None and fixed == shape and math.prod(fixed) <= SMALL
+    shape = fixed_shape(value)
+    return value.dtype is not None and shape is not None and math.prod(shape) <= SMALL

@@ -13,15 +13,8 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
-    kind,
-    made_by,
-    only_reader,
-    operand,
-    substitute,
-    sweep,
-)
+from autotune.transforms.graph.nodes import fixed_shape, kind, made_by, only_reader, operand
+from autotune.transforms.graph.sweep import substitute, sweep
 
 _MAX_RANK = 4
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -41,20 +34,14 @@ def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     if swap is None or only_reader(swap.outputs[0]) is not node:
         return False
     first = made_by(operand(swap), *_RESHAPES)
-    shape, final = _fixed(operand(swap)), _fixed(node.outputs[0])
-    if first is None or shape is None or final is None or len(shape) <= _MAX_RANK:
+    shape, final = fixed_shape(operand(swap)), fixed_shape(node.outputs[0])
+    if first is None or not shape or final is None or len(shape) <= _MAX_RANK or 0 in shape + final:
         return False
     x = operand(first)
     for view, order in _moves(shape, swap.attributes.get_ints("perm") or range(len(shape))[::-1]):
         x = emit.transpose(emit.reshape(x, *view), *order)
     substitute(node.outputs[0], emit.reshape(x, *final))
     return True
-
-
-def _fixed(value: ir.Value) -> list[int] | None:
-    shape = sizes(value)
-    fixed = [size for size in shape or [] if isinstance(size, int) and size > 0]
-    return fixed if fixed == shape else None
 
 
 def _moves(shape: Sequence[int], order: Sequence[int]) -> Iterator[Move]:

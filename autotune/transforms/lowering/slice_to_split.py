@@ -8,16 +8,9 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import constant, is_used, kind, operand, optional
 from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
-    constant,
-    is_read,
-    kind,
-    operand,
-    optional,
-    substitute,
-    sweep,
-)
+from autotune.transforms.graph.sweep import substitute, sweep
 
 Span = tuple[int, int]
 
@@ -42,7 +35,7 @@ def _merge(node: ir.Node, emit: Emitter, passed: set[ir.Node]) -> bool:
     x, (axis, length, own) = operand(node), cut
     parts: dict[Span, list[ir.Node]] = {}
     for other in x.consumers():
-        if other.graph is node.graph and other not in passed and is_read(other):
+        if other.graph is node.graph and other not in passed and is_used(*other.outputs):
             found = _cut(other)
             if found is not None and found[0] == axis and operand(other) is x:
                 parts.setdefault(found[2], []).append(other)

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter, names_in
-from autotune.transforms.graph.sweep import RUNTIME_DOMAIN, kind, operand, substitute, sweep
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, kind, operand
+from autotune.transforms.graph.sweep import substitute, sweep
 from autotune.transforms.lowering.bodies import WITH_BODY, inline_body
 from autotune.transforms.lowering.formulas import FORMULAS, Results
 

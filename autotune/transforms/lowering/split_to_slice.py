@@ -8,8 +8,9 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import constant, is_used, kind, operand, optional
 from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import constant, kind, operand, optional, substitute, sweep
+from autotune.transforms.graph.sweep import substitute, sweep
 
 
 def split_to_slice(model: ir.Model, settings: Settings, /) -> Outcome:
@@ -25,7 +26,7 @@ def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     if cuts is None:
         return False
     for part, (start, end) in zip(node.outputs, pairwise(cuts), strict=True):
-        if part.uses() or part.is_graph_output():
+        if is_used(part):
             limits = emit.ints(start), emit.ints(end), emit.ints(axis)
             substitute(part, emit.op("Slice", operand(node), *limits))
     return True

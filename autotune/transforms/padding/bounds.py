@@ -14,8 +14,8 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.graph.emit import Array
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
+from autotune.transforms.graph.nodes import (
+    RUNTIME_DOMAIN,
     constant,
     made_by,
     operand,
@@ -24,6 +24,7 @@ from autotune.transforms.graph.sweep import (
     reduced_axes,
     scalar,
 )
+from autotune.transforms.graph.shapes import sizes
 
 # A score this far below another gets a weight that float32 rounds to zero.
 GAP = 110.0
@@ -185,7 +186,7 @@ def _ball(value: ir.Value, steps: int = 4) -> _Ball | None:
     node = value.producer()
     if node is None or value is not node.outputs[0] or not steps:
         return None
-    if node.op_type in _NORMS and node.domain in ("", "com.microsoft"):
+    if node.op_type in _NORMS and node.domain in ("", RUNTIME_DOMAIN):
         given = [optional(node, index) for index in _NORMS[node.op_type]]
         scale, shift = _row(given[0]), np.zeros(1) if given[1] is None else _row(given[1])
         last = node.attributes.get_int("axis", -1) in (-1, rank(value) - 1)

@@ -12,7 +12,7 @@ import onnx_ir as ir
 
 from autotune.transforms.graph import folding
 from autotune.transforms.graph.emit import Array
-from autotune.transforms.graph.sweep import ELEMENTWISE, operand
+from autotune.transforms.graph.nodes import ELEMENTWISE, operand
 from autotune.transforms.padding import intervals
 from autotune.transforms.padding.bounds import GAP
 from autotune.transforms.padding.facts import Fact, Positions, Rule, Step, UnprovedError
@@ -115,7 +115,7 @@ def mask_depth(fact: Fact) -> float:
 
 def _elementwise(step: Step) -> Fact:
     op_type, dtype = step.node.op_type, step.node.outputs[0].dtype
-    facts = [fact for fact in step.inputs if fact is not None]
+    facts = step.given()
     if op_type == "Clip":
         ends = (step.optional(i) or Fact((), Interval(x, x)) for i, x in enumerate(ANY, 1))
         facts = [facts[0], *ends]
@@ -148,8 +148,7 @@ def _bounded(step: Step, facts: list[Fact]) -> list[Fact]:
 def _stride(step: Step) -> Size | None:
     """Find the free size by which a Mul scales indices that do not depend on the length."""
     for size, other in ((step[0], step[1]), (step[1], step[0])):
-        single = size.contents is not None and size.contents.size == 1
-        if single and not step.holds_length(other) and size.contents is not None:
+        if size.contents is not None and size.contents.size == 1 and not step.holds_length(other):
             found: Size = size.contents.item()
             if found.symbols:
                 return found

@@ -73,6 +73,15 @@ class Fact:
         shape = (*self.shape[:axis], size, *self.shape[axis + 1 :])
         return self.moved(shape, {i: i for i in range(self.rank) if i != axis})
 
+    def with_positions(self, axis: int, positions: Positions) -> Fact:
+        """Replace what is known along one axis."""
+        return replace(self, positions={**self.positions, axis: positions})
+
+    def without(self, dropped: Collection[int]) -> Fact:
+        """Describe the tensor with some axes taken out."""
+        kept = {old: new for new, old in enumerate(a for a in range(self.rank) if a not in dropped)}
+        return self.moved([self.shape[old] for old in kept], kept)
+
     def computed(self, values: Interval = ANY) -> Fact:
         """Describe a tensor of the same layout with other values."""
         positions = {a: Positions(values, values, p.inner) for a, p in self.positions.items()}
@@ -80,9 +89,9 @@ class Fact:
 
 
 class Conditions:
-    """What a proof needs of the inputs' sizes. Only nodes in `askers`, if given, may add to it."""
+    """What a proof needs of the inputs' sizes. Only nodes in `sources`, if given, may add to it."""
 
-    def __init__(self, inputs: Sequence[ir.Value], askers: Collection[ir.Node] | None) -> None:
+    def __init__(self, inputs: Sequence[ir.Value], sources: Collection[ir.Node] | None) -> None:
         self.axes: dict[str, InputAxis] = {
             f"{i}.{axis}": (x, axis)
             for i, x in enumerate(inputs)
@@ -92,31 +101,31 @@ class Conditions:
         self.symbols = {axis: symbol for symbol, axis in self.axes.items()}
         self.limits: dict[InputAxis, int] = {}
         self.shortest = 1
-        self.asked_by: set[ir.Node] = set()
-        self._askers = askers
+        self.added_by: set[ir.Node] = set()
+        self._sources = sources
 
     def equate(self, a: Size, b: Size, node: ir.Node) -> None:
         """Take two sizes as equal if they differ by one input axis each, and start again."""
         mine, theirs = Counter(a.symbols), Counter(b.symbols)
         old, new = list((mine - theirs).elements()), list((theirs - mine).elements())
         alike = (a.factor, a.offset) == (b.factor, b.offset) and len(old) == len(new) == 1
-        if alike and self._grants(node, *old, *new):
+        if alike and self._accepts(node, *old, *new):
             self.symbols = {axis: new[0] if s == old[0] else s for axis, s in self.symbols.items()}
             raise NewEqualityError
 
     def limit(self, size: Size, most: int, node: ir.Node) -> bool:
         """Take an input axis as no longer than `most`, and tell whether `size` is one."""
-        if size != Size(1, size.symbols[:1]) or not self._grants(node, *size.symbols):
+        if size != Size(1, size.symbols[:1]) or not self._accepts(node, *size.symbols):
             return False
         axis = self.axes[size.symbols[0]]
         self.limits[axis] = min(most, self.limits.get(axis, most))
         return True
 
-    def _grants(self, node: ir.Node, *symbols: str) -> bool:
-        allowed = self._askers is None or node in self._askers
-        if granted := allowed and bool(symbols) and all(s in self.axes for s in symbols):
-            self.asked_by.add(node)
-        return granted
+    def _accepts(self, node: ir.Node, *symbols: str) -> bool:
+        allowed = self._sources is None or node in self._sources
+        if accepted := allowed and bool(symbols) and all(s in self.axes for s in symbols):
+            self.added_by.add(node)
+        return accepted
 
 
 @dataclass(frozen=True)
@@ -137,6 +146,14 @@ class Step:
     def optional(self, index: int) -> Fact | None:
         """Get an input that may be left out."""
         return self.inputs[index] if index < len(self.inputs) else None
+
+    def given(self, *indices: int) -> list[Fact]:
+        """List those of these inputs that are not left out, or else all that are not."""
+        return list(filter(None, map(self.optional, indices or range(len(self.inputs)))))
+
+    def axis(self, default: int) -> int:
+        """Read the attribute `axis`, counted from the front of the first input."""
+        return self.attribute("axis", default) % self[0].rank
 
     def attribute(self, name: str, default: int) -> int:
         """Read an integer attribute."""
@@ -200,8 +217,8 @@ class Step:
         if ONE in (a, b) or self.equal(a, b):
             return b if a == ONE else a
         if self.is_cut(a) or self.is_cut(b):
-            sources = [s.partition(_FROM)[2] for s in a.symbols + b.symbols if _FROM in s]
-            source = f" from {sources[0]}" if sources else ""
+            origins = [s.partition(_FROM)[2] for s in a.symbols + b.symbols if _FROM in s]
+            source = f" from {origins[0]}" if origins else ""
             raise UnprovedError(f"combines positions with an axis{source} that cannot be cut")
         return a if not a.symbols else b if not b.symbols else self.unknown_size(axis)
 
@@ -222,11 +239,6 @@ def opaque_size(value: ir.Value, axis: int) -> Size:
     """Give an axis a symbol of its own, which says where it comes from."""
     node = value.producer()
     return Size(1, (f"{value.name}[{axis}]{_FROM}{label(node) if node else value.name}",))
-
-
-def with_positions(fact: Fact, axis: int, positions: Positions) -> Fact:
-    """Replace what is known along one axis."""
-    return replace(fact, positions={**fact.positions, axis: positions})
 
 
 # A rule gives the facts of a node's first outputs, or raises UnprovedError.

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from autotune.transforms.graph.sweep import constant, operand, optional
+from autotune.transforms.graph.nodes import constant, operand, optional
 from autotune.transforms.padding.bounds import LARGEST
 from autotune.transforms.padding.elementwise import combine, mask_depth
 from autotune.transforms.padding.facts import Fact, Rule, Step, UnprovedError
@@ -60,11 +60,10 @@ def _packed_attention(step: Step) -> Fact:
     x, node = step[0], step.node
     step.need_fixed(1, 2)
     step.need_whole(x, [2])
-    if step.optional(4) or step.optional(6) or step.attribute("do_rotary", 0):
+    if step.given(4, 6) or step.attribute("do_rotary", 0):
         raise UnprovedError(_FORM)
-    widths = (
-        node.attributes.get_ints("qkv_hidden_sizes") or [(step[1].shape[1].number or 0) // 3] * 3
-    )
+    widths = node.attributes.get_ints("qkv_hidden_sizes")
+    widths = widths or [(step[1].shape[1].number or 0) // 3] * 3
     size = widths[0] // step.attribute("num_heads", 1)
     if not size:
         raise UnprovedError(_FORM)
@@ -79,7 +78,7 @@ def _packed_attention(step: Step) -> Fact:
         )
         return q * k * _scale(step, size)
 
-    masks = [*_key_mask(step, 3), *filter(None, [step.optional(5)])]
+    masks = [*_key_mask(step, 3), *step.given(5)]
     _attend(step, [x.shape[0], ONE, x.shape[1], x.shape[1]], masks, magnitude)
     return x.computed(ACTIVATION).resized(2, Size(widths[2]))
 
@@ -108,12 +107,11 @@ def _separate_attention(step: Step, masks: list[Fact], heads: int, biased: bool)
 
 
 def _multi_head_attention(step: Step) -> Fact:
-    if not (step.optional(1) and step.optional(2)) or any(step.inputs[6:]) or step[0].rank != 3:
-        raise UnprovedError(_FORM)
-    if step.attribute("unidirectional", 0):
+    separate = len(step.given(1, 2)) == 2 and step[0].rank == 3
+    if not separate or any(step.inputs[6:]) or step.attribute("unidirectional", 0):
         raise UnprovedError(_FORM)
     step.need_fixed(3)
-    masks = [*_key_mask(step, 4), *filter(None, [step.optional(5)])]
+    masks = [*_key_mask(step, 4), *step.given(5)]
     return _separate_attention(step, masks, step.attribute("num_heads", 1), bool(step.optional(3)))
 
 
@@ -122,7 +120,7 @@ def _standard_attention(step: Step) -> Fact:
     others = (a.value for name, a in step.node.attributes.items() if name not in known)
     if any(step.inputs[4:]) or any(others):
         raise UnprovedError(_FORM)
-    masks = list(filter(None, [step.optional(3)]))
+    masks = step.given(3)
     # A mask with fewer columns than there are keys is not broadcast, but hides the rest.
     if masks and not (masks[0].rank and step.equal(masks[0].shape[-1], step[1].shape[-2])):
         raise UnprovedError(_FORM)
@@ -133,16 +131,16 @@ def _standard_attention(step: Step) -> Fact:
 
 def _embedding(step: Step) -> Fact:
     step.need_fixed(2, 3, 4, 5, 6)
-    layout = step.broadcast(*filter(None, map(step.optional, (0, 1, 7, 8))))
+    layout = step.broadcast(*step.given(0, 1, 7, 8))
     if any(axis != 1 or layout.shape[1] != step.length for axis in layout.positions):
         raise UnprovedError("numbers other positions than those of the sequence")
-    if any(ids.shape[1:] != layout.shape[1:] for ids in filter(None, map(step.optional, (0, 1)))):
+    if any(ids.shape[1:] != layout.shape[1:] for ids in step.given(0, 1)):
         raise UnprovedError("has ids that cannot be cut together")
     return replace(layout.computed(ACTIVATION), shape=(*layout.shape, step[2].shape[1]))
 
 
 def _skip_normalization(step: Step) -> list[Fact]:
-    result = step.broadcast(*filter(None, step.inputs)).computed(ACTIVATION)
+    result = step.broadcast(*step.given()).computed(ACTIVATION)
     step.need_whole(result, [result.rank - 1])
     statistic = result.resized(result.rank - 1, ONE)
     return [result, statistic, statistic, result.computed()]

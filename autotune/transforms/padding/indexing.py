@@ -8,16 +8,8 @@ from operator import add
 
 from autotune.transforms.graph.shapes import OPEN_END
 from autotune.transforms.padding.elementwise import AS_VALUE
-from autotune.transforms.padding.facts import (
-    Fact,
-    Positions,
-    Rule,
-    Step,
-    UnprovedError,
-    with_positions,
-)
+from autotune.transforms.padding.facts import Fact, Positions, Rule, Step, UnprovedError
 from autotune.transforms.padding.intervals import hull
-from autotune.transforms.padding.layout import without
 from autotune.transforms.padding.size import ONE, ZERO, Size
 
 _ANY_POSITION = "reads positions that may lie in the padding"
@@ -63,7 +55,7 @@ def _slice_table(step: Step, x: Fact, axis: int, start: int, count: Size, stride
     if not (forward and step.conditions.limit(count, (rows or 0) - start, step.node)):
         raise UnprovedError(AS_VALUE)
     result = x.resized(axis, count)
-    return with_positions(result, axis, x.along(axis)) if step.is_cut(count) else result
+    return result.with_positions(axis, x.along(axis)) if step.is_cut(count) else result
 
 
 def _looked_up(x: Fact, axes: range, at: Fact) -> Fact:
@@ -87,7 +79,7 @@ def _own_position(step: Step, x: Fact, axis: int, at: Fact) -> int:
 
 def _gather(step: Step) -> Fact:
     x, at = step[0], step[1]
-    axis = step.attribute("axis", 0) % x.rank
+    axis = step.axis(0)
     result = _looked_up(x, range(axis, axis + 1), at)
     if axis not in x.positions:
         if step.holds_length(at):
@@ -96,7 +88,7 @@ def _gather(step: Step) -> Fact:
     if at.contents is not None and at.values.low >= 0:
         _keep(step, x, axis, int(at.values.high) + 1)
         return result
-    return with_positions(result, axis + _own_position(step, x, axis, at), x.positions[axis])
+    return result.with_positions(axis + _own_position(step, x, axis, at), x.positions[axis])
 
 
 def gather_nd(step: Step, coordinates: list[Fact]) -> Fact:
@@ -105,18 +97,18 @@ def gather_nd(step: Step, coordinates: list[Fact]) -> Fact:
     depth = at.shape[-1].number
     if depth is None or step.attribute("batch_dims", 0):
         raise UnprovedError(_ANY_POSITION)
-    result = _looked_up(x, range(depth), without(at, [at.rank - 1]))
+    result = _looked_up(x, range(depth), at.without([at.rank - 1]))
     for axis in (axis for axis in x.positions if axis < depth):
         if len(coordinates) != depth or any(each.shape[-1] != ONE for each in coordinates):
             raise UnprovedError(_ANY_POSITION)
         to = _own_position(step, x, axis, coordinates[axis])
-        result = with_positions(result, to, x.positions[axis])
+        result = result.with_positions(to, x.positions[axis])
     return result
 
 
 def _gather_elements(step: Step) -> Fact:
     x, at = step[0], step[1]
-    axis = step.attribute("axis", 0) % x.rank
+    axis = step.axis(0)
     step.need_whole(x, [axis])
     for other in {*x.positions, *at.positions} - {axis}:
         same = step.equal(x.shape[other], at.shape[other])
@@ -126,8 +118,8 @@ def _gather_elements(step: Step) -> Fact:
 
 
 def _concat(step: Step) -> Fact:
-    parts = [fact for fact in step.inputs if fact is not None]
-    axis = step.attribute("axis", 0) % parts[0].rank
+    parts = step.given()
+    axis = step.axis(0)
     for part in parts:
         step.need_whole(part, [axis])
     layout = step.broadcast(*(part.resized(axis, ONE) for part in parts))
@@ -149,12 +141,11 @@ def _concat(step: Step) -> Fact:
 
 def _split(step: Step) -> list[Fact]:
     x, count = step[0], len(step.node.outputs)
-    axis = step.attribute("axis", 0) % x.rank
+    axis = step.axis(0)
     step.need_whole(x, [axis])
-    sizes = (
-        map(Size, step.numbers(1)) if step.optional(1) else [x.shape[axis] / Size(count)] * count
-    )
-    return [x.resized(axis, size) for size in sizes]
+    if step.optional(1):
+        return [x.resized(axis, Size(size)) for size in step.numbers(1)]
+    return [x.resized(axis, x.shape[axis] / Size(count))] * count
 
 
 def _pad(step: Step) -> Fact:

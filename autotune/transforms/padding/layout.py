@@ -8,14 +8,7 @@ import numpy as np
 
 from autotune.transforms.graph.shapes import OPEN_END
 from autotune.transforms.padding.elementwise import AS_VALUE, of_sizes
-from autotune.transforms.padding.facts import (
-    Fact,
-    Positions,
-    Rule,
-    Step,
-    UnprovedError,
-    with_positions,
-)
+from autotune.transforms.padding.facts import Fact, Positions, Rule, Step, UnprovedError
 from autotune.transforms.padding.intervals import ZEROS, Interval
 from autotune.transforms.padding.size import ONE, ZERO, Size, product
 
@@ -50,9 +43,8 @@ def _expand(step: Step) -> Fact:
     added = len(shape) - x.rank
     kept = {i: i + added for i, size in enumerate(x.shape) if size == shape[i + added]}
     result = x.moved(shape, kept)
-    return replace(
-        result, positions={**step.uniform(shape, x.values).positions, **result.positions}
-    )
+    everywhere = step.uniform(shape, x.values).positions
+    return replace(result, positions={**everywhere, **result.positions})
 
 
 def _tile(step: Step) -> Fact:
@@ -89,13 +81,7 @@ def _squeeze(step: Step) -> Fact:
     else:
         dropped = [axis for axis, size in enumerate(x.shape) if size == ONE]
     step.need_whole(x, dropped)
-    return without(x, dropped)
-
-
-def without(x: Fact, dropped: list[int]) -> Fact:
-    """Describe a tensor from which some axes are taken out."""
-    kept = [axis for axis in range(x.rank) if axis not in dropped]
-    return x.moved([x.shape[old] for old in kept], {old: new for new, old in enumerate(kept)})
+    return x.without(dropped)
 
 
 def _flatten(step: Step) -> Fact:
@@ -108,11 +94,11 @@ def _reshape(step: Step) -> Fact:
     if not step.attribute("allowzero", 0):
         target = [source[axis] if size == ZERO else size for axis, size in enumerate(target)]
     # Exporters reshape one input to the sizes of another. A wrong guess only fails its guard.
-    mine, theirs = ([s for size in shape for s in size.symbols] for shape in (source, target))
-    strange = [symbol for symbol in theirs if symbol not in mine]
-    if strange and (spare := [symbol for symbol in mine if symbol not in theirs]):
+    before, after = ([s for size in shape for s in size.symbols] for shape in (source, target))
+    foreign = [symbol for symbol in after if symbol not in before]
+    if foreign and (spare := [symbol for symbol in before if symbol not in after]):
         end = -1 if target[0] == _REST else 0
-        step.equal(Size(1, (strange[end],)), Size(1, (spare[end],)))
+        step.equal(Size(1, (foreign[end],)), Size(1, (spare[end],)))
     if _REST in target:
         rest = product(source) / product(size for size in target if size != _REST)
         target = [rest if size == _REST else size for size in target]
@@ -133,7 +119,7 @@ def _regroup(step: Step, shape: list[Size]) -> Fact:
     for (axis, each), to in zip(sorted(x.positions.items()), cut, strict=True):
         in_front = product(x.shape[: axis + 1]) / each.inner / step.length
         outer = in_front / new[to][0]
-        result = with_positions(result, to, replace(each, inner=shape[to] / outer / step.length))
+        result = result.with_positions(to, replace(each, inner=shape[to] / outer / step.length))
     return result
 
 
@@ -150,7 +136,7 @@ def _trilu(step: Step) -> Fact:
         first = ZEROS
     elif not upper and diagonal >= 0:
         first = x.along(last).first
-    return with_positions(result, last, Positions(first, result.values))
+    return result.with_positions(last, Positions(first, result.values))
 
 
 RULES: dict[str, Rule] = {

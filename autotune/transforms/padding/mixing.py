@@ -10,16 +10,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from autotune.transforms.padding.bounds import GAP
-from autotune.transforms.padding.facts import (
-    Fact,
-    Positions,
-    Rule,
-    Step,
-    UnprovedError,
-    with_positions,
-)
+from autotune.transforms.padding.facts import Fact, Positions, Rule, Step, UnprovedError
 from autotune.transforms.padding.intervals import ACTIVATION, ANY, UNIT, ZEROS, Interval
-from autotune.transforms.padding.layout import without
 from autotune.transforms.padding.size import ONE, Size
 
 _SUMS = ("ReduceL1", "ReduceL2", "ReduceSum", "ReduceSumSquare")
@@ -38,13 +30,13 @@ def need_masked(keys: Positions) -> None:
 
 def _softmax(step: Step) -> Fact:
     x = step[0]
-    axis, weights = step.attribute("axis", -1) % x.rank, step.node.op_type == "Softmax"
+    axis, weights = step.axis(-1), step.node.op_type == "Softmax"
     result = x.computed(UNIT if weights else ANY)
     if axis not in x.positions:
         return result
     need_masked(x.positions[axis])
     keys = result.positions[axis]
-    return with_positions(result, axis, replace(keys, cut_off=ZEROS) if weights else keys)
+    return result.with_positions(axis, replace(keys, cut_off=ZEROS) if weights else keys)
 
 
 def _reduce(step: Step) -> Fact:
@@ -59,7 +51,7 @@ def _reduce(step: Step) -> Fact:
         result = replace(result, positions=_zeros_stay(x))
     result = replace(result, counts=None)
     if not step.attribute("keepdims", 1):
-        return without(result, axes)
+        return result.without(axes)
     for axis in axes:
         result = result.resized(axis, ONE)
     return result
@@ -114,7 +106,7 @@ def _contract(step: Step, terms: Sequence[tuple[Fact, Sequence[str]]], kept: Seq
             positions[axis] = each
         else:
             raise UnprovedError(_NOT_ZERO)
-    return without(replace(layout, positions=positions), list(range(len(kept), len(labels))))
+    return replace(layout, positions=positions).without(range(len(kept), len(labels)))
 
 
 def _batch_labels(count: int) -> list[str]:
@@ -133,7 +125,7 @@ def _gemm(step: Step) -> Fact:
     left = "km" if step.attribute("transA", 0) else "mk"
     right = "nk" if step.attribute("transB", 0) else "kn"
     result = _contract(step, [(step[0], left), (step[1], right)], "mn")
-    return step.broadcast(result, *filter(None, [step.optional(2)])).computed(ACTIVATION)
+    return step.broadcast(result, *step.given(2)).computed(ACTIVATION)
 
 
 def _einsum(step: Step) -> Fact:
@@ -153,22 +145,20 @@ def _einsum(step: Step) -> Fact:
 
 
 def _normalization(step: Step) -> Fact:
-    x = step[0]
-    step.need_whole(x, range(step.attribute("axis", -1) % x.rank, x.rank))
-    return step.broadcast(*filter(None, step.inputs)).computed(ACTIVATION)
+    step.need_whole(step[0], range(step.axis(-1), step[0].rank))
+    return step.broadcast(*step.given()).computed(ACTIVATION)
 
 
 def _along_one_axis(step: Step) -> Fact:
-    x = step[0]
-    step.need_whole(x, [step.attribute("axis", -1) % x.rank])
-    return x.computed()
+    step.need_whole(step[0], [step.axis(-1)])
+    return step[0].computed()
 
 
 def _arg_extreme(step: Step) -> Fact:
     x = step[0]
-    step.need_whole(x, [axis := step.attribute("axis", 0) % x.rank])
+    step.need_whole(x, [axis := step.axis(0)])
     result = x.computed(Interval(0, math.inf))
-    return result.resized(axis, ONE) if step.attribute("keepdims", 1) else without(result, [axis])
+    return result.resized(axis, ONE) if step.attribute("keepdims", 1) else result.without([axis])
 
 
 def _batch_normalization(step: Step) -> Fact:

@@ -15,16 +15,24 @@ is zero, and none makes up for a mask of -3.4e38.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from autotune.transforms.graph.nodes import (
+    RUNTIME_DOMAIN,
+    constant,
+    is_used,
+    kind,
+    made_by,
+    operand,
+    reads,
+)
 from autotune.transforms.graph.proved import declared_sizes
 from autotune.transforms.graph.shapes import SMALL, sizes
-from autotune.transforms.graph.sweep import RUNTIME_DOMAIN, constant, made_by, operand
 from autotune.transforms.padding import elementwise, fused, indexing, layout, mixing
 from autotune.transforms.padding.bounds import Bounds
 from autotune.transforms.padding.facts import (
@@ -37,7 +45,6 @@ from autotune.transforms.padding.facts import (
     UnprovedError,
     label,
     opaque_size,
-    with_positions,
 )
 from autotune.transforms.padding.intervals import ANY, TRUE, UNIT, ZEROS, Interval
 from autotune.transforms.padding.size import Size
@@ -47,7 +54,7 @@ _RULES = {
     RUNTIME_DOMAIN: fused.RUNTIME_RULES
     | {name: elementwise.RULES[name] for name in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")},
 }
-# The inputs that may hold the length; the operator's rule sees to what becomes of it.
+# The inputs that may hold the length; the operator's rule checks how it is used.
 _TAKES_LENGTH = {
     "Add": (0, 1), "Cast": (0,), "ConstantOfShape": (0,), "Expand": (1,), "Gather": (1,),
     "Mul": (0, 1), "Range": (1,), "Reshape": (1,), "Shape": (0,), "Slice": (2,),
@@ -76,28 +83,28 @@ def prove(graph: ir.Graph, mask: ir.Value, ignored: Collection[str], bounds: Bou
 
     The outputs named in `ignored` may keep a row for each position, along their second axis.
     """
-    found = _settled(graph, mask, bounds, None)
+    found = _run_pass(graph, mask, bounds, None)
     relevant = found.relevant_nodes()
     # What only other parts of the graph combine, such as two towers' batches, needs no guard.
-    if not found.conditions.asked_by <= relevant:
-        found = _settled(graph, mask, bounds, relevant)
+    if not found.conditions.added_by <= relevant:
+        found = _run_pass(graph, mask, bounds, relevant)
     for output in graph.outputs:
         found.check_output(output, output.name in ignored)
     conditions = found.conditions
-    leaders = {axis: conditions.axes[symbol] for axis, symbol in conditions.symbols.items()}
+    firsts = {axis: conditions.axes[symbol] for axis, symbol in conditions.symbols.items()}
     return Proof(
-        cut=tuple(axis for axis, leader in leaders.items() if leader == leaders[mask, 1]),
-        equal=tuple((axis, leader) for axis, leader in leaders.items() if axis != leader),
+        cut=tuple(axis for axis, first in firsts.items() if first == firsts[mask, 1]),
+        equal=tuple((axis, first) for axis, first in firsts.items() if axis != first),
         limits=conditions.limits,
         shortest=conditions.shortest,
         shortened={v: tuple(f.positions) for v, f in found.facts.items() if f and f.positions},
     )
 
 
-def _settled(
-    graph: ir.Graph, mask: ir.Value, bounds: Bounds, askers: Collection[ir.Node] | None
+def _run_pass(
+    graph: ir.Graph, mask: ir.Value, bounds: Bounds, sources: Collection[ir.Node] | None
 ) -> _Pass:
-    conditions = Conditions(graph.inputs, askers)
+    conditions = Conditions(graph.inputs, sources)
     while True:
         with suppress(NewEqualityError):
             attempt = _Pass(graph, mask, conditions, bounds)
@@ -118,7 +125,7 @@ class _Pass:
         self.facts = {x: self._input(x) for x in graph.inputs}
         fact = self.facts[mask]
         assert fact is not None
-        self.facts[mask] = with_positions(fact, 1, Positions(TRUE, ZEROS))
+        self.facts[mask] = fact.with_positions(1, Positions(TRUE, ZEROS))
 
     def _input(self, x: ir.Value) -> Fact | None:
         if (declared := declared_sizes(x)) is None:
@@ -143,11 +150,11 @@ class _Pass:
     def visit(self, node: ir.Node) -> None:
         """Find the facts of a node's outputs. Any node may read values that do not change."""
         step = self._step(node)
-        read = filter(None, map(self._fact, _reads(node)))
+        read = filter(None, map(self._fact, reads(node)))
         affected = any(fact.positions or step.holds_length(fact) for fact in read)
         try:
             results = self._apply(step)
-            if any(y.uses() or y.is_graph_output() for y in node.outputs[len(results) :]):
+            if is_used(*node.outputs[len(results) :]):
                 raise UnprovedError("has an output that may depend on the padding")
         except (UnprovedError, ArithmeticError) as error:
             if not affected:
@@ -170,11 +177,11 @@ class _Pass:
             allowed = not node.domain and index in _TAKES_LENGTH.get(node.op_type, ())
             if fact and step.holds_length(fact) and not allowed:
                 raise UnprovedError(elementwise.AS_VALUE)
-        if (node.domain, node.op_type) == ("", "GatherND"):
+        if kind(node) == "GatherND":
             joined = made_by(operand(node, 1), "Concat")
             last = joined and joined.attributes.get_int("axis") in (-1, step[1].rank - 1)
-            parts = self._step(joined).inputs if joined and last else ()
-            return [indexing.gather_nd(step, list(filter(None, parts)))]
+            parts = self._step(joined).given() if joined and last else []
+            return [indexing.gather_nd(step, parts)]
         if (rule := _RULES.get(node.domain, {}).get(node.op_type)) is None:
             raise UnprovedError("is not known to keep padding apart from real positions")
         results = rule(step)
@@ -199,12 +206,6 @@ class _Pass:
                 found.add(node)
                 waiting += [source for source in node.predecessors() if source is not None]
         return found
-
-
-def _reads(node: ir.Node) -> Iterator[ir.Value]:
-    """List what a node reads, from within its subgraphs too."""
-    for each in ir.traversal.RecursiveGraphIterator([node]):  # type: ignore[arg-type]
-        yield from (x for x in each.inputs if x is not None and x.graph is node.graph)
 
 
 def _unchanged(value: ir.Value) -> Fact | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -55,7 +56,4 @@ ZERO, ONE = Size(0), Size(1)
 
 def product(sizes: Iterable[Size]) -> Size:
     """Multiply sizes."""
-    result = ONE
-    for size in sizes:
-        result *= size
-    return result
+    return math.prod(sizes, start=ONE)

@@ -14,13 +14,13 @@ import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
 from autotune.transforms.graph.emit import Array, Emitter, array
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, is_weight, operand, optional
 from autotune.transforms.quantization.grids import Grid, by_block
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import (
-    bias_of,
     matrix_of,
     plain_product,
+    sharing,
     weight_index,
     weight_of,
 )
@@ -31,13 +31,10 @@ _FLOAT = int(ir.DataType.FLOAT)
 
 def weights(nodes: Sequence[ir.Node], scheme: Scheme, ranges: Ranges) -> None:
     """Store the weights of these nodes in blocks. A shared weight is still stored once."""
-    readers: dict[tuple[int, ir.Value], list[ir.Node]] = {}
-    for node in nodes:
-        readers.setdefault((id(node.graph), weight_of(node)), []).append(node)
-    for group in readers.values():
+    for group in sharing(nodes, weight_of):
         node = group[0]
         own = len(group) == 1 and plain_product(node)
-        channels = ranges.channels.get(str(node.inputs[0] and node.inputs[0].name)) if own else None
+        channels = ranges.channels.get(str(operand(node).name)) if own else None
         moments = Moments.of(channels, scheme.steering)
         if len(group) == 1 and _looks_up_rows(node):
             _table(node, scheme)
@@ -75,8 +72,7 @@ def _expand_at_load(
 
 def _table(node: ir.Node, scheme: Scheme) -> None:
     """Expand only the rows that are looked up, so the table stays small in memory too."""
-    emit, table, ids = Emitter(node, "blocks"), array(weight_of(node)), node.inputs[1]
-    assert ids is not None
+    emit, table, ids = Emitter(node, "blocks"), array(weight_of(node)), operand(node, 1)
     grid, flat = _rounded(table, scheme, None), emit.reshape(ids, -1)
     values, scales = (emit.op("Gather", part, flat) for part in _stored(emit, grid, scheme))
     rows = _expand(emit, values, scales, grid, table.shape[1], scheme)
@@ -95,14 +91,14 @@ def _n_bits(node: ir.Node, scheme: Scheme, moments: Moments | None) -> None:
         node.inputs[0],
         emit.const(values, np.uint8),
         emit.op("Cast", emit.const(grid.scale[..., 0], grid.scale.dtype), to=_FLOAT),
-        domain="com.microsoft",
+        domain=RUNTIME_DOMAIN,
         K=matrix.shape[0],
         N=matrix.shape[1],
         bits=scheme.bits,
         block_size=scheme.block_size,
         accuracy_level=scheme.accuracy_level,
     )
-    bias = bias_of(node)
+    bias = optional(node, 2)
     emit.replace(y if bias is None else emit.op("Add", y, bias))
 
 

@@ -1,4 +1,4 @@
-"""Rounding weights to integers: the arithmetic, with no graph in sight."""
+"""Rounding weights to integers, on arrays alone."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from autotune.transforms.quantization.steering import Moments, steered
 # Rounding can add one to the sum of a pair.
 _PAIR_LIMIT = 127
 _HALF = np.finfo(np.float16)
-# A channel that was nearly silent in calibration must not blow up when it wakes.
-_QUIETEST = 0.25
+# A channel that was near zero in range calibration must not be scaled up without bound.
+_PEAK_FLOOR = 0.25
 # Below this many times the median, setting channels apart costs more time than it saves error.
-_TOWERING = 4
+_OUTLIER_RATIO = 4
 
 
 @dataclass(frozen=True)
@@ -83,20 +83,23 @@ def smoothing(channels: Channels, matrices: list[Array], percent: int) -> Array:
     if not percent:
         return np.ones(len(channels.low), np.float32)
     strength = percent / 100
-    inputs = np.maximum(np.abs(channels.low), np.abs(channels.high))
-    weights = np.max([np.abs(matrix).max(1) for matrix in matrices], axis=0)
+    inputs, weights = _peaks(channels, matrices)
     factors = _floored(inputs) ** strength / _floored(weights) ** (1 - strength)
     return np.asarray(factors / np.median(factors), np.float32)
 
 
 def outliers(channels: Channels, matrices: list[Array], count: int) -> Array:
-    """Choose up to `count` channels whose inputs times weights tower over the others'."""
+    """Choose up to `count` channels whose inputs times weights far exceed the others'."""
+    reach = np.multiply(*_peaks(channels, matrices))
+    largest = np.argsort(-reach, kind="stable")[: min(count, len(reach) // 8)]
+    if not largest.size or reach.max() <= _OUTLIER_RATIO * np.median(reach):
+        return largest[:0]
+    return np.sort(largest)
+
+
+def _peaks(channels: Channels, matrices: list[Array]) -> tuple[Array, Array]:
     inputs = np.maximum(np.abs(channels.low), np.abs(channels.high))
-    reach = inputs * np.max([np.abs(matrix).max(1) for matrix in matrices], axis=0)
-    loudest = np.argsort(-reach, kind="stable")[: min(count, len(reach) // 8)]
-    if not loudest.size or reach.max() <= _TOWERING * np.median(reach):
-        return loudest[:0]
-    return np.sort(loudest)
+    return inputs, np.max([np.abs(matrix).max(1) for matrix in matrices], axis=0)
 
 
 def _steps(
@@ -109,7 +112,7 @@ def _steps(
 
 
 def _floored(peaks: Array) -> Array:
-    floor = _QUIETEST * float(np.median(peaks)) or float(peaks.mean()) or 1.0
+    floor = _PEAK_FLOOR * float(np.median(peaks)) or float(peaks.mean()) or 1.0
     return np.maximum(peaks.astype(np.float64), floor)
 
 

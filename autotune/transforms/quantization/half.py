@@ -6,7 +6,7 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.graph.emit import Emitter, array
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.nodes import attributes_of, is_weight
 
 _LARGEST = float(np.finfo(np.float16).max)
 
@@ -28,6 +28,6 @@ def halve(node: ir.Node, halved: dict[tuple[int, ir.Value], ir.Value]) -> None:
                 else emit.op("Cast", value, to=int(ir.DataType.FLOAT16))
             )
         inputs[index] = halved[key]
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    attributes = attributes_of(node)
     results = emit.multi(node.op_type, len(node.outputs), *inputs, domain=node.domain, **attributes)
     emit.replace(*(emit.op("Cast", y, to=int(ir.DataType.FLOAT)) for y in results))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from autotune.transforms.base import Outcome, Settings
@@ -32,11 +32,13 @@ class Scheme:
 
     @classmethod
     def of(cls, settings: Settings) -> Scheme:
-        """Take the parameters that shape the graph; the others steer calibration and ranking."""
-        given: dict[str, Any] = {
-            f.name: settings[f.name] for f in fields(cls) if f.name in settings
-        }
-        return cls(**given)
+        """Take the parameters that shape the graph; the others are for calibration and ranking."""
+        given: Mapping[str, Any] = settings
+        return cls(**{f.name: given[f.name] for f in fields(cls) if f.name in given})
+
+    def unpaired(self) -> Scheme:
+        """Give up a whole bit where the kernel's order of adding weights is not known."""
+        return replace(self, reduce_range="true") if self.reduce_range == "pairs" else self
 
     @property
     def static(self) -> bool:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 import onnx_ir as ir
 
+from autotune.model.calibration import Ranges
 from autotune.transforms.graph.emit import Array, array
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, is_weight, operand
 from autotune.transforms.quantization.scheme import Scheme
 
 PRODUCTS = ("MatMul", "Gemm")
@@ -38,9 +39,7 @@ def weight_index(node: ir.Node) -> int:
 
 def weight_of(node: ir.Node) -> ir.Value:
     """Return a site's main weight."""
-    weight = node.inputs[weight_index(node)]
-    assert weight is not None
-    return weight
+    return operand(node, weight_index(node))
 
 
 def size_of(node: ir.Node) -> int:
@@ -74,13 +73,13 @@ def select(
     model: ir.Model, scheme: Scheme, kept: Mapping[str, str]
 ) -> tuple[list[ir.Node], dict[str, str]]:
     """Return the nodes to quantize, and the reason for each that stays in float."""
-    reasons = {n: kept.get(str(n.name)) or _unfit(n, model, scheme) for n in weighted(model)}
+    reasons = {n: kept.get(str(n.name)) or _why_float(n, model, scheme) for n in weighted(model)}
     chosen = [node for node, reason in reasons.items() if not reason]
     return chosen, {str(node.name): reason for node, reason in reasons.items() if reason}
 
 
 def _stored_as(node: ir.Node) -> ir.DataType | None:
-    domain = "com.microsoft" if node.op_type == "Attention" else ""
+    domain = RUNTIME_DOMAIN if node.op_type == "Attention" else ""
     if node.op_type not in _FAMILIES or node.domain != domain:
         return None
     weight = node.inputs[weight_index(node)]
@@ -88,7 +87,7 @@ def _stored_as(node: ir.Node) -> ir.DataType | None:
     return tensor.dtype if tensor is not None and len(tensor.shape) > 1 and tensor.size else None
 
 
-def _unfit(node: ir.Node, model: ir.Model, scheme: Scheme) -> str:
+def _why_float(node: ir.Node, model: ir.Model, scheme: Scheme) -> str:
     family, weight = _FAMILIES[node.op_type], array(weight_of(node))
     if family == "table":
         if not scheme.embeddings:
@@ -103,11 +102,16 @@ def _unfit(node: ir.Node, model: ir.Model, scheme: Scheme) -> str:
         return ""
     if scheme.static and node.graph is not model.graph:
         return "ranges cannot be collected inside a subgraph"
-    if node.op_type not in _INTEGER_FORMS[scheme.mode] or not (
-        node.op_type not in PRODUCTS or plain_product(node)
-    ):
-        return "it has no integer form"
-    return ""
+    plain = node.op_type not in PRODUCTS or plain_product(node)
+    return "" if plain and node.op_type in _INTEGER_FORMS[scheme.mode] else "it has no integer form"
+
+
+def sharing(nodes: Iterable[ir.Node], value: Callable[[ir.Node], ir.Value]) -> list[list[ir.Node]]:
+    """Group the nodes of each graph that share a value, such as their weight."""
+    groups: dict[tuple[int, ir.Value], list[ir.Node]] = {}
+    for node in nodes:
+        groups.setdefault((id(node.graph), value(node)), []).append(node)
+    return list(groups.values())
 
 
 def plain_product(node: ir.Node) -> bool:
@@ -121,6 +125,7 @@ def plain_product(node: ir.Node) -> bool:
     )
 
 
-def bias_of(node: ir.Node) -> ir.Value | None:
-    """Return the third input of a Gemm or Conv, if it has one."""
-    return node.inputs[2] if len(node.inputs) > 2 else None
+def has_ranges(node: ir.Node, ranges: Ranges) -> bool:
+    """Tell whether static quantization has the ranges that a site needs. A table needs none."""
+    ends = operand(node).name, node.outputs[0].name
+    return node.op_type == "Gather" or all(name in ranges.tensors for name in ends)

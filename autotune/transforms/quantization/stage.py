@@ -9,10 +9,11 @@ import onnx_ir as ir
 from autotune.errors import InputError
 from autotune.model.calibration import Ranges
 from autotune.transforms.base import Settings
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN
 from autotune.transforms.graph.normalize import prune
 from autotune.transforms.quantization import blocks, dynamic, half, stock
 from autotune.transforms.quantization.scheme import Quantized, Scheme
-from autotune.transforms.quantization.sites import PRODUCTS, refusal, select
+from autotune.transforms.quantization.sites import PRODUCTS, has_ranges, refusal, select
 
 _FUSED = ("Attention", "LSTM")
 
@@ -31,18 +32,15 @@ def quantize(
         return Quantized(declined=reason)
     nodes, reasons = select(model, scheme, kept or {})
     if scheme.static:
-        for node in nodes:
-            ends = {str(value and value.name) for value in (node.inputs[0], node.outputs[0])}
-            if node.op_type != "Gather" and not ends <= ranges.tensors.keys():
-                reasons[str(node.name)] = "calibration gave it no finite range"
+        unranged = (str(node.name) for node in nodes if not has_ranges(node, ranges))
+        reasons |= dict.fromkeys(unranged, "calibration gave it no finite range")
         nodes = [node for node in nodes if node.name not in reasons]
     names = [str(node.name) for node in nodes]
-    reasons |= dict.fromkeys(
-        write(model, nodes, scheme, ranges, kept or {}), "it has no integer form"
-    )
+    left = write(model, nodes, scheme, ranges, kept or {})
+    reasons |= dict.fromkeys(left, "it has no integer form")
     prune(model)
-    if not any(node.domain == "com.microsoft" for node in model.graph.all_nodes()):
-        model.opset_imports.pop("com.microsoft", None)
+    if not any(node.domain == RUNTIME_DOMAIN for node in model.graph.all_nodes()):
+        model.opset_imports.pop(RUNTIME_DOMAIN, None)
     sites = tuple(name for name in names if name not in reasons)
     declined = "" if sites else f"every node stays in float: {next(iter(reasons.values()))}"
     return Quantized(sites, declined, reasons)
@@ -66,7 +64,7 @@ def write(
     computed = [node for node in nodes if node not in stored]
     blocks.weights(stored, scheme, ranges)
     if scheme.accuracy_level and stored:
-        model.opset_imports.setdefault("com.microsoft", 1)
+        model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
     if scheme.static:
         if computed:
             stock.static(model, computed, scheme, ranges, kept)

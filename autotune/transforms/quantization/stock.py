@@ -13,14 +13,14 @@ import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
 from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, is_weight, operand
 from autotune.transforms.graph.normalize import adopt, quiet
-from autotune.transforms.kernels.cases import is_weight
 from autotune.transforms.quantization import grids
 from autotune.transforms.quantization.scheme import Scheme
-from autotune.transforms.quantization.sites import PRODUCTS, matrix_of
+from autotune.transforms.quantization.sites import PRODUCTS, matrix_of, sharing
 
 _TYPES = {"int8": "QInt8", "uint8": "QUInt8", "int16": "QInt16", "uint16": "QUInt16"}
-# Between two integer nodes, these save a trip to float and back.
+# Between two integer nodes, these save a conversion to float and back.
 _ALWAYS_BETWEEN = ("Relu", "Clip", "MaxPool")
 _BETWEEN = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
 
@@ -33,7 +33,7 @@ def static(
     model: ir.Model, nodes: Sequence[ir.Node], scheme: Scheme, ranges: Ranges, kept: Collection[str]
 ) -> None:
     """Give the nodes fixed ranges, as QDQ pairs or as integer operators."""
-    from onnxruntime.quantization import QuantizationMode
+    from onnxruntime.quantization import QuantizationMode, QuantType
     from onnxruntime.quantization.calibrate import CalibrationMethod, TensorData, TensorsData
     from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
     from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
@@ -50,8 +50,8 @@ def static(
     arguments: dict[str, Any] = {
         "per_channel": scheme.per_channel,
         "reduce_range": _reduced(scheme) and not wide,
-        "weight_qType": _type(scheme.weight_type),
-        "activation_qType": _type(scheme.activation_type),
+        "weight_qType": QuantType[_TYPES[scheme.weight_type]],
+        "activation_qType": QuantType[_TYPES[scheme.activation_type]],
         "tensors_range": TensorsData(CalibrationMethod.MinMax, data),
         "nodes_to_quantize": [node.name for node in chosen],
         "nodes_to_exclude": [],
@@ -79,7 +79,7 @@ def static(
 
 def dynamic(model: ir.Model, nodes: Sequence[ir.Node], scheme: Scheme) -> list[str]:
     """Quantize Attention and LSTM nodes dynamically; name those that the quantizer left."""
-    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.quantization import QuantType, quantize_dynamic
 
     def quantize(source: Path, target: Path) -> None:
         quantize_dynamic(
@@ -87,7 +87,7 @@ def dynamic(model: ir.Model, nodes: Sequence[ir.Node], scheme: Scheme) -> list[s
             target,
             op_types_to_quantize=sorted({node.op_type for node in nodes}),
             nodes_to_quantize=[node.name for node in nodes],
-            weight_type=_type(scheme.weight_type.replace("16", "8")),
+            weight_type=QuantType[_TYPES[scheme.weight_type.replace("16", "8")]],
             per_channel=scheme.per_channel,
             reduce_range=_reduced(scheme),
             use_external_data_format=True,
@@ -97,12 +97,6 @@ def dynamic(model: ir.Model, nodes: Sequence[ir.Node], scheme: Scheme) -> list[s
     _on_a_copy(model, quantize)
     after = {(node.name, node.op_type) for node in model.graph.all_nodes()}
     return [str(node.name) for node in nodes if (node.name, node.op_type) in after]
-
-
-def _type(name: str) -> Any:
-    from onnxruntime.quantization import QuantType
-
-    return getattr(QuantType, _TYPES[name])
 
 
 def _reduced(scheme: Scheme) -> bool:
@@ -130,14 +124,12 @@ def _smooth(
     nodes: Sequence[ir.Node], scheme: Scheme, ranges: Ranges
 ) -> dict[str, tuple[float, float]]:
     """Smooth the inputs of products, and return the ranges of the tensors that this adds."""
-    readers: dict[str, list[ir.Node]] = {}
-    for node in nodes:
-        name = str(node.inputs[0] and node.inputs[0].name)
-        if scheme.smoothing and node.op_type in PRODUCTS and name in ranges.channels:
-            readers.setdefault(name, []).append(node)
+    products = [node for node in nodes if scheme.smoothing and node.op_type in PRODUCTS]
     added = {}
-    for name, group in readers.items():
-        channels, emit = ranges.channels[name], Emitter(group[0], "smooth")
+    for group in sharing(products, operand):
+        if (channels := ranges.channels.get(str(operand(group[0]).name))) is None:
+            continue
+        emit = Emitter(group[0], "smooth")
         factors = grids.smoothing(channels, [matrix_of(node) for node in group], scheme.smoothing)
         x = emit.op("Mul", group[0].inputs[0], emit.const(1 / factors))
         x.dtype = ir.DataType.FLOAT
@@ -159,5 +151,5 @@ def _on_a_copy(model: ir.Model, quantize: Callable[[Path, Path], None]) -> None:
         except (AssertionError, KeyError, RuntimeError, TypeError, ValueError) as error:
             raise QuantizerError(f"the runtime's quantizer failed: {error!r}") from error
         result = ir.external_data.load_to_model(ir.load(target))
-    model.opset_imports.setdefault("com.microsoft", 1)
+    model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
     adopt(model, result)

@@ -13,13 +13,9 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import kind, operand
 from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
-    kind,
-    operand,
-    substitute,
-    sweep,
-)
+from autotune.transforms.graph.sweep import substitute, sweep
 from autotune.transforms.rewrites.attention import KEYS, projection
 
 

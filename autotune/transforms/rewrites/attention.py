@@ -8,9 +8,16 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.graph.emit import Array, array
+from autotune.transforms.graph.nodes import (
+    constant,
+    is_weight,
+    made_by,
+    only_reader,
+    operand,
+    rank,
+    scalar,
+)
 from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import constant, made_by, only_reader, operand, rank, scalar
-from autotune.transforms.kernels.cases import is_weight
 
 # Orders of [batch, length, head, size] in the right operand of attention's two products.
 KEYS, VALUES = [0, 2, 3, 1], [0, 2, 1, 3]

@@ -12,17 +12,16 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter, array
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
+from autotune.transforms.graph.nodes import (
     constant,
+    fixed_shape,
+    is_weight,
     kind,
     only_reader,
     operand,
     rank,
-    substitute,
-    sweep,
 )
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.sweep import substitute, sweep
 
 # A feed-forward layer widens less, and its bias is better fused with its activation.
 _MIN_WIDENING = 16
@@ -43,7 +42,7 @@ def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     if add is None or kind(add) != "Add" or len(weight.uses()) > 1:
         return False
     bias = constant(add.inputs[add.inputs[0] is product])
-    rows, columns = (int(size or 0) for size in sizes(weight) or [])
+    rows, columns = fixed_shape(weight) or []
     if bias is None or weight.dtype != ir.DataType.FLOAT or columns < _MIN_WIDENING * rows:
         return False
     if bias.shape[-1:] != (bias.size,) or bias.size != columns or bias.ndim > count:

@@ -18,19 +18,20 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Array, Emitter, array
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
+from autotune.transforms.graph.nodes import (
     constant,
+    is_weight,
     kind,
     made_by,
     only_reader,
     operand,
     optional,
+    per_channel,
     rank,
-    substitute,
-    sweep,
 )
-from autotune.transforms.kernels.cases import OPERATORS, is_weight
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import substitute, sweep
+from autotune.transforms.kernels.cases import OPERATORS
 
 # With inputs of about unit size after the shift, this keeps the rounding near 1e-5.
 _MAX_SHIFT = 256
@@ -47,6 +48,10 @@ class _Affine:
     def then(self, outer: _Affine) -> _Affine:
         shift = outer.scale * self.shift + outer.shift
         return _Affine(outer.scale * self.scale, shift, self.nodes + outer.nodes)
+
+
+def _identity(channels: int) -> _Affine:
+    return _Affine(np.ones(channels), np.zeros(channels), 0)
 
 
 def fold_affine(model: ir.Model, settings: Settings, /) -> Outcome:
@@ -93,9 +98,9 @@ def _add_bias(node: ir.Node, end: ir.Value, bias: Array, emit: Emitter) -> bool:
         return True
     product = emit.op("MatMul", *node.inputs)
     substitute(end, emit.op("Add", product, emit.const(bias)))
-    twin = product.producer()
-    assert twin is not None
-    twin.name = node.name
+    copy = product.producer()
+    assert copy is not None
+    copy.name = node.name
     return True
 
 
@@ -103,7 +108,7 @@ def _is_linear(node: ir.Node) -> bool:
     if kind(node) not in OPERATORS or not all(is_weight(v) for v in node.inputs[1:] if v):
         return False
     weight = operand(node, 1)
-    if weight.dtype != ir.DataType.FLOAT or weight.const_value is None:
+    if weight.dtype != ir.DataType.FLOAT:
         return False
     if node.op_type == "Gemm":
         bias = constant(optional(node, 2))
@@ -113,9 +118,7 @@ def _is_linear(node: ir.Node) -> bool:
 
 
 def _channels(node: ir.Node) -> tuple[int, int]:
-    tensor = operand(node, 1).const_value
-    assert tensor is not None
-    first, second = tensor.shape.numpy()[:2]
+    first, second = array(node.inputs[1]).shape[:2]
     second *= node.attributes.get_int("group", 1)
     flipped = node.op_type == "Conv" or node.attributes.get_int("transB", 0) != 0
     return (second, first) if flipped else (first, second)
@@ -129,23 +132,23 @@ def _layout(node: ir.Node) -> tuple[int, int]:
 
 
 def _chain_after(node: ir.Node, channels: int) -> tuple[ir.Value, _Affine]:
-    value, total = node.outputs[0], _Affine(np.ones(channels), np.zeros(channels), 0)
+    value, total = node.outputs[0], _identity(channels)
     while (reader := only_reader(value)) and (step := _affine(reader, value, node, channels)):
         value, total = reader.outputs[0], total.then(step)
     return value, total
 
 
 def _chain_before(node: ir.Node, channels: int) -> tuple[ir.Value, _Affine]:
-    value, total = operand(node), _Affine(np.ones(channels), np.zeros(channels), 0)
+    value, total = operand(node), _identity(channels)
     count, axis = _layout(node)
     safe = value, total
-    while only_reader(value) and (maker := value.producer()):
-        source = next((v for v in maker.inputs if v is not None and not is_weight(v)), None)
+    while only_reader(value) and (producer := value.producer()):
+        source = next((v for v in producer.inputs if v is not None and not is_weight(v)), None)
         # The constant must not be what broadcasts the input to its full shape.
         if source is None or rank(source) != count:
             break
         full = (sizes(source) or [])[axis] == channels
-        step = _affine(maker, source, node, channels) if full else None
+        step = _affine(producer, source, node, channels) if full else None
         if step is None or (step.shift.any() and not _takes_shift(node)):
             break
         value, total = source, step.then(total)
@@ -154,7 +157,7 @@ def _chain_before(node: ir.Node, channels: int) -> tuple[ir.Value, _Affine]:
     value, total = safe
     if made_by(value, "Mul", "Div"):
         # This may be the tail of a GELU or a normalization, which the runtime fuses only whole.
-        return operand(node), _Affine(np.ones(channels), np.zeros(channels), 0)
+        return operand(node), _identity(channels)
     return value, total
 
 
@@ -172,13 +175,10 @@ def _affine(node: ir.Node, x: ir.Value, linear: ir.Node, channels: int) -> _Affi
     if kind(node) not in ("Add", "Sub", "Mul", "Div"):
         return None
     first = node.inputs[0] is x
-    given = constant(node.inputs[1 if first else 0])
-    if given is None or given.ndim > count:
+    given = per_channel(node.inputs[1 if first else 0], count, axis, channels)
+    if given is None:
         return None
-    shape = (1,) * (count - given.ndim) + given.shape
-    if given.size != shape[axis] or given.size not in (1, channels):
-        return None
-    values = np.broadcast_to(given.astype(np.float64).reshape(-1), channels)
+    values = given.astype(np.float64)
     one, zero = np.ones(channels), np.zeros(channels)
     return {
         "Add": _Affine(one, values),

@@ -14,16 +14,8 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Array, Emitter, array
-from autotune.transforms.graph.sweep import (
-    ELEMENTWISE,
-    kind,
-    only_reader,
-    operand,
-    rank,
-    substitute,
-    sweep,
-)
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.nodes import ELEMENTWISE, is_weight, kind, only_reader, operand, rank
+from autotune.transforms.graph.sweep import substitute, sweep
 
 _VIEWS = ("Flatten", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
 _MAX_NODES = 64
@@ -36,9 +28,8 @@ def fold_table(model: ir.Model, settings: Settings, /) -> Outcome:
     def step(node: ir.Node, emit: Emitter) -> bool:
         return _is_lookup(node) and _fold(model, node, emit)
 
-    return sweep(
-        model, "table", step, "no lookup in a constant table is followed by elementwise work"
-    )
+    declined = "no lookup in a constant table is followed by elementwise work"
+    return sweep(model, "table", step, declined)
 
 
 def _is_lookup(node: ir.Node) -> bool:
@@ -114,21 +105,21 @@ def _is_rowwise(node: ir.Node, inside: list[ir.Value], row: tuple[int, ...]) -> 
 def _run(model: ir.Model, region: list[ir.Node], source: ir.Value, table: Array) -> Array:
     import onnxruntime
 
-    twins = {source: ir.val("table", ir.DataType.FLOAT, table.shape)}
+    copies = {source: ir.val("table", ir.DataType.FLOAT, table.shape)}
     nodes, constants = [], []
     for node in region:
         for value in filter(None, node.inputs):
-            if value not in twins:
-                twins[value] = ir.val(f"c{len(twins)}", const_value=ir.tensor(array(value)))
-                constants.append(twins[value])
-        inputs = [None if value is None else twins[value] for value in node.inputs]
-        twins[node.outputs[0]] = result = ir.val(f"v{len(twins)}")
+            if value not in copies:
+                copies[value] = ir.val(f"c{len(copies)}", const_value=ir.tensor(array(value)))
+                constants.append(copies[value])
+        inputs = [None if value is None else copies[value] for value in node.inputs]
+        copies[node.outputs[0]] = result = ir.val(f"v{len(copies)}")
         nodes.append(
             ir.node(node.op_type, inputs, node.attributes, domain=node.domain, outputs=[result])
         )
     result.dtype = ir.DataType.FLOAT
     graph = ir.Graph(
-        [twins[source]],
+        [copies[source]],
         [result],
         nodes=nodes,
         initializers=constants,

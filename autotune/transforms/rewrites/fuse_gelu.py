@@ -16,17 +16,9 @@ import onnx_ir as ir
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph import polynomial
 from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, kind, made_by, operand, rank, scalar
 from autotune.transforms.graph.polynomial import ARITHMETIC, Polynomial, nearby
-from autotune.transforms.graph.sweep import (
-    RUNTIME_DOMAIN,
-    kind,
-    made_by,
-    operand,
-    rank,
-    scalar,
-    substitute,
-    sweep,
-)
+from autotune.transforms.graph.sweep import substitute, sweep
 
 _SLOPE = math.sqrt(2 / math.pi)
 _ARGUMENTS = {"Erf": {"x": math.sqrt(0.5)}, "Tanh": {"x": _SLOPE, "xxx": _SLOPE * 0.044715}}

@@ -20,20 +20,20 @@ import onnx_ir as ir
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph import polynomial
 from autotune.transforms.graph.emit import Array, Emitter
-from autotune.transforms.graph.polynomial import ARITHMETIC, Polynomial, nearby
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
+from autotune.transforms.graph.nodes import (
     constant,
     kind,
     made_by,
     only_reader,
     operand,
+    per_channel,
     rank,
     reduced_axes,
     scalar,
-    substitute,
-    sweep,
 )
+from autotune.transforms.graph.polynomial import ARITHMETIC, Polynomial, nearby
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import substitute, sweep
 
 _REDUCTIONS = ("ReduceMean", "ReduceSum")
 _VIEWS = ("Expand", "Reshape", "Unsqueeze")
@@ -60,12 +60,8 @@ def _rewrite(root: ir.Node, emit: Emitter) -> bool:
         return False
     # The farthest candidate comes first: x - E[x] would match too, as the input of an RMS norm.
     for x in reversed(above):
-        shape = sizes(x)
-        if (
-            shape
-            and len(shape) == rank(reductions[0].inputs[0])
-            and isinstance(shape[axes[0]], int)
-        ):
+        shape = sizes(x) or []
+        if len(shape) == rank(reductions[0].inputs[0]) and isinstance(shape[axes[0]], int):
             norm = _Norm(x, axes[0], root)
             if norm.match():
                 return not norm.runtime_fuses() and norm.replace(emit, norm.difference(above))
@@ -143,13 +139,7 @@ class _Norm:
 
     def _per_position(self, value: ir.Value | None) -> Array | None:
         """Read a constant that varies along the normalized axis only."""
-        given = constant(value)
-        if given is None or given.ndim > len(self.shape):
-            return None
-        along = ((1,) * (len(self.shape) - given.ndim) + given.shape)[self.axis]
-        if along != given.size or along not in (1, self.width):
-            return None
-        return np.broadcast_to(given.reshape(-1), self.width)
+        return per_channel(value, len(self.shape), self.axis, self.width)
 
     def _expand(self, value: ir.Value, depth: int = _REACH) -> Polynomial | None:
         if value is self.x:

@@ -11,8 +11,9 @@ from collections.abc import Collection
 import onnx_ir as ir
 
 from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import operand, optional, same_shape
 from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import operand, optional, same_shape, sweep
+from autotune.transforms.graph.sweep import sweep
 
 
 def guard_fusions(model: ir.Model, fused: Collection[str]) -> None:

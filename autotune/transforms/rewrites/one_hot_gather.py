@@ -13,18 +13,17 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Array, Emitter, array
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
+from autotune.transforms.graph.nodes import (
     constant,
+    is_weight,
     kind,
     made_by,
     operand,
     rank,
     scalar,
-    substitute,
-    sweep,
 )
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import substitute, sweep
 
 _INDICES = (ir.DataType.INT32, ir.DataType.INT64)
 _NARROW = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)

@@ -9,12 +9,12 @@ from contextlib import contextmanager
 import onnx_ir as ir
 from onnx_ir.passes import common
 
-from autotune.model.facts import DRAWS
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import constant, kind, scalar
+from autotune.transforms.graph.noise import random_nodes
 from autotune.transforms.graph.normalize import adopt, prune, quiet
 from autotune.transforms.graph.proved import proved_copy, sizes
-from autotune.transforms.graph.sweep import constant, kind, scalar
 from autotune.transforms.kernels.cases import OPERATORS
 
 _SITE = "autotune.site"
@@ -46,16 +46,14 @@ def onnxscript_optimizer(model: ir.Model, settings: Settings, /) -> Outcome:
                 common.CommonSubexpressionEliminationPass()(result)
         except ir.passes.PassError as error:
             return Outcome(declined=f"ONNX Script's optimizer failed: {error.__cause__ or error}")
-    if _draws(result) != _draws(model):
+    if len(random_nodes(result)) != len(random_nodes(model)):
         return Outcome(declined="ONNX Script's optimizer would turn noise into a constant")
     kept = {(node.name, node.op_type) for node in result.graph.all_nodes()}
     sites = tuple(str(node.name) for node in before if (node.name, node.op_type) not in kept)
     if not sites:
         return Outcome(declined="ONNX Script's optimizer replaces no node")
     names = {node.name for node in before}
-    if not all(
-        _solve_target(node) for node in list(result.graph.all_nodes()) if node.name not in names
-    ):
+    if not all(map(_solve_target, [n for n in result.graph.all_nodes() if n.name not in names])):
         return Outcome(declined="ONNX Script's optimizer would fail on an empty batch")
     _restore_names(before, result)
     adopt(model, result)
@@ -94,10 +92,6 @@ def _solve_target(node: ir.Node) -> bool:
         solved = [size if given == -1 else given for given in target]
         node.replace_input_with(1, Emitter(node, "target").ints(*solved))
     return isinstance(size, int)
-
-
-def _draws(model: ir.Model) -> int:
-    return sum(node.op_type in DRAWS for node in model.graph.all_nodes())
 
 
 def _restore_names(before: list[ir.Node], result: ir.Model) -> None:

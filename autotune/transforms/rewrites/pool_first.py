@@ -10,14 +10,15 @@ constant along the reduced axes, and above a Squeeze, to read the producer's out
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
+from autotune.transforms.graph.nodes import (
+    attributes_of,
     constant,
     kind,
     made_by,
@@ -26,14 +27,13 @@ from autotune.transforms.graph.sweep import (
     optional,
     rank,
     reduced_axes,
-    substitute,
-    sweep,
 )
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import substitute, sweep
 from autotune.transforms.rewrites.fuse_gelu import Gelu, emit_gelu, match_gelu
 
 _RISING = ("Erf", "Exp", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")
-_VALLEYS = ("Abs", "FastGelu", "Gelu", "HardSwish", "Mish")
-_Activation = Callable[[ir.Value], ir.Value]
+_FALLING_FIRST = ("Abs", "FastGelu", "Gelu", "HardSwish", "Mish")
 
 
 def pool_first(model: ir.Model, settings: Settings, /) -> Outcome:
@@ -46,17 +46,19 @@ def pool_first(model: ir.Model, settings: Settings, /) -> Outcome:
         axes = _pooled_axes(node)
         if not axes or only_reader(operand(node)) is not node:
             return False
-        maker = operand(node).producer()
+        producer = operand(node).producer()
+        activation: Callable[[ir.Value], ir.Value]
         if gelu := gelus.get(operand(node)):
-            tanh = gelu.tanh
-            y = _pool(
-                gelu.x, axes, lambda v: emit_gelu(model, emit, v, tanh=tanh), emit, valley=True
-            )
-        elif maker and kind(maker) in _RISING + _VALLEYS and len(maker.inputs) == 1:
-            valley = maker.op_type in _VALLEYS
-            y = _pool(operand(maker), axes, lambda v: _repeat(maker, v, emit), emit, valley=valley)
+            x, rising, activation = gelu.x, False, partial(emit_gelu, model, emit, tanh=gelu.tanh)
+        elif producer and kind(producer) in _RISING + _FALLING_FIRST and len(producer.inputs) == 1:
+            x, rising = operand(producer), producer.op_type in _RISING
+            attributes = attributes_of(producer)
+            activation = partial(emit.op, producer.op_type, domain=producer.domain, **attributes)
         else:
             return False
+        y = activation(_extreme("ReduceMax", x, axes, emit))
+        if not rising:
+            y = emit.op("Max", y, activation(_extreme("ReduceMin", x, axes, emit)))
         shape = sizes(operand(node)) or []
         if node.op_type == "ReduceMax" and not all(isinstance(shape[a], int) for a in axes):
             y = _unless_empty(y, emit)
@@ -76,11 +78,6 @@ def _pooled_axes(node: ir.Node) -> list[int] | None:
     return reduced_axes(node)
 
 
-def _pool(x: ir.Value, axes: list[int], f: _Activation, emit: Emitter, *, valley: bool) -> ir.Value:
-    top = f(_extreme("ReduceMax", x, axes, emit))
-    return emit.op("Max", top, f(_extreme("ReduceMin", x, axes, emit))) if valley else top
-
-
 def _unless_empty(y: ir.Value, emit: Emitter) -> ir.Value:
     """The maximum over an empty axis is minus infinity, whatever the activation makes of that."""
     reduction = y.producer()
@@ -89,11 +86,6 @@ def _unless_empty(y: ir.Value, emit: Emitter) -> ir.Value:
     assert reduction is not None
     empty = emit.op("Equal", emit.op("Size", reduction.inputs[0]), emit.const(0, np.int64))
     return emit.op("Where", empty, emit.const(-np.inf), y)
-
-
-def _repeat(node: ir.Node, x: ir.Value, emit: Emitter) -> ir.Value:
-    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
-    return emit.op(node.op_type, x, domain=node.domain, **attributes)
 
 
 def _extreme(reduction: str, x: ir.Value, axes: list[int], emit: Emitter) -> ir.Value:

@@ -11,7 +11,6 @@ rows, so no work is done twice.
 from __future__ import annotations
 
 import heapq
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,24 +18,26 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter, array
-from autotune.transforms.graph.proved import set_sizes
-from autotune.transforms.graph.shapes import OPEN_END, Size, sizes
-from autotune.transforms.graph.sweep import (
+from autotune.transforms.graph.equalities import factors
+from autotune.transforms.graph.nodes import (
     ELEMENTWISE,
     constant,
+    is_weight,
     kind,
     operand,
     optional,
     rank,
     reduced_axes,
     scalar,
-    substitute,
-    sweep,
 )
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.proved import set_sizes
+from autotune.transforms.graph.shapes import OPEN_END, sizes
+from autotune.transforms.graph.sweep import substitute, sweep
 
 # For each input that has to be cut: its index, and the axis to cut.
 _Cuts = dict[int, int]
+# For each node that shrinks: the axis of its output, and its cuts.
+_Plan = dict[ir.Node, tuple[int, _Cuts]]
 _NORMS = ("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 
 
@@ -58,9 +59,8 @@ def push_slice(model: ir.Model, settings: Settings, /) -> Outcome:
     def step(node: ir.Node, emit: Emitter) -> bool:
         rows = _rows(node)
         plan = _plan(node, rows, position) if rows else {}
-        if not any(moved.op_type in ("MatMul", "Gemm") for moved in plan):
+        if not rows or not any(moved.op_type in ("MatMul", "Gemm") for moved in plan):
             return False
-        assert rows is not None
         _apply(node, rows, plan, emit)
         return True
 
@@ -87,11 +87,9 @@ def _rows(node: ir.Node) -> _Rows | None:
     return _Rows(int(named) % count, at_edge, may_be_none=not (some or fixed))
 
 
-def _plan(
-    root: ir.Node, rows: _Rows, position: dict[ir.Node, int]
-) -> dict[ir.Node, tuple[int, _Cuts]]:
-    """Choose the nodes that shrink, readers first, each with its output's axis and its cuts."""
-    plan: dict[ir.Node, tuple[int, _Cuts]] = {}
+def _plan(root: ir.Node, rows: _Rows, position: dict[ir.Node, int]) -> _Plan:
+    """Choose the nodes that shrink, readers first."""
+    plan: _Plan = {}
     wanted = {(root, 0): rows.axis}
     queue: list[tuple[int, ir.Node]] = []
     seen = set()
@@ -147,9 +145,8 @@ def _keeps_axis(node: ir.Node, axis: int, count: int) -> bool:
         shared = all(rank(value) < count - axis for value in node.inputs[1:])
         return shared and axis < node.attributes.get_int("axis", -1) % count
     if name in ("ReduceMax", "ReduceMean", "ReduceSum"):
-        return bool(node.attributes.get_int("keepdims", 1)) and axis not in (
-            reduced_axes(node) or [axis]
-        )
+        keeps_rank = bool(node.attributes.get_int("keepdims", 1))
+        return keeps_rank and axis not in (reduced_axes(node) or [axis])
     if name == "Gemm":
         shared = rank(optional(node, 2)) < 2
         return shared and axis == 0 and not node.attributes.get_int("transA", 0)
@@ -158,15 +155,8 @@ def _keeps_axis(node: ir.Node, axis: int, count: int) -> bool:
     source, result = sizes(node.inputs[0]) or [], sizes(node.outputs[0]) or []
     spans = slice(axis), slice(axis, axis + 1), slice(axis + 1, None)
     # The element count is kept, so if two of these parts match then the third does.
-    return sum(_same_count(source[span], result[span]) for span in spans) >= 2
-
-
-def _same_count(a: list[Size], b: list[Size]) -> bool:
-    def count(shape: list[Size]) -> tuple[int, list[str]]:
-        names = sorted(size for size in shape if isinstance(size, str))
-        return math.prod(size for size in shape if isinstance(size, int)), names
-
-    return None not in a + b and count(a) == count(b)
+    parts = ((source[span], result[span]) for span in spans)
+    return sum(None not in a + b and factors(a) == factors(b) for a, b in parts) >= 2
 
 
 def _broadcast_cuts(node: ir.Node, axis: int, rows: _Rows) -> _Cuts | None:
@@ -182,11 +172,8 @@ def _broadcast_cuts(node: ir.Node, axis: int, rows: _Rows) -> _Cuts | None:
     return cuts
 
 
-def _apply(
-    root: ir.Node, rows: _Rows, plan: dict[ir.Node, tuple[int, _Cuts]], emit: Emitter
-) -> None:
-    at = constant(root.inputs[1])
-    assert at is not None
+def _apply(root: ir.Node, rows: _Rows, plan: _Plan, emit: Emitter) -> None:
+    at = array(root.inputs[1])
     made: dict[tuple[ir.Value, int], ir.Value] = {}
 
     def cut(value: ir.Value, axis: int) -> ir.Value:

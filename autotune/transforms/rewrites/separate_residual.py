@@ -13,8 +13,8 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
-from autotune.transforms.graph.sweep import kind, rank, reduced_axes, sweep
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.nodes import is_weight, kind, rank, reduced_axes
+from autotune.transforms.graph.sweep import sweep
 
 _NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
 

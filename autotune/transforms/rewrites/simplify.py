@@ -14,18 +14,17 @@ import onnx_ir as ir
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph import shapes
 from autotune.transforms.graph.emit import Emitter
-from autotune.transforms.graph.sweep import (
+from autotune.transforms.graph.nodes import (
     constant,
+    is_weight,
     kind,
     made_by,
     operand,
     optional,
     same_shape,
     scalar,
-    substitute,
-    sweep,
 )
-from autotune.transforms.kernels.cases import is_weight
+from autotune.transforms.graph.sweep import substitute, sweep
 
 _NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0, "Pow": 1.0}
 

@@ -9,10 +9,11 @@ from __future__ import annotations
 import onnx
 import onnx_ir as ir
 
+from autotune.model.load import weight_bytes
 from autotune.transforms.base import Outcome, Settings
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN
 from autotune.transforms.graph.normalize import adopt, quiet
 from autotune.transforms.graph.proved import proved_copy
-from autotune.transforms.graph.sweep import RUNTIME_DOMAIN
 from autotune.transforms.rewrites.fusion_guards import guard_fusions
 
 # For each setting: the operators it makes, and those of which the model needs one to match.
@@ -37,8 +38,7 @@ def transformer_fusion(model: ir.Model, settings: Settings, /) -> Outcome:
     chosen = [k for k, (_, needs) in _FUSIONS.items() if settings.get(k) and present & set(needs)]
     if not chosen or "MatMul" not in present:
         return Outcome(declined="the model has none of the operators that these fusions start from")
-    weights = [v.const_value for graph in model.graphs() for v in graph.initializers.values()]
-    if sum(tensor.nbytes for tensor in weights if tensor is not None) > _MAX_BYTES:
+    if weight_bytes(model) > _MAX_BYTES:
         return Outcome(declined="the runtime's transformer fusion cannot hold a model near 2 GB")
     with quiet():
         try:
@@ -46,10 +46,8 @@ def transformer_fusion(model: ir.Model, settings: Settings, /) -> Outcome:
         except Exception as error:  # noqa: BLE001 - the matchers fail in any way on other graphs
             return Outcome(declined=f"the runtime's transformer fusion failed: {error!r}")
     result = ir.from_proto(proto)
-    if any(
-        y.producer() is None and not (y.is_graph_input() or y.is_initializer())
-        for y in result.graph.outputs
-    ):
+    outputs = result.graph.outputs
+    if not all(y.producer() or y.is_graph_input() or y.is_initializer() for y in outputs):
         return Outcome(declined="the runtime's transformer fusion would drop one of the outputs")
     before = {(node.name, node.op_type) for node in model.graph.all_nodes()}
     made = [
