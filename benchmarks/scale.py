@@ -112,7 +112,7 @@ def trials(folder: Path, storage: str | None) -> None:
     times = tuple(rng.random() for _ in range(16))
     readings = (Reading((Pair("x=1x4", times, times),) * 16, Footprint(), Footprint(), ()),)
     folder.mkdir(parents=True)
-    Store.create(folder, Spec(model=folder / "model.onnx", storage=storage))
+    Store.create(folder, Spec.parse({"model": folder / "model.onnx", "storage": storage}))
     with Store.open(folder, storage) as store, (membership := Membership(store)).joined(folder):
         for number in range(TRIALS):
             start = time.perf_counter()

@@ -6,9 +6,10 @@ import itertools
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from autotune.builder.processes import CHAMPION, Candidate
 from autotune.bundle.contents import (
@@ -38,6 +39,7 @@ from autotune.model.samples import choose_samples, write_samples
 from autotune.objective.task import Task
 from autotune.report.html.page import render_page
 from autotune.report.schema import Report
+from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 
 _STAGED = ".autotune-staged"
@@ -118,7 +120,8 @@ def write_champion(
     )
     (staged / LOCK).write_bytes(json_bytes(lock.model_dump(mode="json")))
     (staged / SESSION).write_bytes(json_bytes(champion.plan.data() | {"libraries": [*libraries]}))
-    (staged / RECIPE).write_bytes(json_bytes(asdict(champion.recipe)))
+    recipe = TypeAdapter(Recipe).dump_python(champion.recipe, mode="json")
+    (staged / RECIPE).write_bytes(json_bytes(recipe))
     (staged / "load.py").write_bytes(loader_source().encode())
 
 

@@ -47,14 +47,13 @@ class _Writing:
 
     def shapes(self) -> None:
         """A size in `export` fixes an axis, so they are written only if the champion fixes all."""
-        shapes = {name: str(size) for name, size in self.recipe.transforms.get(FREEZE, {}).items()}
-        if not shapes or any("?" in shape for shape in shapes.values()):
+        shapes = self.recipe.transforms.get(FREEZE, {})
+        if not shapes or any(None in shape for shape in shapes.values()):
             return
         export = self.document["export"] = self.document.get("export") or {}
         tensors = {tensor.get("name"): tensor for tensor in export.get("input_tensors") or ()}
         for name, shape in shapes.items():
-            tensor = tensors.setdefault(name, {"name": name})
-            tensor["shape"] = [int(size) for size in shape.split("x") if size]
+            tensors.setdefault(name, {"name": name})["shape"] = shape
         export["input_tensors"] = list(tensors.values())
         export.pop("dynamic_axes", None)
         if self.spec.batch_size:

@@ -8,12 +8,12 @@ from autotune.model.facts import Port
 from autotune.model.feeds import Feed
 
 
-def bound_shapes(inputs: Sequence[Port], feeds: Sequence[Feed]) -> dict[str, str]:
-    """Write each input's shape, such as `1x?x80`: an axis on which feeds differ stays free."""
+def bound_shapes(inputs: Sequence[Port], feeds: Sequence[Feed]) -> dict[str, list[int | None]]:
+    """Give each input's shape, with None for an axis on which the feeds differ."""
     shapes = {}
     for port in inputs:
         seen = {feed.shapes[port.name] for feed in feeds}
         if len({len(shape) for shape in seen}) == 1:
             axes = zip(*seen, strict=True)
-            shapes[port.name] = "x".join(str(a[0]) if len(set(a)) == 1 else "?" for a in axes)
+            shapes[port.name] = [a[0] if len(set(a)) == 1 else None for a in axes]
     return shapes

@@ -10,8 +10,8 @@ from autotune.model.case import Case
 from autotune.model.facts import ModelFacts
 from autotune.model.resize import batch_axes
 from autotune.space.actions import GraphChange, KeepOnCpu, Optimizer, RuntimeSetting
+from autotune.space.arguments import Arguments
 from autotune.space.knob import Knob
-from autotune.spec import Value
 from autotune.targets.placement import Partition
 
 
@@ -69,7 +69,7 @@ class Facts:
     cores: int
     threads: int | None
     offload: Offload = field(default_factory=Offload)
-    arguments: dict[str, dict[str, Value]] = field(default_factory=dict)
+    arguments: Arguments = field(default_factory=dict)
     samples_mix: bool = False
     padding_masks: tuple[str, ...] = ()
 

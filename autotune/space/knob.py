@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, model_serializer, model_validator
 
@@ -55,15 +55,15 @@ class Knob(BaseModel):
     lossy: bool = False
     consent: str = ""
 
-    option = _name_if("option")
-    config = _name_if("config")
-    provider_option = _name_if("provider_option")
-    document = _name_if("document")
-    serving = _name_if("serving")
-    keeps_on_cpu = _name_if("keeps_on_cpu")
-    optimizer = _name_if("optimizer")
-    transform = _name_if("transform")
-    kernel = _name_if("kernel")
+    option: ClassVar = _name_if("option")
+    config: ClassVar = _name_if("config")
+    provider_option: ClassVar = _name_if("provider_option")
+    document: ClassVar = _name_if("document")
+    serving: ClassVar = _name_if("serving")
+    keeps_on_cpu: ClassVar = _name_if("keeps_on_cpu")
+    optimizer: ClassVar = _name_if("optimizer")
+    transform: ClassVar = _name_if("transform")
+    kernel: ClassVar = _name_if("kernel")
 
     @model_validator(mode="before")
     @classmethod

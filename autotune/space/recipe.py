@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from autotune.model.calibration import CHANNELS
+from autotune.space.arguments import FREEZE as FREEZE
+from autotune.space.arguments import Arguments, to_stored
 from autotune.space.precision import QUANTIZE
 from autotune.spec import Value
 from autotune.targets.plan import Setting
 
-FREEZE = "freeze_shapes"
-TRIM = "trim_padding"
 # Among a recipe's transforms: the nodes up to which the graph stays as it is.
 KEEP = "keep_up_to"
 _SAMPLES = 16
@@ -37,7 +37,7 @@ class Recipe:
     """
 
     knobs: dict[str, Value] = field(default_factory=dict)
-    transforms: dict[str, dict[str, Value]] = field(default_factory=dict)
+    transforms: Arguments = field(default_factory=dict)
     sites: dict[str, SiteChoice] = field(default_factory=dict)
     session: tuple[Setting, ...] = ()
     lossy: bool = False
@@ -53,7 +53,7 @@ class Recipe:
     @property
     def graph_key(self) -> str:
         """Equal for recipes that ask for the same graph."""
-        return digest([self.transforms, self.choices, sorted(self.float_nodes)])
+        return digest([to_stored(self.transforms), self.choices, sorted(self.float_nodes)])
 
     @property
     def choices(self) -> dict[str, tuple[str, str, tuple[int, ...]]]:
@@ -76,7 +76,7 @@ class Recipe:
     def calibration_key(self) -> str:
         """Equal for recipes that calibrate the same float graph in the same way."""
         exact = {name: own for name, own in self.transforms.items() if name != QUANTIZE}
-        return digest([exact, self.choices, self.calibration])
+        return digest([to_stored(exact), self.choices, self.calibration])
 
     @property
     def key(self) -> str:

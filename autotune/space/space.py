@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from autotune.space.actions import GraphChange, KeepOnCpu
+from autotune.space.arguments import Arguments, from_stored
 from autotune.space.evidence import Finding, Site
 from autotune.space.knob import Knob
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Ranking
@@ -30,7 +32,7 @@ class Space:
     excluded: tuple[str, ...] = ()
     rankings: dict[str, Ranking] = field(default_factory=dict)
     precision_notes: tuple[str, ...] = ()
-    arguments: dict[str, dict[str, Value]] = field(default_factory=dict)
+    arguments: Arguments = field(default_factory=dict)
     keepable: dict[str, tuple[Partition, ...]] = field(default_factory=dict)
     # The quantization to start from, where nodes could not be timed to choose one.
     form: dict[str, Value] = field(default_factory=dict)
@@ -66,14 +68,15 @@ class Space:
         knobs = self.changed(settled)
         changed = [knob for knob in active if knob.name in knobs]
 
-        def parameters(name: str) -> dict[str, Value]:
+        def parameters(name: str) -> dict[str, Any]:
             own = (k for k in active if k.parameter and k.action.name == name)
-            return self.arguments.get(name, {}) | {k.parameter: settled[k.name] for k in own}
+            given = from_stored({name: {k.parameter: settled[k.name] for k in own}})
+            return self.arguments.get(name, {}) | given[name]
 
         transforms = dict.fromkeys(knob.transform for knob in changed if knob.transform)
-        kernels = {k.kernel: parameters(k.kernel) for k in changed if k.kernel}
-        typed = {name: KernelParameters.model_validate(own) for name, own in kernels.items()}
-        sites = choose_sites(typed, self.sites, timings)
+        used = dict.fromkeys(knob.kernel for knob in changed if knob.kernel)
+        kernels = {name: KernelParameters(**parameters(name)) for name in used}
+        sites = choose_sites(kernels, self.sites, timings)
         kept = [KEEP] if KEEP in self.arguments and (transforms or sites) else []
         return Recipe(
             knobs=knobs,

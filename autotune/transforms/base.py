@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import onnx_ir as ir
 
 from autotune.model.case import Case
 
-Settings = Mapping[str, bool | int | float | str]
+Settings = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,8 @@ class Outcome:
 
     sites: tuple[str, ...] = ()
     declined: str = ""
+    # The number of sites for each setting that acts on sites of its own.
+    by_setting: Mapping[str, int] = field(default_factory=dict, kw_only=True)
 
 
 class Transform(Protocol):

@@ -182,7 +182,7 @@ def test_a_backend_path_takes_the_place_of_the_default_backend(tmp_path):
     assert not plan.provider_options.get("backend_type")
 
 
-@pytest.mark.parametrize(("shape", "fixed"), [("1x8", {"x": [1, 8]}), ("1x?", None)])
+@pytest.mark.parametrize(("shape", "fixed"), [([1, 8], {"x": [1, 8]}), ([1, None], None)])
 def test_frozen_shapes_are_written_only_if_no_axis_stays_free(tmp_path, shape, fixed):
     spec = spec_of(read(tmp_path, {"optim": {}}), freeze_shapes=True)
     written = export(spec, {"freeze_shapes": True}, transforms={"freeze_shapes": {"x": shape}})

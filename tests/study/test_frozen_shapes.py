@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import autotune
+from autotune.bundle.contents import read_recipe
 from autotune.model.binding import bound_shapes
 from autotune.model.facts import Port
 from autotune.model.feeds import Feed
@@ -36,11 +37,13 @@ def test_nameless_and_empty_axes_and_every_npy_version_are_bound(tmp_path):
     assert report.trials == {"measured": 1}
     assert {p.name: tuple(p.shape) for p in load_champion(report.bundle).get_inputs()} == shapes
     assert (report.bundle / report.config.name).is_file()
+    frozen = read_recipe(report.bundle / "recipe.json").transforms["freeze_shapes"]
+    assert {name: tuple(shape) for name, shape in frozen.items()} == shapes
 
 
 def test_an_axis_on_which_feeds_differ_stays_free():
     feeds = [Feed("", {"x": np.zeros((1, length, 8))}) for length in (4, 5)]
-    assert bound_shapes([Port("x", "float64", ("n", "t", 8))], feeds) == {"x": "1x?x8"}
+    assert bound_shapes([Port("x", "float64", ("n", "t", 8))], feeds) == {"x": [1, None, 8]}
 
 
 def test_no_axis_is_fixed_without_consent(tmp_path):

@@ -172,13 +172,13 @@ def test_an_einsum_that_may_broadcast_its_summed_axis_stays() -> None:
     net.op("Einsum", "x", "z", equation="ik,kj->ij", out="y")
     inputs = [tensor("x", [2, "k"]), tensor("z", ["k", 3])]
     model = normalized(net.model(inputs, [tensor("y", [2, 3])], 18))
-    assert STAGED["split_operators"](model, {"operators": "Einsum"}).declined
+    assert STAGED["split_operators"](model, {"operators": ["Einsum"]}).declined
 
 
 def test_a_split_normalization_is_stable_at_a_large_mean() -> None:
     net = Net()
     original = finish(net, ["n", 4, 3, 8], net.op("MeanVarianceNormalization", "x"))
-    model = applied("split_operators", original, operators="*")
+    model = applied("split_operators", original, operators=["*"])
     assert_same_outputs(original, model, [{"x": net.normal(2, 4, 3, 8) + 1000}], limit=1e-3)
 
 

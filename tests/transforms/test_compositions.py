@@ -30,9 +30,9 @@ SEEDS = range(int(os.environ.get("AUTOTUNE_TEST_SEEDS", "12")))
 BATCH, LENGTH = 3, 5
 # The padding rewrites need masks to be named, and have tests of their own.
 EXACT: dict[str, dict[str, Any]] = {name: {} for name in STAGED if name not in PADDING} | {
-    "freeze_shapes": {"ids": f"{BATCH}x8"},
+    "freeze_shapes": {"ids": [BATCH, 8]},
     "transformer": dict.fromkeys(("attention", "embedding", "skip_layer_norm", "gelu"), True),
-    "split_operators": {"operators": "*"},
+    "split_operators": {"operators": ["*"]},
 }
 
 Feed = dict[str, Any]

@@ -46,7 +46,7 @@ def test_attention_is_fused_and_right_for_any_mask() -> None:
     original = bert_layer()
     model = normalized(original)
     outcome = TRANSFORMS["transformer"](model, EVERY_FUSION)
-    assert {site.split(":")[0] for site in outcome.sites} == {"attention", "skip_layer_norm"}
+    assert set(outcome.by_setting) == {"attention", "skip_layer_norm"}
     assert "com.microsoft" in model.opset_imports
     assert_normal_form(original, model)
     feed = {"x": Net().normal(2, 4, WIDTH), "mask": np.array([[1, 1, 1, 0], [0, 1, 0, 1]])}

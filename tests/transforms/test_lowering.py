@@ -94,7 +94,7 @@ def test_the_pipeline_freezes_first_and_lowers_last(tmp_path: Path) -> None:
     onnx.save(original, tmp_path / "model.onnx")
     pipeline = Pipeline(tmp_path / "model.onnx")
     assert pipeline.build({"split_to_slice": {}}, {})[1]["split_to_slice"].declined
-    model, _ = pipeline.build({"split_to_slice": {}, "freeze_shapes": {"x": "3x6"}}, {})
+    model, _ = pipeline.build({"split_to_slice": {}, "freeze_shapes": {"x": [3, 6]}}, {})
     assert "Split" not in operators(model)
     assert_same_outputs(original, model, feeds([3, 6]))
 
@@ -109,7 +109,7 @@ def test_freezing_folds_shape_arithmetic() -> None:
     net.op("Size", "x", out="size")
     outputs = [tensor("y", ["a", "b"]), tensor("shape", [3], INT64), tensor("size", [], INT64)]
     original = net.model([tensor("x", ["n", None, 4])], outputs)
-    model = applied("freeze_shapes", original, feeds([2, 5, 4]), {"x": "2x5x4"})
+    model = applied("freeze_shapes", original, feeds([2, 5, 4]), {"x": [2, 5, 4]})
     assert set(operators(model)) == {"Reshape", "Identity"}
     assert [(v.name, sizes(v)) for v in model.graph.outputs] == [
         ("y", [10, 4]),
@@ -128,7 +128,7 @@ def test_freezing_leaves_what_was_not_named_or_cannot_be_known() -> None:
     given = [
         feed | {"unread": net.normal(4, 0), "other": net.normal(2)} for feed in feeds([2, "m"])
     ]
-    settings = {"x": "2x?", "unread": "4x0", "other": ""}
+    settings = {"x": [2, None], "unread": [4, 0], "other": []}
     model = applied("freeze_shapes", net.model(inputs, outputs), given, settings)
     assert list(map(sizes, model.graph.inputs)) == [[2, "m"], [4, 0], ["k"]]
     assert list(map(declared_sizes, model.graph.outputs)) == [[4, "m"], [2, "n"], [2, "m"]]
@@ -140,7 +140,7 @@ def test_freezing_passes_a_fused_operator_of_the_runtime() -> None:
     net.op("Relu", product, out="y")
     original = net.model([tensor("x", ["n", 4])], [tensor("y", [None, 6])], 18, [MS])
     original.graph.value_info.append(tensor(product, ["n", 6]))
-    model = applied("freeze_shapes", original, feeds([2, 4]), {"x": "2x4"})
+    model = applied("freeze_shapes", original, feeds([2, 4]), {"x": [2, 4]})
     assert sizes(model.graph.outputs[0]) == [2, 6]
 
 
@@ -152,20 +152,22 @@ def test_freezing_takes_the_branch_that_the_sizes_decide(rows: int) -> None:
     test = net.op("Less", net.op("Shape", "x", end=1), net.ints(2))
     net.op("If", test, out="y", then_branch=then, else_branch=other)
     original = net.model([tensor("x", ["n", 4])], [tensor("y", [None])])
-    model = applied("freeze_shapes", original, feeds([rows, 4]), {"x": f"{rows}x4"})
+    model = applied("freeze_shapes", original, feeds([rows, 4]), {"x": [rows, 4]})
     assert "If" not in operators(model)
     assert [(v.name, sizes(v)) for v in model.graph.outputs] == [("y", [4])]
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
-    [("2x5", "axis 1 of input 'x'"), ("2", "'x' has 2 axes"), ("-1x4", "no shape for input 'x'")],
+    ("shape", "message"),
+    [([2, 5], "axis 1 of input 'x'"), ([2], "'x' has 2 axes")],
 )
-def test_freezing_refuses_a_shape_that_the_input_cannot_have(text: str, message: str) -> None:
+def test_freezing_refuses_a_shape_that_the_input_cannot_have(
+    shape: list[int], message: str
+) -> None:
     net = Net()
     model = normalized(finish(net, ["n", 4], net.op("Relu", "x")))
     with pytest.raises(ValueError, match=message):
-        STAGED["freeze_shapes"](model, {"x": text})
+        STAGED["freeze_shapes"](model, {"x": shape})
 
 
 IMAGE: Shape = ["n", 4, 3, 8]
@@ -253,7 +255,7 @@ def test_an_operator_is_split(
     if name.endswith("OrEqual"):
         result = net.op("Cast", result, to=FLOAT)
     original = finish(net, shape, result, nested=nested, opset=OPSETS.get(name, 18))
-    wanted = "*" if nested else f"Hardmax, {name}"
+    wanted = ["*"] if nested else ["Hardmax", name]
     model = applied("split_operators", original, feeds(shape), {"operators": wanted})
     assert name not in operators(model) or name in ("Max", "Min")
     assert not any(node.domain for node in model.graph.all_nodes())
@@ -263,7 +265,7 @@ def test_an_operator_is_split(
 def test_a_split_operator_does_not_overflow(name: str) -> None:
     net = Net()
     original = finish(net, IMAGE, net.op(name, "x"))
-    applied("split_operators", original, feeds(IMAGE, scale=500), {"operators": name})
+    applied("split_operators", original, feeds(IMAGE, scale=500), {"operators": [name]})
 
 
 def test_other_outputs_of_a_split_operator_are_kept() -> None:
@@ -271,15 +273,15 @@ def test_other_outputs_of_a_split_operator_are_kept() -> None:
     scale = net.const(net.normal(8))
     y, _, _, total = several(net, "SkipLayerNormalization", 4, "x", "x", scale, domain=MS)
     original = finish(net, ["n", 3, 8], total, *several(net, "LayerNormalization", 3, y, scale))
-    applied("split_operators", original, feeds(["n", 3, 8]), {"operators": "*"})
+    applied("split_operators", original, feeds(["n", 3, 8]), {"operators": ["*"]})
 
 
 def test_only_the_listed_operators_are_split() -> None:
     net = Net()
     original = finish(net, IMAGE, net.op("Hardmax", net.op("Mish", net.op("Softsign", "x"))))
-    model = applied("split_operators", original, feeds(IMAGE), {"operators": "Mish"})
+    model = applied("split_operators", original, feeds(IMAGE), {"operators": ["Mish"]})
     assert {"Softsign", "Softplus", "Hardmax"} <= set(operators(model))
-    for listed in ("", "Hardmax", "Gelu"):
+    for listed in ([], ["Hardmax"], ["Gelu"]):
         assert_declined("split_operators", original, {"operators": listed})
 
 
@@ -287,7 +289,7 @@ def test_only_the_listed_operators_are_split() -> None:
 def test_an_einsum_that_is_no_matmul_is_declined(equation: str) -> None:
     net = Net()
     original = finish(net, [3, 3], net.op("Einsum", "x", "x", equation=equation))
-    assert_declined("split_operators", original, {"operators": "*"})
+    assert_declined("split_operators", original, {"operators": ["*"]})
 
 
 def shuffle(shape: list[int], order: list[int], free: bool, nested: bool) -> onnx.ModelProto:

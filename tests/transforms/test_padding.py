@@ -1,7 +1,5 @@
 """The rewrites that skip padding are right for any mask, and offered only where they hold."""
 
-import json
-
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -36,7 +34,7 @@ from tests.transforms.padded_nets import (
     text_model,
 )
 
-TRIM = {"masks": json.dumps({"mask": []})}
+TRIM = {"masks": {"mask": []}}
 ANY_MASK = feeds(*MASKS)
 ODD_VALUES = feeds([[1, 2, 0, 0]], [[-1, 0, 0]], [[2, 1, 0], [1, -1, 0]])
 
@@ -281,7 +279,7 @@ def two_towers():
 
 def test_each_mask_is_cut_to_its_own_length():
     model = normalized(original := two_towers())
-    settings = {"masks": json.dumps({"q_mask": [], "d_mask": []})}
+    settings = {"masks": {"q_mask": [], "d_mask": []}}
     assert len(PADDING["trim_padding"](model, settings).sites) == 2
     queries, documents = (feeds(*MASKS[2:5], [[0] * 9], [[1] * 9], prefix=p) for p in ("q_", "d_"))
     assert_right(original, model, [q | d for q in queries for d in documents])
@@ -300,7 +298,7 @@ def test_a_recipe_that_names_one_mask_cuts_only_its_inputs():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"masks": '{"mask": ["y"]}'}, {"mask": "mask", "ignored": '["y"]'}]
+    "settings", [{"masks": {"mask": ["y"]}}, {"mask": "mask", "ignored": ["y"]}]
 )
 def test_padded_rows_become_zeros_only_where_they_are_ignored(settings):
     original = text_model(lambda n: n.encoder(n.bias()))

@@ -80,7 +80,7 @@ def test_what_an_unknown_operator_declares_is_kept_but_not_believed() -> None:
     value = normalized(original).graph[0].outputs[0]
     assert (value.shape, sizes(value)) == (ir.Shape(["n"]), None)
     model = normalized(original)
-    assert STAGED["freeze_shapes"](model, {"x": "3"}).sites
+    assert STAGED["freeze_shapes"](model, {"x": [3]}).sites
     assert_same_outputs(original, model, [{"x": np.float32([1, 1, 2])}])
 
 

@@ -11,10 +11,10 @@ from autotune.builder.ranges import FeedFile
 from autotune.errors import InputError
 from autotune.model.calibration import CALIBRATION, Calibration, Ranges
 from autotune.model.facts import ModelFacts, ModelFile, Port
+from autotune.space.arguments import Arguments
 from autotune.space.evidence import Finding, Site, Survey
 from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import FREEZE, Recipe
-from autotune.spec import Value
 
 if TYPE_CHECKING:
     from autotune.transforms.pipeline import Pipeline
@@ -106,7 +106,7 @@ def collect_ranges(
     return destination
 
 
-def survey_quantization(source: ModelFile, transforms: dict[str, dict[str, Value]]) -> Survey:
+def survey_quantization(source: ModelFile, transforms: Arguments) -> Survey:
     """Count the nodes that could be quantized after some transforms."""
     from autotune.transforms.quantization.sites import refusal, weighted
 
@@ -119,16 +119,16 @@ def survey_quantization(source: ModelFile, transforms: dict[str, dict[str, Value
 
 
 def survey_transform(
-    source: ModelFile, name: str, transforms: dict[str, dict[str, Value]], switches: tuple[str, ...]
+    source: ModelFile, name: str, transforms: Arguments, switches: tuple[str, ...]
 ) -> Survey:
     """Find what a transform changes, after the transforms that may uncover its pattern.
 
-    `switches` are parameters that each act on sites of their own, named `switch:node`.
+    `switches` are parameters that each act on sites of their own.
     """
     outcome = pipeline_of(source).build(transforms, {})[1][name]
     findings = {name: _counted(len(outcome.sites), outcome.declined)}
     for switch in switches:
-        count = sum(site.startswith(f"{switch}:") for site in outcome.sites)
+        count = outcome.by_setting.get(switch, 0)
         findings[f"{name}.{switch}"] = _counted(count, "its pattern does not occur")
     return Survey(findings)
 

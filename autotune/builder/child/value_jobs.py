@@ -10,7 +10,7 @@ import numpy as np
 from autotune.builder.child.build_jobs import pipeline_of
 from autotune.builder.ranges import FeedFile
 from autotune.model.facts import ModelFile
-from autotune.spec import Value
+from autotune.space.arguments import Arguments
 
 FLOAT16_MAX = 65504.0
 # Other feeds reach further than the few that are looked at.
@@ -18,7 +18,7 @@ _HEADROOM = 2
 
 
 def find_overflow(
-    source: ModelFile, transforms: dict[str, dict[str, Value]], feeds: tuple[FeedFile, ...]
+    source: ModelFile, transforms: Arguments, feeds: tuple[FeedFile, ...]
 ) -> list[tuple[str, str]]:
     """Name the nodes that read or write values near the end of float16, with their operators."""
     import onnx_ir as ir

@@ -12,9 +12,9 @@ from autotune.evaluate.placement import Placer
 from autotune.measure.child import ChildError
 from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Feeds
+from autotune.space.arguments import Arguments
 from autotune.space.evidence import Offload
 from autotune.space.recipe import Recipe
-from autotune.spec import Value
 from autotune.targets.placement import Partition
 
 # Of the arithmetic.
@@ -26,7 +26,7 @@ def probe_offload(
     processes: Processes,
     model: ModelFacts,
     feeds: Feeds,
-    transforms: dict[str, dict[str, Value]],
+    transforms: Arguments,
     rewrites: Sequence[str],
 ) -> Offload:
     """Place the model after some transforms. If it does not compile, any operator may be why.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -26,22 +25,20 @@ from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Feed, Feeds
 from autotune.model.padding import trimmable_masks
 from autotune.objective.rules import Rules
+from autotune.space.arguments import FREEZE, SPLIT, TRIM, Arguments, from_stored, shape_text
 from autotune.space.assemble import assemble, wanted
 from autotune.space.catalog import Catalog
 from autotune.space.evidence import Facts, Finding, Offload, Survey
 from autotune.space.knob import Knob
 from autotune.space.precision import QUANTIZE
-from autotune.space.recipe import FREEZE, KEEP, TRIM, Recipe
-from autotune.spec import Spec, Value
+from autotune.space.recipe import KEEP, Recipe
+from autotune.spec import Spec
 from autotune.study.prepare.model_cache import ModelCache
 from autotune.study.prepare.offload import probe_offload
 from autotune.study.state import Probed
 from autotune.targets.plan import Setting
 from autotune.targets.readback import VERBOSE, acting_optimizers, hotspots, plain_error
 
-Arguments = dict[str, dict[str, Value]]
-
-_SPLIT = "split_operators"
 _PROFILED_RUNS = 3
 _FAILS = "it fails on this model"
 
@@ -70,13 +67,13 @@ def probe(
     if amplification and amplification.last:
         arguments[KEEP] = dict.fromkeys(amplification.last, True)
     if any(knob.transform == FREEZE for knob in knobs):
-        arguments[FREEZE] = {**bound_shapes(model.inputs, (*feeds.search, *feeds.held_out))}
+        arguments[FREEZE] = bound_shapes(model.inputs, (*feeds.search, *feeds.held_out))
     # A provider that compiles for fixed shapes cannot take a length that depends on values.
     masks = () if processes.target.profile.compiles else trimmable_masks(model.inputs, feeds.search)
     if masks and any(knob.transform == TRIM for knob in knobs):
         owners = Rules.of(spec, model).masks
         ignored = {mask: sorted(y for y, x in owners.items() if x == mask) for mask in masks}
-        arguments[TRIM] = {"masks": json.dumps(ignored)}
+        arguments[TRIM] = {"masks": ignored}
     offload = Offload()
     if processes.target.offloads:
         exact = (k for k in knobs if k.first and not (k.lossy or k.parameter))
@@ -85,7 +82,7 @@ def probe(
         ]
         frozen = {name: own for name, own in arguments.items() if name == FREEZE}
         offload = probe_offload(processes, model, feeds, frozen, rewrites)
-        arguments[_SPLIT] = {"operators": ",".join(offload.gap)}
+        arguments[SPLIT] = {"operators": list(offload.gap)}
     with processes.worker() as worker:
         keys = worker.known_keys([knob.config for knob in catalog.knobs if knob.config])
         where = [processes.toolchain, processes.hardware, processes.target.plan().data()]
@@ -120,9 +117,9 @@ def probe(
     )
     space = assemble(catalog, facts, spec)
     notices = [
-        f"The feeds differ in size, so --freeze-shapes leaves '{name}' at {shape}."
+        f"The feeds differ in size, so --freeze-shapes leaves '{name}' at {shape_text(shape)}."
         for name, shape in arguments.get(FREEZE, {}).items()
-        if "?" in str(shape)
+        if None in shape
     ]
     return Probed(replace(space, notices=(*space.notices, *notices)), found.shares)
 
@@ -194,7 +191,8 @@ def _survey_transforms(
     for name in sorted({knob.transform for knob in knobs if knob.transform}, key=order.index):
         own = [knob for knob in knobs if knob.transform == name]
         switches = tuple(k.parameter for k in own if k.parameter and not k.unless)
-        settings = arguments.get(name, {}) | {k.parameter: k.default for k in own if k.parameter}
+        defaults = from_stored({name: {k.parameter: k.default for k in own if k.parameter}})
+        settings = arguments.get(name, {}) | defaults[name]
         transforms = earlier | {name: settings | dict.fromkeys(switches, True)}
         try:
             if name == QUANTIZE:

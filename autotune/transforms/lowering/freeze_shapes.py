@@ -1,6 +1,6 @@
 """Free axes of the inputs get fixed sizes, and all that follows from them becomes constant.
 
-Each setting is named after an input and reads like "1x?x80", where "?" leaves an axis free.
+Each setting is an input's shape, such as [1, None, 80], in which None leaves an axis free.
 This changes the deployment contract: the model then takes only those sizes.
 """
 
@@ -31,9 +31,9 @@ _ARITHMETIC = frozenset({
 def freeze_shapes(model: ir.Model, settings: Settings, /) -> Outcome:
     """Bind the axes that the settings give; the sites are the inputs that changed."""
     wanted = {
-        value: _bound(value, str(text))
+        value: _bound(value, given)
         for value in model.graph.inputs
-        if (text := settings.get(str(value.name), "")) != ""
+        if (given := settings.get(str(value.name)))
     }
     changed = {value: shape for value, shape in wanted.items() if shape != declared_sizes(value)}
     if not changed:
@@ -48,23 +48,22 @@ def freeze_shapes(model: ir.Model, settings: Settings, /) -> Outcome:
     return Outcome(tuple(str(value.name) for value in changed))
 
 
-def _bound(value: ir.Value, text: str) -> list[Size]:
+def _bound(value: ir.Value, given: list[int | None]) -> list[Size]:
     """Give the input's axes once the setting is applied."""
-    parts = text.split("x")
-    if not all(part == "?" or part.isdecimal() for part in parts):
-        raise ValueError(f"'{text}' is no shape for input '{value.name}'; write it like 1x?x80")
     if not isinstance(value.type, ir.TensorType):
         raise ValueError(f"input '{value.name}' is not a tensor, so it has no shape to freeze")
     declared = declared_sizes(value)
-    shape: list[Size] = [None] * len(parts) if declared is None else declared
-    if len(shape) != len(parts):
-        raise ValueError(f"input '{value.name}' has {len(shape)} axes, but {text} has {len(parts)}")
-    for axis, (size, part) in enumerate(zip(shape, parts, strict=True)):
-        if part == "?":
+    shape: list[Size] = [None] * len(given) if declared is None else declared
+    if len(shape) != len(given):
+        raise ValueError(
+            f"input '{value.name}' has {len(shape)} axes, but {given} has {len(given)}"
+        )
+    for axis, (size, fixed) in enumerate(zip(shape, given, strict=True)):
+        if fixed is None:
             continue
-        if isinstance(size, int) and size != int(part):
-            raise ValueError(f"axis {axis} of input '{value.name}' is fixed at {size}, not {part}")
-        shape[axis] = int(part)
+        if isinstance(size, int) and size != fixed:
+            raise ValueError(f"axis {axis} of input '{value.name}' is fixed at {size}, not {fixed}")
+        shape[axis] = fixed
     return shape
 
 

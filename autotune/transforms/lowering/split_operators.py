@@ -1,6 +1,6 @@
 """Operators that a provider lacks are written out in more primitive ones.
 
-The setting `operators` lists their types, with commas between; "*" stands for all of
+The setting `operators` lists their types; "*" stands for all of
 `SPLITTABLE`. A listed type that appears inside another's formula is split there too.
 """
 
@@ -22,7 +22,7 @@ _INCIDENTAL = ("CastLike", "Sum")
 
 def split_operators(model: ir.Model, settings: Settings, /) -> Outcome:
     """Split every node of the listed types."""
-    listed = {name.strip() for name in str(settings.get("operators", "")).split(",")} - {""}
+    listed = {name.strip() for name in settings.get("operators", ())} - {""}
     wanted = SPLITTABLE if "*" in listed else SPLITTABLE & listed
     if not wanted:
         unknown = f"there is no way to split {', '.join(sorted(listed))}"

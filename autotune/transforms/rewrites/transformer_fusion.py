@@ -1,10 +1,12 @@
 """The runtime's offline transformer fusions, which match more than those it applies at load.
 
-Each site is "<setting>:<fused node>". Attention and embedding are only recognized around fused
+The sites are the fused nodes. Attention and embedding are only recognized around fused
 normalizations, so those are fused with them, as the runtime would at load.
 """
 
 from __future__ import annotations
+
+from collections import Counter
 
 import onnx
 import onnx_ir as ir
@@ -61,7 +63,8 @@ def transformer_fusion(model: ir.Model, settings: Settings, /) -> Outcome:
     result.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
     adopt(model, result)
     guard_fusions(model, {str(node.name) for _, node in made})
-    return Outcome(tuple(f"{setting}:{node.name}" for setting, node in made))
+    sites = tuple(str(node.name) for _, node in made)
+    return Outcome(sites, by_setting=Counter(setting for setting, _ in made))
 
 
 def _fuse(proto: onnx.ModelProto, chosen: list[str]) -> onnx.ModelProto:

@@ -10,8 +10,6 @@ are ignored; they become zeros.
 
 from __future__ import annotations
 
-import json
-
 import numpy as np
 import onnx_ir as ir
 
@@ -31,13 +29,13 @@ _Current = dict[ir.Value, ir.Value]
 def trim_padding(model: ir.Model, settings: Settings, /) -> Outcome:
     """Cut the inputs of each mask for which the graph shows that this changes no output.
 
-    `masks` maps each mask, in JSON, to the outputs whose padded rows nobody reads. One mask may
-    be given as `mask` instead, with those outputs as the JSON list `ignored`.
+    `masks` maps each mask to the outputs whose padded rows nobody reads. One mask may
+    be given as `mask` instead, with those outputs as the list `ignored`.
     """
     graph, bounds = model.graph, Bounds()
-    masks: dict[str, list[str]] = json.loads(str(settings.get("masks", "{}")))
+    masks: dict[str, list[str]] = dict(settings.get("masks", {}))
     if "mask" in settings:
-        masks[str(settings["mask"])] = json.loads(str(settings.get("ignored", "[]")))
+        masks[str(settings["mask"])] = settings.get("ignored", [])
     proofs, reasons = {}, []
     for mask in (x for x in graph.inputs if x.name in masks and x.uses()):
         shape = declared_sizes(mask) or []
