@@ -73,7 +73,8 @@ def listed(given: object) -> object:
     return [str(item) for item in items] if isinstance(items, list | tuple) else given
 
 
-def _word(given: object) -> object:
+def word(given: Any) -> Any:
+    """Read a name in any letter case."""
     return given.strip().lower() if isinstance(given, str) else given
 
 
@@ -81,7 +82,7 @@ def _words(given: object) -> object:
     items = listed(given)
     if not isinstance(items, list):
         return given
-    return list(dict.fromkeys(_word(word) for item in items for word in item.split(",")))
+    return list(dict.fromkeys(word(each) for item in items for each in item.split(",")))
 
 
 def _assignments(given: object) -> object:
@@ -113,11 +114,10 @@ def _extents(given: object) -> object:
 
 
 def _quality(given: object) -> object:
-    word = _word(given)
-    if word in ("strict", "close"):
-        return word
+    if word(given) in ("strict", "close"):
+        return word(given)
     try:
-        limit = float(str(word))
+        limit = float(str(given))
     except ValueError:
         raise ValueError("choose strict, close or a number such as 0.01") from None
     if not 0 < limit < 1:
@@ -128,7 +128,7 @@ def _quality(given: object) -> object:
 def _factor(given: object) -> object:
     if isinstance(given, str) and (percent := re.fullmatch(r"\s*(\d+\.?\d*)\s*%\s*", given)):
         return float(percent[1]) / 100
-    return given.strip().lower().removesuffix("x") if isinstance(given, str) else given
+    return word(given).removesuffix("x") if isinstance(given, str) else given
 
 
 def _whole(given: object) -> object:
@@ -170,7 +170,7 @@ class Settings:
         Paths, Flag("LIBRARY", "A shared library of the model's own operators. Repeatable.")
     ] = ()
 
-    ep: Annotated[str, _Read(_word), Flag("NAME", "The target to tune for. Default: cpu.")] = "cpu"
+    ep: Annotated[str, _Read(word), Flag("NAME", "The target to tune for. Default: cpu.")] = "cpu"
     ep_option: Annotated[
         Assignments, Flag("KEY=VALUE", "A provider option, for the baseline too. Repeatable.")
     ] = {}
@@ -184,7 +184,7 @@ class Settings:
     ] = None
     context: Annotated[
         Literal["embedded", "external", "off"],
-        _Read(_word),
+        _Read(word),
         Flag("embedded|external|off", "How a compiled model is stored. Default: embedded."),
     ] = "embedded"
     require_offload: Annotated[bool, Flag("", "Reject any node left on the CPU.")] = False
@@ -207,7 +207,7 @@ class Settings:
     ] = {}
     distribution: Annotated[
         Literal["normal", "uniform"],
-        _Read(_word),
+        _Read(word),
         Flag("normal|uniform", "Of made-up floats. Default: normal."),
     ] = "normal"
 
@@ -241,7 +241,7 @@ class Settings:
     lower_is_better: Annotated[bool, Flag("", "The evaluator returns a loss.")] = False
 
     criterion: Annotated[
-        str, _Read(_word), Flag("NAME", "Combines several timed shapes. Default: sum.")
+        str, _Read(word), Flag("NAME", "Combines several timed shapes. Default: sum.")
     ] = "sum"
     limit: Annotated[
         Assignments, Flag("NAME=AMOUNT", "A constraint, such as size=25MB or tail=10ms.")

@@ -30,8 +30,7 @@ from onnx import TensorProto, helper
 from autotune.measure.clock import Clock
 from autotune.measure.paired import Pair
 from autotune.objective.metrics import Footprint, Reading
-from autotune.space.actions import RuntimeSetting
-from autotune.space.knob import Knob
+from autotune.space.knob import Knob, RuntimeSetting
 from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.membership import Membership

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from autotune.cli import options
-from autotune.cli.output import handled, print_json, print_table
+from autotune.cli.output import print_json, print_table
 
 if TYPE_CHECKING:
     from autotune.bundle.compare import Validation
@@ -19,21 +19,22 @@ if TYPE_CHECKING:
     *options.TARGET, "freeze_shapes", *options.FEEDS, *options.QUALITY, "objective", "seed"
 )
 def validate(
-    baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help="The model of today.")],
-    candidate: Annotated[Path, typer.Argument(metavar="CANDIDATE", help="The model to judge.")],
-    settings: dict[str, Any],
+    baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help="The model in use now.")],
+    candidate: Annotated[
+        Path, typer.Argument(metavar="CANDIDATE", help="The model to compare with it.")
+    ],
+    settings: options.Given,
     json: options.Json = False,
 ) -> None:
-    """Judge any two models: structure, interface, numerics, then paired timing."""
-    with handled():
-        from autotune.api import validate
+    """Compare any two models: structure, interface, numerics, then paired timing."""
+    from autotune.api import validate
 
-        found = validate(baseline, candidate, **settings)
-        if json:
-            print_json(found)
-        else:
-            print(f"\n{found.verdict.upper()}: {found.summary}\n")
-            print_table("", _rows(found))
+    found = validate(baseline, candidate, **settings)
+    if json:
+        print_json(found)
+    else:
+        print(f"\n{found.verdict.upper()}: {found.summary}\n")
+        print_table("", _rows(found))
     raise typer.Exit(found.verdict == "wrong")
 
 
@@ -48,25 +49,24 @@ def replay(
     validate_only: Annotated[
         bool, typer.Option("--validate-only", help="Check only the files against the manifest.")
     ] = False,
-    settings: dict[str, Any],
+    settings: options.Given,
     json: options.Json = False,
 ) -> None:
     """Check a bundle's files, rebuild its champion, and check quality and speed here."""
-    with handled():
-        from autotune.api import replay
+    from autotune.api import replay
 
-        found = replay(bundle, validate_only=validate_only, **settings)
-        if json:
-            print_json(found)
-        else:
-            print(f"\n{'PASSED' if found.passed else 'FAILED'}: {found.summary}\n")
-            rows = [*_rows(found.validation)] if found.validation else []
-            if found.same_bytes is not None:
-                rows.append(("Rebuild", "the same bytes" if found.same_bytes else "other bytes"))
-            if (gain := found.recorded) and gain.estimate and gain.name != "offload":
-                rows.append(("Recorded", f"{gain.estimate:.2f}x in {gain.name}"))
-            rows += [("Differs", difference) for difference in found.differences]
-            print_table("", [*rows, *(("Note", notice) for notice in found.notices)])
+    found = replay(bundle, validate_only=validate_only, **settings)
+    if json:
+        print_json(found)
+    else:
+        print(f"\n{'PASSED' if found.passed else 'FAILED'}: {found.summary}\n")
+        rows = [*_rows(found.validation)] if found.validation else []
+        if found.same_bytes is not None:
+            rows.append(("Rebuild", "the same bytes" if found.same_bytes else "other bytes"))
+        if (gain := found.recorded) and gain.estimate and gain.name != "offload":
+            rows.append(("Recorded", f"{gain.estimate:.2f}x in {gain.name}"))
+        rows += [("Differs", difference) for difference in found.differences]
+        print_table("", [*rows, *(("Note", notice) for notice in found.notices)])
     raise typer.Exit(not found.passed)
 
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from autotune.cli import options
-from autotune.cli.output import handled, print_json, print_table, size
+from autotune.cli.output import print_json, print_table, size
 from autotune.cli.placement import placement_rows
 
 if TYPE_CHECKING:
@@ -29,22 +29,21 @@ _SHAPES = 2
 )
 def inspect(
     source: options.Source,
-    settings: dict[str, Any],
+    settings: options.Given,
     full: Annotated[
         bool, typer.Option("--full", help="List every port and knob, for a large model too.")
     ] = False,
     json: options.Json = False,
 ) -> None:
     """Show what a model is, where its time goes, and what a study would search and need."""
-    with handled():
-        from autotune.commands.inspect import inspect
-        from autotune.study.study_file import make_spec
+    from autotune.commands.inspect import inspect
+    from autotune.study.study_file import make_spec
 
-        found = inspect(make_spec(source, settings), quick=not (full or json))
-        if json:
-            print_json(found)
-        else:
-            _show(found, full=full)
+    found = inspect(make_spec(source, settings), quick=not (full or json))
+    if json:
+        print_json(found)
+    else:
+        _show(found, full=full)
 
 
 def _show(found: Inspection, *, full: bool) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,7 +11,7 @@ import typer
 from autotune import kernels
 from autotune.cli import options
 from autotune.cli.options import flag
-from autotune.cli.output import duration, handled, print_json, print_table
+from autotune.cli.output import duration, print_json, print_notes, print_table
 from autotune.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,29 +24,34 @@ cache_app = typer.Typer(help="Locate, inspect or remove the cache.", no_args_is_
 
 Kernel = Annotated[str, typer.Argument(metavar="KERNEL", help="As `kernels list` names it.")]
 Kernels = Annotated[list[str] | None, typer.Argument(metavar="[KERNEL]...", help="Default: all.")]
-Ep = Annotated[str, flag("NAME", "The target. Default: cpu.")]
-Threads = Annotated[int | None, flag("N", "The thread count. Default: the number of cores.")]
+_on_a_target = options.takes(
+    "ep",
+    "threads",
+    ep="The target. Default: cpu.",
+    threads="The thread count. Default: the number of cores.",
+)
 CacheFile = Annotated[Path | None, flag("FILE", "Another cache file than the default.")]
 
 
 @app.command("list")
+@_on_a_target
 def list_(
+    *,
     names: Kernels = None,
-    ep: Ep = "cpu",
-    threads: Threads = None,
+    settings: options.Given,
     cache: CacheFile = None,
     json: options.Json = False,
 ) -> None:
     """Show each kernel's default, cached and active values, and their source."""
-    with handled():
-        _show(kernels.list_kernels(names or (), ep=ep, threads=threads, cache=cache), json=json)
+    _show(kernels.list_kernels(names or (), **settings, cache=cache), json=json)
 
 
 @app.command()
+@_on_a_target
 def calibrate(
+    *,
     names: Kernels = None,
-    ep: Ep = "cpu",
-    threads: Threads = None,
+    settings: options.Given,
     cache: CacheFile = None,
     only_missing: Annotated[
         bool, typer.Option("--only-missing", help="Skip kernels that have a profile.")
@@ -58,41 +62,37 @@ def calibrate(
     json: options.Json = False,
 ) -> None:
     """Measure the size from which each kernel beats the stock one."""
-    with handled():
-        listing = kernels.calibrate(
-            names or (),
-            ep=ep,
-            threads=threads,
-            cache=cache,
-            only_missing=only_missing,
-            save=save,
-            time_limit=time_limit,
-            memory_mb=memory_mb,
-            progress=_say,
-        )
-        _show(listing, json=json)
+    listing = kernels.calibrate(
+        names or (),
+        **settings,
+        cache=cache,
+        only_missing=only_missing,
+        save=save,
+        time_limit=time_limit,
+        memory_mb=memory_mb,
+        progress=print_notes,
+    )
+    _show(listing, json=json)
 
 
 @app.command("set")
+@_on_a_target
 def set_(
     kernel: Kernel,
     values: Annotated[
         list[str], typer.Argument(metavar="NAME=VALUE...", help="Such as min_size=64.")
     ],
-    ep: Ep = "cpu",
-    threads: Threads = None,
+    settings: options.Given,
     cache: CacheFile = None,
     json: options.Json = False,
 ) -> None:
     """Store values for some of a kernel's parameters."""
-    with handled():
-        listing = kernels.set_parameters(
-            kernel, _pairs(values), ep=ep, threads=threads, cache=cache
-        )
-        _show(listing, json=json)
+    listing = kernels.set_parameters(kernel, _pairs(values), **settings, cache=cache)
+    _show(listing, json=json)
 
 
 @app.command()
+@_on_a_target
 def compare(
     kernel: Kernel,
     parameter: Annotated[list[str], flag("NAME=default,A,B", "Values to compare. Repeatable.")],
@@ -104,37 +104,32 @@ def compare(
             "average, sum, median, max-latency, average-speedup, median-speedup or max-speedup.",
         ),
     ],
-    ep: Ep = "cpu",
-    threads: Threads = None,
+    settings: options.Given,
     cache: CacheFile = None,
     timeout: Annotated[str, flag("TIME", "For each case. Default: 20s.")] = "20s",
     output: Annotated[Path | None, flag("FILE.csv", "Also write the table as CSV.")] = None,
     json: options.Json = False,
 ) -> None:
     """Time every combination of parameter values over some cases. Changes no cache."""
-    with handled():
-        if output and (output.is_dir() or not output.absolute().parent.is_dir()):
-            raise InputError(f"Cannot write {output}: give a file in a folder that exists.")
-        lists = {
-            name: [v.strip() for v in text.split(",")] for name, text in _pairs(parameter).items()
-        }
-        comparison = kernels.compare(
-            kernel,
-            lists,
-            cases=cases,
-            criterion=criterion,
-            ep=ep,
-            threads=threads,
-            cache=cache,
-            timeout=timeout,
-            progress=_say,
-        )
-        if json:
-            print_json(comparison)
-        else:
-            _show_comparison(comparison)
-        if output:
-            comparison.write_csv(output)
+    if output and (output.is_dir() or not output.absolute().parent.is_dir()):
+        raise InputError(f"Cannot write {output}: give a file in a folder that exists.")
+    lists = {name: [v.strip() for v in text.split(",")] for name, text in _pairs(parameter).items()}
+    comparison = kernels.compare(
+        kernel,
+        lists,
+        cases=cases,
+        criterion=criterion,
+        **settings,
+        cache=cache,
+        timeout=timeout,
+        progress=print_notes,
+    )
+    if json:
+        print_json(comparison)
+    else:
+        _show_comparison(comparison)
+    if output:
+        comparison.write_csv(output)
 
 
 @cache_app.command()
@@ -147,12 +142,10 @@ def path(json: options.Json = False) -> None:
 
 
 @cache_app.command()
-def inspect(
-    ep: Ep = "cpu", threads: Threads = None, cache: CacheFile = None, json: options.Json = False
-) -> None:
+@_on_a_target
+def inspect(settings: options.Given, cache: CacheFile = None, json: options.Json = False) -> None:
     """List every stored profile, and mark those that match this machine."""
-    with handled():
-        found = kernels.inspect_cache(ep=ep, threads=threads, cache=cache)
+    found = kernels.inspect_cache(**settings, cache=cache)
     if json:
         print_json(found)
         return
@@ -168,14 +161,13 @@ def inspect(
         for entry in found.entries
     )
     print_table("", rows, ("kernel", "local", "values", "timed sites", "host"))
-    _say(*found.diagnostics)
+    print_notes(*found.diagnostics)
 
 
 @cache_app.command()
 def remove(cache: CacheFile = None, json: options.Json = False) -> None:
     """Delete the cache, so that the portable defaults apply again."""
-    with handled():
-        removed = kernels.remove_cache(cache=cache)
+    removed = kernels.remove_cache(cache=cache)
     file = cache or kernels.cache_path()
     if json:
         print_json({"path": file, "removed": removed})
@@ -196,11 +188,6 @@ def _pairs(items: Iterable[str]) -> dict[str, str]:
             raise InputError(f"The parameter '{name}' is given twice.")
         pairs[name] = value
     return pairs
-
-
-def _say(*lines: str) -> None:
-    for line in lines:
-        print(line, file=sys.stderr, flush=True)
 
 
 def _values(values: Mapping[str, object] | None) -> str:
@@ -231,7 +218,7 @@ def _show(listing: Listing, *, json: bool) -> None:
         for k in listing.kernels
     )
     print_table("", rows, ("kernel", "default", "cached", "active", "source", "crossover"))
-    _say(*listing.diagnostics)
+    print_notes(*listing.diagnostics)
 
 
 def _show_comparison(comparison: Comparison) -> None:
@@ -252,4 +239,4 @@ def _show_comparison(comparison: Comparison) -> None:
         )
     header = ("", "values", "average", "sum", "median", "max", "avg up", "median up", "max up")
     print_table(f"Sets (* is the best by {comparison.criterion})", rows, (*header, "time-outs"))
-    _say(*comparison.diagnostics)
+    print_notes(*comparison.diagnostics)

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from autotune.cli import evidence, inspect, kernels, placement, review, study, worker
+from autotune.cli.output import handled
 from autotune.cli.process import guard_streams, stop_on_signals
 
+
+class _Commands(TyperGroup):
+    """Runs every command, and turns the errors that users see into messages."""
+
+    def invoke(self, ctx: Any) -> Any:
+        with handled():
+            return super().invoke(ctx)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Find the fastest form of an ONNX model that is still right, and prove it.",
     no_args_is_help=True,
     add_completion=False,
@@ -17,19 +29,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-app.command()(study.init)
-app.command()(study.tune)
-app.command()(study.resume)
-app.command()(worker.worker)
-app.command()(study.status)
-app.command()(review.trials)
-app.command()(review.dashboard)
-app.command()(study.export)
-app.command()(inspect.inspect)
-app.command()(placement.targets)
-app.command()(evidence.validate)
-app.command()(study.build)
-app.command()(evidence.replay)
+for command in (
+    *(study.init, study.tune, study.resume, worker.worker, study.status),
+    *(review.trials, review.dashboard, study.export, inspect.inspect, placement.targets),
+    *(evidence.validate, study.build, evidence.replay),
+):
+    app.command()(command)
 app.add_typer(kernels.app, name="kernels")
 
 

@@ -13,6 +13,8 @@ import typer
 from autotune.settings import PATHS, Flag, Settings
 
 Command = Callable[..., None]
+# The settings that a command was given, by name.
+Given = dict[str, Any]
 
 TARGET = ("ep", "ep_option", "threads", "runner", "custom_ops")
 FEEDS = ("inputs", "dataset", "batch_size", "shape")

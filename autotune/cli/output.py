@@ -19,17 +19,14 @@ def handled() -> Iterator[None]:
     """Turn the errors that users see into one message and an exit status."""
     try:
         yield
-    except AutotuneError as error:
-        print(without_passwords(f"Error: {error}"), file=sys.stderr)
-        raise typer.Exit(error.exit_status) from None
-    except OSError as error:  # such as a full disk, or a folder that cannot be written
-        print(without_passwords(f"Error: {error}"), file=sys.stderr)
-        raise typer.Exit(InputError.exit_status) from None
+    except (AutotuneError, OSError) as error:  # such as a full disk, or a read-only folder
+        print_notes(without_passwords(f"Error: {error}"))
+        raise typer.Exit(getattr(error, "exit_status", InputError.exit_status)) from None
     except MemoryError as error:
-        print(f"Error: {out_of_memory(error)}", file=sys.stderr)
+        print_notes(f"Error: {out_of_memory(error)}")
         raise typer.Exit(InputError.exit_status) from None
     except KeyboardInterrupt as interrupt:
-        print(f"\n{str(interrupt) or 'Interrupted.'}", file=sys.stderr)
+        print_notes(f"\n{str(interrupt) or 'Interrupted.'}")
         raise typer.Exit(_INTERRUPTED) from None
 
 
@@ -38,6 +35,12 @@ def print_json(result: object) -> None:
     from pydantic_core import to_jsonable_python
 
     print(json.dumps(to_jsonable_python(result), indent=2))
+
+
+def print_notes(*lines: str) -> None:
+    """Print on standard error, which leaves standard output to the result."""
+    for line in lines:
+        print(line, file=sys.stderr, flush=True)
 
 
 def print_table(title: str, rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from autotune.cli import options
-from autotune.cli.output import duration, handled, print_json, print_table
+from autotune.cli.output import duration, print_json, print_table
 
 if TYPE_CHECKING:
     from autotune.commands.targets import TargetStatus
@@ -20,24 +20,23 @@ _TESTED = {
 
 
 @options.takes("runner")
-def targets(settings: dict[str, Any], json: options.Json = False) -> None:
+def targets(settings: options.Given, json: options.Json = False) -> None:
     """Show which targets are installed, their devices, and how to get the rest."""
-    with handled():
-        from autotune.commands.targets import list_targets
+    from autotune.commands.targets import list_targets
 
-        found = list_targets(settings.get("runner"))
-        if json:
-            print_json(found)
-            return
-        print(f"onnxruntime {found.runtime} on {found.processor}")
-        here = [(t.name, _devices(t), _TESTED[t.tested]) for t in found.targets if t.installed]
-        print_table("Installed", here, ("target", "devices", "in autotune's tests"))
-        rest = [
-            (t.name, t.about, _TESTED[t.tested], t.problem or t.install)
-            for t in found.targets
-            if not t.installed
-        ]
-        print_table("Not installed", rest, ("target", "for", "in autotune's tests", "to get it"))
+    found = list_targets(settings.get("runner"))
+    if json:
+        print_json(found)
+        return
+    print(f"onnxruntime {found.runtime} on {found.processor}")
+    here = [(t.name, _devices(t), _TESTED[t.tested]) for t in found.targets if t.installed]
+    print_table("Installed", here, ("target", "devices", "in autotune's tests"))
+    rest = [
+        (t.name, t.about, _TESTED[t.tested], t.problem or t.install)
+        for t in found.targets
+        if not t.installed
+    ]
+    print_table("Not installed", rest, ("target", "for", "in autotune's tests", "to get it"))
 
 
 def placement_rows(placement: Placement, shown: int = 5) -> Iterator[tuple[str, str]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -11,7 +10,7 @@ import typer
 
 from autotune.cli import options
 from autotune.cli.options import flag
-from autotune.cli.output import handled, print_json, print_table
+from autotune.cli.output import print_json, print_notes, print_table
 
 if TYPE_CHECKING:
     from autotune.commands.trials import Table
@@ -28,17 +27,16 @@ def trials(
     json: options.Json = False,
 ) -> None:
     """List a study's trials, also while it runs, or export them."""
-    with handled():
-        from autotune.commands.trials import read_table, write_csv
+    from autotune.commands.trials import read_table, write_csv
 
-        table = read_table(folder)
-        if csv:
-            write_csv(table, csv)
-            print(f"Wrote {csv}, with a row for each trial ({len(table.rows)}).", file=sys.stderr)
-        if json:
-            print_json(table)
-        elif not csv:
-            _print_trials(table)
+    table = read_table(folder)
+    if csv:
+        write_csv(table, csv)
+        print_notes(f"Wrote {csv}, with a row for each trial ({len(table.rows)}).")
+    if json:
+        print_json(table)
+    elif not csv:
+        _print_trials(table)
 
 
 def dashboard(
@@ -55,7 +53,7 @@ def dashboard(
 
     def ready(url: str) -> None:
         print(url, flush=True)
-        print("The dashboard is read-only. Ctrl-C ends it.", file=sys.stderr)
+        print_notes("The dashboard is read-only. Ctrl-C ends it.")
         if not no_browser:
             import threading
             import webbrowser
@@ -63,7 +61,7 @@ def dashboard(
             # A browser in the terminal would not return until it had been served.
             threading.Thread(target=webbrowser.open, args=[url], daemon=True).start()
 
-    with handled(), suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt):
         from autotune.commands.dashboard import serve
 
         serve(folder, port, ready)

@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import sys
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from autotune.cli import options
 from autotune.cli.options import flag
-from autotune.cli.output import handled, print_json
+from autotune.cli.output import print_json, print_notes
 
 if TYPE_CHECKING:
     from autotune.report.schema import Report
@@ -22,12 +21,11 @@ def init(
     out: Annotated[Path, flag("FILE.toml", "Default: study.toml.")] = Path("study.toml"),
 ) -> None:
     """Write a commented study file for a model."""
-    with handled():
-        from autotune.commands.init import write_template
-        from autotune.errors import quoted
+    from autotune.commands.init import write_template
+    from autotune.errors import quoted
 
-        write_template(model, out.expanduser())
-        print(f"Wrote {out}. Edit it, then run: {quoted(['autotune', 'tune', str(out)])}")
+    write_template(model, out.expanduser())
+    print(f"Wrote {out}. Edit it, then run: {quoted(['autotune', 'tune', str(out)])}")
 
 
 @options.takes(
@@ -37,20 +35,19 @@ def init(
     *("budget", "trials", "patience", "goal", "trial_timeout", "memory_limit", "storage"),
     *("approve", "max_changes", "warm_start", "leave_out", "seed"),
 )
-def tune(source: options.Source, settings: dict[str, Any], json: options.Json = False) -> None:
+def tune(source: options.Source, settings: options.Given, json: options.Json = False) -> None:
     """Search for a faster form of a model, confirm it, and write it to DIR/bundle."""
-    with handled():
-        from autotune.study.study_file import given_as_absolute, make_spec
+    from autotune.study.study_file import given_as_absolute, make_spec
 
-        spec = make_spec(source, settings)
-        started = time.monotonic()  # A download is not the study's doing.
+    spec = make_spec(source, settings)
+    started = time.monotonic()  # A download is not the study's doing.
 
-        from autotune.cli.live import shown_progress
-        from autotune.study.launch import start
+    from autotune.cli.live import shown_progress
+    from autotune.study.launch import start
 
-        with shown_progress() as progress:
-            report = start(spec, progress, started, given_as_absolute(source, settings))
-        _finish(report, json=json)
+    with shown_progress() as progress:
+        report = start(spec, progress, started, given_as_absolute(source, settings))
+    _finish(report, json=json)
 
 
 @options.takes(
@@ -62,31 +59,28 @@ def tune(source: options.Source, settings: dict[str, Any], json: options.Json = 
     inputs="The feeds, if they were moved.",
     dataset="The samples, if they were moved.",
 )
-def resume(folder: options.Folder, settings: dict[str, Any], json: options.Json = False) -> None:
-    """Go on with a study, interrupted or finished, on a new budget."""
+def resume(folder: options.Folder, settings: options.Given, json: options.Json = False) -> None:
+    """Continue a study, interrupted or finished, on a new budget."""
     started = time.monotonic()
-    with handled():
-        from autotune.cli.live import shown_progress
-        from autotune.study.launch import resume_study
+    from autotune.cli.live import shown_progress
+    from autotune.study.launch import resume_study
 
-        with shown_progress() as progress:
-            report = resume_study(folder, settings, progress, started)
-        _finish(report, json=json)
+    with shown_progress() as progress:
+        report = resume_study(folder, settings, progress, started)
+    _finish(report, json=json)
 
 
 def status(folder: options.Folder, json: options.Json = False) -> None:
     """Show where a study stands, also while it runs."""
-    with handled():
-        from autotune.cli.summary import print_status
-        from autotune.commands.status import status
+    from autotune.cli.summary import print_status
+    from autotune.commands.status import status
 
-        found = status(folder)
-        for notice in found.notices:
-            print(f"Note: {notice}", file=sys.stderr)
-        if json:
-            print_json(found)
-        else:
-            print_status(found, folder)
+    found = status(folder)
+    print_notes(*(f"Note: {notice}" for notice in found.notices))
+    if json:
+        print_json(found)
+    else:
+        print_status(found, folder)
 
 
 def export(
@@ -96,10 +90,9 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Check and confirm another trial of a study, and write a bundle of it."""
-    with handled():
-        from autotune.api import export
+    from autotune.api import export
 
-        _finish(export(folder, trial, out), json=json)
+    _finish(export(folder, trial, out), json=json)
 
 
 @options.takes(
@@ -110,14 +103,13 @@ def build(
     recipe: Annotated[
         Path, flag("FILE.json|BUNDLE", "A recipe. A bundle also gives its settings and feeds.")
     ],
-    settings: dict[str, Any],
+    settings: options.Given,
     json: options.Json = False,
 ) -> None:
     """Apply a recipe with no search, to its model or a retrained one, and check the result."""
-    with handled():
-        from autotune.api import build
+    from autotune.api import build
 
-        _finish(build(source, recipe, **settings), json=json)
+    _finish(build(source, recipe, **settings), json=json)
 
 
 def _finish(report: Report, *, json: bool) -> None:

@@ -22,8 +22,6 @@ from autotune.targets.plan import Plan
 from autotune.targets.profile import profiles, target_name
 from autotune.targets.target import Target
 
-__all__ = ["Exported", "check_document", "read_config", "write_config"]
-
 
 def read_config(path: Path) -> Imported:
     """Read a file of either format, which its top-level keys tell apart."""

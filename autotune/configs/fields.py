@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import json
 from collections.abc import Iterable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -68,15 +68,3 @@ def unknown_fields(table: Table, where: str = "") -> list[str]:
             if isinstance(item, Table):
                 found += unknown_fields(item, f"{prefix}{name}.{index}")
     return found
-
-
-def word(given: Any) -> Any:
-    """Read an enumerated value in any letter case."""
-    return given.strip().lower() if isinstance(given, str) else given
-
-
-def not_applied(fields: Iterable[str], why: str) -> list[str]:
-    """Make the notice for fields that have no effect, if there are any."""
-    names = list(dict.fromkeys(fields))
-    verb = "does" if len(names) == 1 else "do"
-    return [f"{', '.join(names)} {verb} not apply: {why}."] if names else []

@@ -12,8 +12,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from autotune.configs.fields import Table, bad_value, parsed, refuse_misspelt, unknown_fields, word
+from autotune.configs.fields import Table, bad_value, parsed, refuse_misspelt, unknown_fields
 from autotune.errors import InputError, unknown_name
+from autotune.settings import word
 from autotune.space.catalog import read_catalog
 from autotune.space.knob import Knob
 from autotune.spec import Imported
@@ -266,7 +267,7 @@ def _anchor_custom_ops(options: dict[str, Any], folder: Path) -> list[str]:
         else:
             notices.append(
                 f"custom_ops.{name}.op_config names {entry['op_config']}, which is not on this "
-                "machine. The compiler needs it where the worker runs."
+                "machine. The compiler needs it where the model runs."
             )
     return notices
 

@@ -7,14 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.configs import winml_knobs as tables
-from autotune.configs.fields import (
-    Table,
-    bad_value,
-    not_applied,
-    parsed,
-    refuse_misspelt,
-    unknown_fields,
-)
+from autotune.configs.fields import Table, bad_value, parsed, refuse_misspelt, unknown_fields
 from autotune.configs.winml_schema import Build, Compile, EpConfig, Export, Quant
 from autotune.errors import InputError, unknown_name
 from autotune.space.catalog import read_catalog
@@ -22,7 +15,7 @@ from autotune.space.precision import OFF, QUANTIZE
 from autotune.spec import Imported, Value, anchored
 from autotune.targets.profile import Profile, profiles, target_name
 
-# Flags differ by a few letters, so only a very near name is taken for a slip.
+# Flags differ by a few letters, so only a very near name is taken for a typo.
 _FLAG_LIKENESS = 0.9
 _DATA_SOURCES = ("task", "model_name", "model_id", "model_type", "dataset_name")
 _DEVICE_OPTION = "device_type"
@@ -31,32 +24,32 @@ _DEVICE_OPTION = "device_type"
 def read_winml(document: dict[str, Any], folder: Path) -> Imported:
     """Translate each section. `folder` is where the file's relative paths start."""
     build = parsed(Build, document)
-    reading = _Reading(folder)
-    reading.skip(unknown_fields(build), "autotune does not know it")
-    reading.skip([f"loader.{key}" for key in build.loader or ()], "the model is already ONNX")
+    reader = _Reader(folder)
+    reader.skip(unknown_fields(build), "autotune does not know it")
+    reader.skip([f"loader.{key}" for key in build.loader or ()], "the model is already ONNX")
     if build.export:
-        reading.export(build.export)
-    reading.optim(build.optim or {})
+        reader.export(build.export)
+    reader.optim(build.optim or {})
     if build.skip_optimize:
-        reading.skip(["skip_optimize"], "narrow the search with --space")
+        reader.skip(["skip_optimize"], "narrow the search with --space")
     if build.quant:
-        reading.quant(build.quant)
+        reader.quant(build.quant)
     elif "quant" in document:
-        reading.pins[QUANTIZE] = OFF
+        reader.pins[QUANTIZE] = OFF
     if build.compile:
-        reading.compile(build.compile)
+        reader.compile(build.compile)
     elif "compile" in document:
-        reading.settings["context"] = "off"
-    reading.skip(
+        reader.settings["context"] = "off"
+    reader.skip(
         [f"eval.{key}" for key in build.eval or ()],
         "a task is scored with --dataset and --evaluator",
     )
-    settings = reading.settings | ({"set": reading.pins} if reading.pins else {})
+    settings = reader.settings | ({"set": reader.pins} if reader.pins else {})
     return Imported(
         format="winml",
         document=document,
         settings=anchored(settings, folder),
-        notices=tuple(reading.notices),
+        notices=tuple(reader.notices),
         search=build.auto,
     )
 
@@ -75,7 +68,7 @@ def _given(table: Table, where: str, names: Collection[str]) -> list[str]:
     ]
 
 
-class _Reading:
+class _Reader:
     """The settings, pins and notices that the sections add up to."""
 
     def __init__(self, folder: Path) -> None:
@@ -85,7 +78,10 @@ class _Reading:
         self.notices: list[str] = []
 
     def skip(self, fields: list[str], why: str) -> None:
-        self.notices += not_applied(fields, why)
+        """Add a notice for the fields that have no effect, if there are any."""
+        if names := list(dict.fromkeys(fields)):
+            verb = "does" if len(names) == 1 else "do"
+            self.notices.append(f"{', '.join(names)} {verb} not apply: {why}.")
 
     def export(self, export: Export) -> None:
         shapes, unsized, values = {}, [], []
@@ -136,15 +132,17 @@ class _Reading:
         self.pins[QUANTIZE] = mode
         self.settings["quality"] = "close"
         knobs = {knob.name: knob for knob in read_catalog("cpu").knobs}
-        idle = [field for field, name in tables.QUANT.items() if not knobs[name].active(self.pins)]
+        unused = [
+            field for field, name in tables.QUANT.items() if not knobs[name].active(self.pins)
+        ]
         for field, name in tables.QUANT.items():
-            if field not in idle and (value := getattr(quant, field)) is not None:
+            if field not in unused and (value := getattr(quant, field)) is not None:
                 self.pins[name] = knobs[name].parse(value)
         self._operators(quant.op_types_to_quantize or [])
         self._feeds(quant)
         if quant.nodes_to_exclude:
             self.settings["exclude"] = quant.nodes_to_exclude
-        self.skip(_given(quant, "quant", idle), f"the mode {quant.mode} has no use for it")
+        self.skip(_given(quant, "quant", unused), f"the mode {quant.mode} has no use for it")
         self.skip(_given(quant, "quant", _DATA_SOURCES), "feeds come from --inputs or --dataset")
         self.skip(
             _given(quant, "quant", ("weight_symmetric", "activation_symmetric", "rtn_symmetric")),

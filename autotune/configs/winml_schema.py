@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from autotune.configs.fields import Table, word
+from autotune.configs.fields import Table
+from autotune.settings import word
 
 _Word = BeforeValidator(word)
 _Integers = Annotated[Literal["uint8", "int8", "uint16", "int16"], _Word]

@@ -8,9 +8,9 @@ from typing import Any
 
 from autotune.configs import winml_knobs as tables
 from autotune.configs.exported import Exported, left_over
-from autotune.configs.fields import word
 from autotune.configs.winml_reader import flag_name
 from autotune.configs.winml_schema import PROVIDERS
+from autotune.settings import word
 from autotune.space.knob import Knob
 from autotune.space.precision import KEEP_FLOAT, OFF, QUANTIZE
 from autotune.space.recipe import FREEZE, Recipe, show
@@ -26,16 +26,16 @@ def write_winml(
     original: dict[str, Any], knobs: Mapping[str, Knob], spec: Spec, recipe: Recipe, plan: Plan
 ) -> Exported:
     """Write the champion over the user's file, whose other fields stay."""
-    writing = _Writing(copy.deepcopy(original), knobs, spec, recipe)
-    writing.shapes()
-    writing.optim()
-    writing.quant()
-    writing.compile(plan)
-    unexpressed = [*left_over(spec, recipe, writing.expressed), *writing.lost]
-    return Exported.portable(NAME, writing.document | {"auto": False}, unexpressed)
+    writer = _Writer(copy.deepcopy(original), knobs, spec, recipe)
+    writer.shapes()
+    writer.optim()
+    writer.quant()
+    writer.compile(plan)
+    unexpressed = [*left_over(spec, recipe, writer.expressed), *writer.lost]
+    return Exported.portable(NAME, writer.document | {"auto": False}, unexpressed)
 
 
-class _Writing:
+class _Writer:
     """The document, the knobs that it holds so far, and what else it cannot hold."""
 
     def __init__(

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 
 from autotune.errors import InputError, unknown_name
-from autotune.space.actions import GraphChange
 from autotune.space.catalog import read_catalog
-from autotune.space.knob import Knob
+from autotune.space.knob import GraphChange, Knob
 from autotune.space.sites import AUTO
 from autotune.spec import Value
 

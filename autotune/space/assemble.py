@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.errors import InputError, unknown_name
-from autotune.space.actions import Optimizer, RuntimeSetting, Serving
 from autotune.space.catalog import Catalog
 from autotune.space.evidence import Facts, Finding, judge
-from autotune.space.knob import Knob
+from autotune.space.knob import Knob, Optimizer, RuntimeSetting, Serving
 from autotune.space.recipe import FREEZE
 from autotune.space.space import MILLION, Space
 from autotune.spec import Spec, Value
@@ -21,22 +20,23 @@ _THREADS = "intra_op_num_threads"
 
 def assemble(catalog: Catalog, facts: Facts, spec: Spec) -> Space:
     """Decide for every knob whether it is searched, pinned or left out."""
-    known = {knob.name: knob for entry in catalog.knobs for knob in _fitted(entry, facts)}
+    known = {knob.name: knob for entry in catalog.knobs for knob in _with_values(entry, facts)}
     # Another tool's file cannot know what acts on this model, so its pins may come to nothing.
-    idle = [
+    unused = [
         name
         for name, value in _imported(spec).items()
         if name not in known
         or (not judge(known[name], facts).holds and known[name].parse(value) != known[name].default)
     ]
-    given = {name: value for name, value in spec.set.items() if name not in idle}
+    given = {name: value for name, value in spec.set.items() if name not in unused}
     for name in (*given, *spec.allow):
         if name not in known:
             raise unknown_name("knob", name, known)
     pinned = _pins(known, given)
     findings = {}
     for name, knob in known.items():
-        finding = _barred(knob, spec) or judge(knob, facts)
+        reason = _ruled_out(knob, spec)
+        finding = Finding(False, reason) if reason else judge(knob, facts)
         if name in pinned:
             if not finding.holds and pinned[name] != knob.default:
                 raise InputError(f"Cannot set '{name}': {finding.text}.")
@@ -49,6 +49,7 @@ def assemble(catalog: Catalog, facts: Facts, spec: Spec) -> Space:
     for name, knob in known.items():
         if findings[name].holds and not knob.active(fixed):
             findings[name] = Finding(False, f"it depends on {', '.join(knob.unless)}")
+    notice = f"These settings of --config have nothing to act on: {', '.join(unused)}."
     return Space(
         knobs=tuple(knob for name, knob in known.items() if findings[name].holds),
         pinned={name: value for name, value in pinned.items() if findings[name].holds},
@@ -57,9 +58,7 @@ def assemble(catalog: Catalog, facts: Facts, spec: Spec) -> Space:
         excluded=spec.exclude,
         arguments=facts.arguments,
         keepable=facts.offload.keepable,
-        notices=(f"These settings of --config have nothing to act on: {', '.join(idle)}.",)
-        if idle
-        else (),
+        notices=(notice,) if unused else (),
     )
 
 
@@ -68,11 +67,11 @@ def wanted(knob: Knob, catalog: Catalog, spec: Spec) -> bool:
     pins = [other for other in catalog.knobs if other.name in spec.set]
     pinned = any(other is knob or knob.name in other.unless for other in pins)
     searched = knob.catalog in catalog.searched or allowed(knob, spec)
-    return (pinned or searched) and not _barred(knob, spec)
+    return (pinned or searched) and not _ruled_out(knob, spec)
 
 
 def check_names(catalog: Catalog, spec: Spec) -> None:
-    """Refuse misspelt and barred knobs before any model is loaded."""
+    """Refuse misspelt knobs, and those that the settings rule out, before any model is loaded."""
     known = {knob.name: knob for knob in catalog.knobs}
     families = tuple(f"{k.name}." for k in catalog.knobs if k.optimizer == _EACH_OPTIMIZER)
     for name in (*(spec.set.keys() - _imported(spec)), *spec.allow):
@@ -80,8 +79,8 @@ def check_names(catalog: Catalog, spec: Spec) -> None:
             raise unknown_name("knob", name, known)
     for name in spec.set.keys() & known.keys():
         knob = known[name]
-        if knob.parse(spec.set[name]) != knob.default and (barred := _barred(knob, spec)):
-            raise InputError(f"Cannot set '{name}': {barred.text}.")
+        if knob.parse(spec.set[name]) != knob.default and (reason := _ruled_out(knob, spec)):
+            raise InputError(f"Cannot set '{name}': {reason}.")
 
 
 def allowed(knob: Knob, spec: Spec) -> bool:
@@ -106,30 +105,31 @@ def _pins(known: dict[str, Knob], given: dict[str, Value]) -> dict[str, Value]:
     return pinned
 
 
-def _barred(knob: Knob, spec: Spec) -> Finding | None:
+def _ruled_out(knob: Knob, spec: Spec) -> str:
+    """Say why the settings rule a knob out, if they do."""
     if knob.lossy and spec.quality == "strict":
-        return Finding(False, "it gives up accuracy, so it needs --quality close or a number")
+        return "it gives up accuracy, so it needs --quality close or a number"
     if knob.consent and not allowed(knob, spec):
         flag = "--freeze-shapes" if knob.transform == FREEZE else f"--allow {knob.name}"
-        return Finding(False, f"{knob.consent}, so it needs {flag}")
+        return f"{knob.consent}, so it needs {flag}"
     if conflicts := [name for name in knob.against if name in spec.objective]:
-        return Finding(False, f"it works against the objective {conflicts[0]}")
+        return f"it works against the objective {conflicts[0]}"
     required = profiles()[target_name(spec.ep)].session_options
     match knob.action:
         case Serving() if "throughput" not in spec.objective:
-            return Finding(False, "it counts only for --objective throughput")
+            return "it counts only for --objective throughput"
         case RuntimeSetting("option", name) if name == _THREADS and spec.threads:
-            return Finding(False, f"--threads fixes it at {spec.threads}")
+            return f"--threads fixes it at {spec.threads}"
         case RuntimeSetting("option", name) if name in required:
-            return Finding(False, "the provider requires one value")
+            return "the provider requires one value"
         case RuntimeSetting("provider_option", name) if name in spec.ep_option:
-            return Finding(False, "--ep-option fixes it")
+            return "--ep-option fixes it"
         case RuntimeSetting("document", path) if lookup(spec.ep_document, path) is not None:
-            return Finding(False, "--config fixes it")
-    return None
+            return "--config fixes it"
+    return ""
 
 
-def _fitted(knob: Knob, facts: Facts) -> Iterator[Knob]:
+def _with_values(knob: Knob, facts: Facts) -> Iterator[Knob]:
     """Fill in the values that depend on the model or the machine."""
     sites = facts.survey.sites.get(knob.kernel or "", ())
     if knob.optimizer == _EACH_OPTIMIZER:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from autotune.errors import unknown_name
 from autotune.model.case import Case
 from autotune.model.facts import ModelFacts
 from autotune.model.resize import batch_axes
-from autotune.space.actions import GraphChange, KeepOnCpu, Optimizer, RuntimeSetting
 from autotune.space.arguments import Arguments
-from autotune.space.knob import Knob
+from autotune.space.knob import GraphChange, KeepOnCpu, Knob, Optimizer, RuntimeSetting
 from autotune.targets.placement import Partition
+
+_NEEDS = ("free_threads", "thread_pool", "free_batch", "branches", "denormals", "padding")
 
 
 @dataclass(frozen=True)
@@ -110,47 +110,21 @@ def _need(need: str, facts: Facts) -> Finding:
     if kind == "optimizer":
         found = [f"{name} acts" for name in names if name in facts.optimizers]
         return Finding(bool(found), ", ".join(found) or f"{' or '.join(names)} does not act")
-    return _NEEDS[need](facts)
-
-
-def _free_threads(facts: Facts) -> Finding:
-    if facts.threads:
+    if kind == "free_threads" and facts.threads:
         return Finding(False, f"--threads fixes it at {facts.threads}")
-    return _thread_pool(facts)
-
-
-def _thread_pool(facts: Facts) -> Finding:
-    count = facts.threads or facts.cores
-    return Finding(count > 1, f"up to {count} threads" if count > 1 else "there is one thread")
-
-
-def _branches(facts: Facts) -> Finding:
-    forks = facts.model.forks
-    return Finding(forks > 0, f"{forks or 'no'} heavy nodes could run beside others")
-
-
-def _free_batch(facts: Facts) -> Finding:
-    free = bool(batch_axes(facts.model.inputs))
-    if free and facts.samples_mix:
-        return Finding(False, "two feeds in one call do not give what they give apart")
-    return Finding(free, f"the batch axis is {'free' if free else 'fixed'}")
-
-
-def _denormals(facts: Facts) -> Finding:
-    count = facts.model.denormal_weights
-    return Finding(count > 0, f"{count or 'no'} weights are subnormal")
-
-
-def _padding(facts: Facts) -> Finding:
-    found = ", ".join(f"'{mask}' marks padding" for mask in facts.padding_masks)
-    return Finding(bool(found), found or "no feed ends in padding")
-
-
-_NEEDS: dict[str, Callable[[Facts], Finding]] = {
-    "free_threads": _free_threads,
-    "thread_pool": _thread_pool,
-    "free_batch": _free_batch,
-    "branches": _branches,
-    "denormals": _denormals,
-    "padding": _padding,
-}
+    if kind in ("free_threads", "thread_pool"):
+        count = facts.threads or facts.cores
+        return Finding(count > 1, f"up to {count} threads" if count > 1 else "there is one thread")
+    if kind == "free_batch":
+        free = bool(batch_axes(facts.model.inputs))
+        if free and facts.samples_mix:
+            return Finding(False, "two feeds in one call do not give what they give apart")
+        return Finding(free, f"the batch axis is {'free' if free else 'fixed'}")
+    if kind == "branches":
+        count = facts.model.forks
+        return Finding(count > 0, f"{count or 'no'} heavy nodes could run beside others")
+    if kind == "denormals":
+        count = facts.model.denormal_weights
+        return Finding(count > 0, f"{count or 'no'} weights are subnormal")
+    found = [f"'{mask}' marks padding" for mask in facts.padding_masks]
+    return Finding(bool(found), ", ".join(found) or "no feed ends in padding")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Self
+from dataclasses import dataclass, field
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, TypeAdapter, model_serializer, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, model_serializer, model_validator
 
 from autotune.errors import InputError, unknown_name
-from autotune.space.actions import Action, GraphChange, Optimizer, RuntimeSetting, Serving
 from autotune.space.recipe import show
 from autotune.spec import Value
 from autotune.targets.plan import Setting
@@ -20,9 +20,59 @@ _KINDS = (
 )
 # Catalogs and studies hold a knob flat: with these keys, and their defaults, for its action.
 _FLAT: dict[str, Any] = {**dict.fromkeys(_KINDS), "parameter": "", "writes": {}}
-_ACTION: TypeAdapter[Action] = TypeAdapter(Action)
 _TRUTH = {"true": True, "on": True, "1": True, "false": False, "off": False, "0": False}
 _TYPES: dict[str, type] = {"bool": bool, "int": int, "choice": str}
+
+
+@dataclass(frozen=True)
+class RuntimeSetting:
+    """Sets a session option, a config entry, a provider option or an entry of the provider's file.
+
+    `writes` has what the runtime is given for each value of the knob, where the two differ.
+    """
+
+    kind: Literal["option", "config", "provider_option", "document"]
+    name: str
+    writes: dict[str, Value] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Serving:
+    """Sets the feeds in one call, or the calls that run at once."""
+
+    name: Literal["batch", "streams"]
+    writes: dict[str, Value] = field(default_factory=dict)
+    kind: Literal["serving"] = "serving"
+
+
+@dataclass(frozen=True)
+class KeepOnCpu:
+    """Keeps nodes of one sort off the target."""
+
+    name: Literal["small_partitions", "overflow"]
+    kind: Literal["keeps_on_cpu"] = "keeps_on_cpu"
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """Switches one of the runtime's graph optimizers off."""
+
+    name: str
+    kind: Literal["optimizer"] = "optimizer"
+
+
+@dataclass(frozen=True)
+class GraphChange:
+    """Applies a transform or a kernel, or else sets one `parameter` of it."""
+
+    kind: Literal["transform", "kernel"]
+    name: str
+    parameter: str = ""
+
+
+# What a knob does to a candidate. `kind` is the key that a catalog gives the name under.
+Action = RuntimeSetting | Serving | KeepOnCpu | Optimizer | GraphChange
+_ACTION: TypeAdapter[Action] = TypeAdapter(Annotated[Action, Field(discriminator="kind")])
 
 
 def _name_if(kind: str) -> property:

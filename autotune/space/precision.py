@@ -18,7 +18,7 @@ OFF = "off"
 class Group:
     """Nodes that are quantized together, the error that this alone causes, and what it saves.
 
-    `strain` is the share of the search's limits that the error takes. `gain` is in seconds or
+    `strain` is the error as a share of the search's quality limit. `gain` is in seconds or
     in bytes, as the ranking says. `fault` is a difference that no limit allows.
     """
 
@@ -36,7 +36,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Ranking:
-    """The groups under one mode, the costliest first, and how many to keep in float at first.
+    """The groups under one mode, the costliest first. The search starts with `seed` in float.
 
     `knobs` are the values that it was measured under. `feeds` is the number of feeds that each
     group's error was measured on, which is small when time was short.

@@ -1,4 +1,4 @@
-"""The frozen space of one study, and the way from knob values to a recipe."""
+"""The search space of one study, and how knob values become a recipe."""
 
 from __future__ import annotations
 
@@ -6,10 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from autotune.space.actions import GraphChange, KeepOnCpu
 from autotune.space.arguments import Arguments, from_stored
 from autotune.space.evidence import Finding, Site
-from autotune.space.knob import Knob
+from autotune.space.knob import GraphChange, KeepOnCpu, Knob
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Ranking
 from autotune.space.recipe import KEEP, Recipe
 from autotune.space.sites import KernelParameters, SiteTimings, choose_sites
@@ -44,7 +43,7 @@ class Space:
         return [knob for knob in self.knobs if knob.name not in self.pinned]
 
     def settled(self, values: Mapping[str, Value]) -> dict[str, Value]:
-        """Apply pins and defaults, and keep only the knobs that mean something."""
+        """Apply pins and defaults, and keep only the knobs that have an effect."""
         every = {k.name: values.get(k.name, k.default) for k in self.knobs} | self.pinned
         return {knob.name: every[knob.name] for knob in self.knobs if knob.active(every)}
 
@@ -98,7 +97,7 @@ class Space:
         return [knob.setting(value)]
 
     def _float_nodes(self, settled: Mapping[str, Value]) -> dict[str, str]:
-        """A mode that was not ranked borrows a ranking: the same nodes tend to be fragile."""
+        """An unranked mode uses another's ranking: the same nodes tend to be sensitive."""
         ranking = self.rankings.get(str(settled[QUANTIZE])) or next(
             iter(self.rankings.values()), None
         )

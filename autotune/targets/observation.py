@@ -1,4 +1,4 @@
-"""Plans for sessions that are opened to be looked at, or to leave a compiled model behind."""
+"""Plans for sessions that report their placement, or write a compiled model."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def probing(plan: Plan, profile: Profile) -> Plan:
 
 
 def compiling(plan: Plan, name: str, *, embedded: bool) -> Plan:
-    """Have a session write an EPContext model into the worker's folder."""
+    """Have a session write an EPContext model into the worker process's folder."""
     config: dict[str, Value] = {"ep.context_enable": 1, "ep.context_embed_mode": embedded}
     return _extended(plan, {}, config | {_CONTEXT_FILE: name})
 

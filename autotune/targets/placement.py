@@ -104,12 +104,12 @@ def place(
     """
     left = [node for provider, nodes in groups if provider == CPU for node in nodes]
     taken = [nodes for provider, nodes in groups if provider != CPU]
-    weigh, on_cpu = _Scale(graph), set(left)
+    weigh, on_cpu = _Weigher(graph), set(left)
     on_target = [n for n in graph if taken and (n.name, n.op_type) not in on_cpu]
     host, offloaded = sum(map(weigh, left)), sum(node.amount for node in on_target)
     offloaded = min(offloaded, max(original - host, 1))
     total = offloaded + host or 1.0
-    pieces = taken if target.profile.compiles else _stretches(graph, on_target)
+    pieces = taken if target.profile.compiles else _partitions(graph, on_target)
     count = sum(map(len, taken))
     placement = Placement(
         target=target.name,
@@ -138,7 +138,7 @@ def read_reasons(where: Reasons, log: str, files: Iterable[bytes]) -> dict[str, 
     return reasons
 
 
-class _Scale:
+class _Weigher:
     """Weighs a node by its name, or else, as for one that the provider added, by its kind."""
 
     def __init__(self, graph: Sequence[Work]) -> None:
@@ -154,20 +154,20 @@ class _Scale:
         return max(mean(self._kinds[op_type] or [self._typical]) if amount is None else amount, 1)
 
 
-def _stretches(
+def _partitions(
     graph: Sequence[Work], on_target: Sequence[Work]
 ) -> list[tuple[tuple[str, str], ...]]:
-    """Group the target's nodes by how often their inputs have changed sides."""
+    """Group the target's nodes by how often their inputs moved between it and the CPU."""
     inside = set(on_target)
     changes: dict[str, int] = {}
-    stretches = defaultdict(list)
+    partitions = defaultdict(list)
     for node in graph:
         count = max((changes.get(value, 0) for value in node.reads), default=0)
         count += count % 2 != (node in inside)  # Odd on the target, even on the CPU.
         changes.update(dict.fromkeys(node.writes, count))
         if node in inside:
-            stretches[count].append((node.name, node.op_type))
-    return [tuple(nodes) for nodes in stretches.values()]
+            partitions[count].append((node.name, node.op_type))
+    return [tuple(nodes) for nodes in partitions.values()]
 
 
 def _transfers(graph: Sequence[Work], on_target: Sequence[Work]) -> int:

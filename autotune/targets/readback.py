@@ -1,4 +1,4 @@
-"""Reading back what the runtime did, since it accepts unknown settings in silence."""
+"""Reading back what the runtime did, since it silently accepts unknown settings."""
 
 from __future__ import annotations
 

@@ -24,8 +24,8 @@ _DISABLED_OPTIMIZERS = "optimization.disable_specified_optimizers"
 class Target:
     """A provider, with what the user fixed for the baseline and every candidate alike.
 
-    `runner` is the command that starts its workers' Python, unless that is this one.
-    `emulated` is known once a worker has listed the devices: see `found`.
+    `runner` is the command that starts its worker processes' Python, unless that is this one.
+    `emulated` is known once a worker process has listed the devices: see `found`.
     `libraries` hold the model's custom operators.
     """
 
@@ -69,16 +69,16 @@ class Target:
 
     @property
     def emulator(self) -> str:
-        """What stands in for its hardware, if anything does."""
+        """The emulator that runs in place of its hardware, if any."""
         return self.profile.emulator if self.emulated else ""
 
     @property
     def local(self) -> bool:
-        """Whether it is this Python's own CPU provider, which the building child can time."""
+        """Whether it is this Python's own CPU provider, which the builder process can time."""
         return not (self.offloads or self.runner)
 
     def found(self, runtime: Runtime) -> Target:
-        """Refuse a runtime without the provider, where it would use the CPU in silence."""
+        """Refuse a runtime without the provider, where it would silently use the CPU."""
         profile = self.profile
         if profile.provider not in runtime.providers:
             where = f"under the runner `{self.runner}`" if self.runner else "here"

@@ -3,11 +3,10 @@ import pytest
 from autotune import InputError
 from autotune.model.case import Case
 from autotune.model.census import census
-from autotune.space.actions import RuntimeSetting
 from autotune.space.assemble import assemble, check_names
 from autotune.space.catalog import read_catalog
 from autotune.space.evidence import Facts, Finding, Site, Survey
-from autotune.space.knob import Knob
+from autotune.space.knob import Knob, RuntimeSetting
 from autotune.spec import Spec
 from autotune.targets.target import Target
 from autotune.transforms.kernels.registry import KERNELS
