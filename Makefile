@@ -4,7 +4,7 @@ READY := .venv/.ready
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow lint docs providers wheel-check
+.PHONY: demo test test-slow test-example lint docs providers wheel-check
 
 demo: $(READY)
 	$(BIN)/python benchmarks/suite.py models magika
@@ -15,6 +15,11 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
+
+# The example plugin is installed apart, so that no other test or study sees it.
+test-example: $(READY)
+	$(BIN)/python -m pip install -q --no-deps --upgrade --target .venv/example examples/diagonal-plugin/
+	PYTHONPATH=$(CURDIR)/.venv/example $(BIN)/pytest -q -c pyproject.toml examples/diagonal-plugin/tests
 
 lint: $(READY)
 	$(BIN)/ruff check .

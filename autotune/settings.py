@@ -296,6 +296,11 @@ class Settings:
     max_changes: Annotated[
         Count | None, Flag("N", "Keep proposals within this many knobs of the best trial.")
     ] = None
+    sampler: Annotated[
+        str | None,
+        _Read(_word),
+        Flag("NAME", "Let this sampler propose every second trial: tpe, random, or a plugin's."),
+    ] = None
     warm_start: Annotated[
         Paths, Flag("DIR", "Try the winning knobs of a study or bundle first.")
     ] = ()

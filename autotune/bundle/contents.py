@@ -9,6 +9,8 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from autotune.errors import InputError
+from autotune.plugins.versions import require_plugins
+from autotune.space.from_plugins import recipe_plugins
 from autotune.space.recipe import Recipe
 from autotune.spec import explain
 
@@ -63,6 +65,10 @@ class Lock(BaseModel):
     processor: str
 
 
+class _RecipePlugins(BaseModel):
+    plugins: dict[str, str] = {}
+
+
 def read(kind: type[T], path: Path) -> T:
     """Read one of the JSON files of a bundle."""
     try:
@@ -86,7 +92,15 @@ def read_recipe(path: Path) -> Recipe:
             f"{path} is not a bundle's {RECIPE}: it has no '{min(missing)}'. To choose knobs by "
             "hand, use `autotune tune --set KNOB=VALUE --trials 1`."
         )
+    require_plugins(read(_RecipePlugins, path).plugins, str(path))
     return read(Recipe, path)
+
+
+def recipe_bytes(recipe: Recipe) -> bytes:
+    """Write a recipe. It names the plugins that build it, since it also travels alone."""
+    plugins = recipe_plugins(recipe)
+    data = TypeAdapter(Recipe).dump_python(recipe, mode="json")
+    return json_bytes(data | ({"plugins": plugins} if plugins else {}))
 
 
 def json_bytes(data: object) -> bytes:

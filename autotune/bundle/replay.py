@@ -23,6 +23,7 @@ from autotune.model.gather import gather_feeds
 from autotune.model.samples import INPUTS_MANIFEST
 from autotune.objective.objective import Objective
 from autotune.objective.task import Task
+from autotune.plugins.versions import installed_versions, require_plugins
 from autotune.report.schema import Gain, Report
 from autotune.spec import Spec, as_given
 from autotune.targets.readback import plain_error
@@ -87,6 +88,7 @@ def replay_bundle(path: Path, settings: Mapping[str, Any], *, validate_only: boo
         return Replay(passed=True, summary="Every file matches the manifest.")
     given = as_given(settings)
     locked, lock = bundle_settings(bundle, given), read(Lock, bundle / LOCK)
+    require_plugins(lock.toolchain, "This bundle")
     source = bundle / SOURCE / lock.model.name
     if not source.is_file() and lock.champion.sha256 == lock.model.sha256:
         source = bundle / lock.champion.name
@@ -164,6 +166,6 @@ def _outcome(report: Report, validation: Validation) -> tuple[bool, str]:
 
 def _differences(processes: Processes, lock: Lock) -> tuple[str, ...]:
     then = lock.toolchain | {"processor": lock.processor}
-    now = processes.toolchain | {"processor": processes.hardware}
+    now = processes.toolchain | installed_versions(then) | {"processor": processes.hardware}
     changed = (name for name in then | now if then.get(name) != now.get(name))
     return tuple(f"{n}: {then.get(n, 'none')} then, {now.get(n, 'none')} now" for n in changed)

@@ -9,8 +9,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from autotune.builder.processes import CHAMPION, Candidate
 from autotune.bundle.contents import (
     BUNDLE,
@@ -27,6 +25,7 @@ from autotune.bundle.contents import (
     Lock,
     json_bytes,
     read,
+    recipe_bytes,
 )
 from autotune.bundle.loader import loader_source
 from autotune.bundle.manifest import Problem, check_manifest, write_manifest
@@ -39,7 +38,7 @@ from autotune.model.samples import choose_samples, write_samples
 from autotune.objective.task import Task
 from autotune.report.html.page import render_page
 from autotune.report.schema import Report
-from autotune.space.recipe import Recipe
+from autotune.space.from_plugins import replay_plugins
 from autotune.spec import Spec
 
 _STAGED = ".autotune-staged"
@@ -115,13 +114,12 @@ def write_champion(
         evaluator=evaluator_of(spec),
         libraries={name: library.sha256 for name, library in libraries.items()},
         settings=spec.model_dump(mode="json", include=LOCKED),
-        toolchain=bench.processes.toolchain,
+        toolchain=bench.processes.toolchain | replay_plugins(spec, champion.recipe),
         processor=bench.processes.hardware,
     )
     (staged / LOCK).write_bytes(json_bytes(lock.model_dump(mode="json")))
     (staged / SESSION).write_bytes(json_bytes(champion.plan.data() | {"libraries": [*libraries]}))
-    recipe = TypeAdapter(Recipe).dump_python(champion.recipe, mode="json")
-    (staged / RECIPE).write_bytes(json_bytes(recipe))
+    (staged / RECIPE).write_bytes(recipe_bytes(champion.recipe))
     (staged / "load.py").write_bytes(loader_source().encode())
 
 

@@ -33,7 +33,7 @@ def init(
     *(*options.FEEDS, "distribution", *options.QUALITY, "objective", "limit", "criterion"),
     *("space", "set", "allow", "exclude", "load_calibration", "save_calibration"),
     *("budget", "trials", "patience", "goal", "trial_timeout", "memory_limit", "storage"),
-    *("approve", "max_changes", "warm_start", "leave_out", "seed"),
+    *("approve", "max_changes", "sampler", "warm_start", "leave_out", "seed"),
 )
 def tune(source: options.Source, settings: options.Given, json: options.Json = False) -> None:
     """Search for a faster form of a model, confirm it, and write it to DIR/bundle."""

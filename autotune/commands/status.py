@@ -17,6 +17,7 @@ from autotune.measure.worker import processor
 from autotune.model.facts import ModelFile, file_hash
 from autotune.model.gather import gather_feeds
 from autotune.objective.task import Task
+from autotune.plugins.versions import installed_versions
 from autotune.report.schema import Report
 from autotune.spec import Value
 from autotune.store.membership import Membership
@@ -98,8 +99,11 @@ def _changed(store: Store) -> tuple[str, ...]:
     checks: dict[str, Callable[[], bool]] = {
         "model": lambda: ModelFile.read(spec.model, model.file.weights).sha256 == identity.model,
         "feeds": lambda: gather_feeds(spec, model).sha256 == identity.feeds,
-        "toolchain": lambda: all(
-            _version(n) in (None, identity.toolchain.get(n)) for n in local - {machine.PACKAGE}
+        "toolchain": lambda: (
+            installed_versions(identity.toolchain).items() <= identity.toolchain.items()
+            and all(
+                _version(n) in (None, identity.toolchain.get(n)) for n in local - {machine.PACKAGE}
+            )
         ),
         "processor": lambda: bool(spec.runner) or identity.processor.startswith(processor()),
         "libraries": lambda: tuple(map(file_hash, spec.custom_ops)) == identity.libraries,

@@ -18,6 +18,7 @@ from autotune.errors import InputError
 from autotune.kernels.crossover import Crossover
 from autotune.kernels.schema import ABI, MIN_SIZE, schema
 from autotune.measure.replies import Runtime
+from autotune.plugins.versions import plugin_versions
 from autotune.spec import Value, explain
 from autotune.targets.target import Target
 
@@ -163,7 +164,7 @@ class Cache:
             for update in updates:
                 key = update.kernel, update.host
                 profiles[key] = profiles.get(key, Profile(*key)).merged(update)
-            entries = [_PROFILE.dump_python(profile, mode="json") for profile in profiles.values()]
+            entries = [_entry(profile) for profile in profiles.values()]
             draft = self.path.with_name(f"{self.path.name}.new")
             with draft.open("w", encoding="utf-8") as file:
                 json.dump({"version": FORMAT, "profiles": entries + unread}, file, indent=1)
@@ -216,12 +217,26 @@ class Cache:
         profiles, diagnostics, unread = [], [], []
         for index, entry in enumerate(entries):
             try:
-                profiles.append(_validated(_PROFILE.validate_python(entry)))
+                profile = _PROFILE.validate_python(entry)
+                if entry.get("plugins", {}) == _plugins(profile):
+                    profiles.append(_validated(profile))
+                else:  # It holds again once that version of its plugin is back.
+                    unread.append(entry)
             except (ValidationError, InputError) as error:
                 cause = explain(error) if isinstance(error, ValidationError) else error
                 diagnostics.append(f"Profile {index} in {self.path} is not used: {cause}")
                 unread.append(entry)
         return Contents(self.path, "loaded", tuple(profiles), tuple(diagnostics)), unread
+
+
+def _plugins(profile: Profile) -> dict[str, str]:
+    target = profile.host.target.partition("(")[0]
+    return plugin_versions(transform=[profile.kernel], target=[target])
+
+
+def _entry(profile: Profile) -> dict[str, Any]:
+    entry: dict[str, Any] = _PROFILE.dump_python(profile, mode="json")
+    return entry | ({"plugins": plugins} if (plugins := _plugins(profile)) else {})
 
 
 def _validated(profile: Profile) -> Profile:

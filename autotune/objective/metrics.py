@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean, median, quantiles
 from typing import TypeVar
 
 from autotune.measure.criteria import analyze_latencies
 from autotune.measure.paired import Pair
 from autotune.measure.stats import pair_ratio, typical_ratio
+from autotune.objective.from_plugins import plugin_figure
 
 OFFLOAD_FLOOR = 0.01
 # Strata of one shape whose times are within this factor are shown as one.
@@ -88,6 +90,17 @@ def _tails(pairs: Sequence[Pair]) -> list[Amounts]:
     ]
 
 
+def _of_plugin(metric: str, reading: Reading) -> list[Amounts]:
+    return [
+        _amounts(
+            own[0],
+            plugin_figure(metric, (pair.baseline for pair in own), reading.baseline),
+            plugin_figure(metric, (pair.candidate for pair in own), reading.candidate),
+        )
+        for own in _by_stratum(reading.pairs)
+    ]
+
+
 def left_over(offload: float) -> float:
     """Give the share left on the CPU, with a floor that keeps a full offload's gain finite."""
     return 1 - offload + OFFLOAD_FLOOR
@@ -153,8 +166,9 @@ def _alike(first: Amounts, second: Amounts) -> bool:
 
 def pooled(metric: str, readings: Sequence[Reading]) -> list[Amounts]:
     """Give each stratum's mean over several pairs of processes. Every gain is made of these."""
+    amounts = METRICS.get(metric, partial(_of_plugin, metric))
     result = []
-    for own in _by_stratum(each for reading in readings for each in METRICS[metric](reading)):
+    for own in _by_stratum(each for reading in readings for each in amounts(reading)):
         before = fmean(each.baseline for each in own)
         # Load slows both sides of a reading alike, so it cancels in their ratio.
         result.append(

@@ -9,6 +9,7 @@ from autotune.documents import shipped
 from autotune.errors import unknown_name
 from autotune.measure.criteria import check_criterion
 from autotune.measure.stats import Interval, jackknife
+from autotune.objective.from_plugins import plugin_presets
 from autotune.objective.metrics import (
     BY_TOTAL,
     Amounts,
@@ -26,7 +27,7 @@ MIN_GAIN = 1.02
 
 @dataclass(frozen=True)
 class Objective:
-    """A preset from objectives/, and the criterion that combines the feeds' times."""
+    """A preset from objectives/ or a plugin, and the criterion that combines the feeds' times."""
 
     name: str
     criterion: str
@@ -41,6 +42,7 @@ class Objective:
         """Look up a preset."""
         documents = shipped("objectives")
         presets = {key: d["objective"] for key, d in documents.items() if "objective" in d}
+        presets |= plugin_presets()
         if name not in presets:
             raise unknown_name("objective", name, presets)
         return cls(name, check_criterion(criterion), **presets[name])

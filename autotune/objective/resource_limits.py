@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune.errors import InputError, unknown_name
+from autotune.objective.from_plugins import show_figure
 from autotune.objective.metrics import OFFLOAD_FLOOR, Reading, pooled
 from autotune.settings import BYTES, Value
 from autotune.targets.placement import percent
@@ -79,6 +80,8 @@ def show_amount(metric: str, amount: float) -> str:
         return f"{1 / amount:.4g} feeds/s"
     if metric == "offload":
         return f"{percent(round(1 + OFFLOAD_FLOOR - amount, 12))} on the target"
+    if metric not in _UNITS:
+        return show_figure(metric, amount)
     if _UNITS[metric] is BYTES:
         return f"{amount / 1e6:.1f} MB" if amount >= 1e6 else f"{amount / 1e3:.1f} kB"
     return f"{amount:.3g} s" if amount >= 1 else f"{amount * 1e3:.3g} ms"

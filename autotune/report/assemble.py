@@ -35,7 +35,14 @@ from autotune.store.ranking import front
 from autotune.store.store import Store
 from autotune.study.budget import MAX_GROWTH
 from autotune.study.finalize.validate import MAX_LOOKS
-from autotune.study.state import DIAGNOSIS, FINALISTS, IDENTITY, PROBED, Finalist
+from autotune.study.state import (
+    DIAGNOSIS,
+    FINALISTS,
+    IDENTITY,
+    PROBED,
+    Finalist,
+    require_study_plugins,
+)
 
 
 def write_report(store: Store, bench: Bench, outcome: Outcome) -> Report:
@@ -91,7 +98,7 @@ def write_report(store: Store, bench: Bench, outcome: Outcome) -> Report:
         champion_sha256=outcome.champion.file.sha256 if outcome.champion else None,
         processor=identity.processor,
         threads=bench.processes.target.threads,
-        toolchain=bench.processes.toolchain,
+        toolchain=bench.processes.toolchain | require_study_plugins(store),
         notices=(*dict.fromkeys([*outcome.notices, *warnings, *_notices(bench, outcome)]),),
         warnings=warnings,
         seconds=0,

@@ -1,4 +1,4 @@
-"""Reading knob catalogs: those that ship, and the user's own."""
+"""Reading knob catalogs: those that ship, those of plugins, and the user's own."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from pydantic import ValidationError
 
 from autotune.documents import read_toml, shipped
 from autotune.errors import InputError, unknown_name
+from autotune.plugins.discovery import Installed, installed
 from autotune.space.evidence import check_need
+from autotune.space.from_plugins import check_knobs
 from autotune.space.knob import CATALOG_KEYS, Knob
 from autotune.space.sites import KernelParameters
 from autotune.spec import explain
+from autotune.targets.profile import target_catalogs
 from autotune.targets.target import Target
 
 # In the order in which a gain is likeliest, which is the order in which knobs are tried.
@@ -38,13 +41,16 @@ def read_catalog(target: str, space: Sequence[str] = ()) -> Catalog:
         if not item.lower().endswith(".toml")
         for name in item.split(",")
     ]
+    known = [*GROUPS, *(plugin.name for plugin in installed())]
     for name in names:
-        if name not in GROUPS:
-            raise unknown_name("space", name, GROUPS)
+        if name not in known:
+            raise unknown_name("space", name, known)
     documents = shipped("search_spaces")
     groups = [g for g in GROUPS if g != "placement" or Target.named(target, {}, None).offloads]
-    knobs = [knob for group in groups for knob in _knobs(documents[group], group, group)]
-    knobs += _knobs(documents[target], "flags", target)
+    shared = [knob for group in groups for knob in _knobs(documents[group], group, group)]
+    # A plugin's knobs come first: someone installed it because they gain.
+    knobs = [knob for plugin in installed() for knob in _plugin_knobs(plugin, shared)] + shared
+    knobs += _knobs(target_catalogs()[target], "flags", target)
     for file in files:
         own = _knobs(read_toml(file), file.name, str(file))
         if not own:
@@ -52,12 +58,27 @@ def read_catalog(target: str, space: Sequence[str] = ()) -> Catalog:
         knobs += own
     # A user's knob replaces the shipped one of the same name.
     by_name = {knob.name: knob for knob in knobs}
-    for knob in by_name.values():
-        for name in knob.unless:
-            if name not in by_name:
-                raise unknown_name(f"knob in 'unless' of {knob.name}", name, by_name)
-    searched = frozenset([*(names or GROUPS), *(file.name for file in files)])
+    _check_unless([*by_name.values()])
+    searched = frozenset([*(names or known), *(file.name for file in files)])
     return Catalog(tuple(by_name.values()), searched)
+
+
+def _plugin_knobs(plugin: Installed, shared: Sequence[Knob]) -> list[Knob]:
+    with plugin.package.blamed("its knobs"):
+        knobs = _knobs(plugin.catalog, plugin.name, plugin.name)
+        check_knobs(plugin, knobs)
+        _check_unless(knobs, shared)
+        for name, catalog in plugin.targets.items():
+            _check_unless(_knobs(catalog, "flags", name), [*shared, *knobs])
+    return knobs
+
+
+def _check_unless(knobs: Sequence[Knob], others: Sequence[Knob] = ()) -> None:
+    names = [knob.name for knob in (*knobs, *others)]
+    for knob in knobs:
+        for name in knob.unless:
+            if name not in names:
+                raise unknown_name(f"knob in 'unless' of {knob.name}", name, names)
 
 
 def _knobs(document: Mapping[str, Any], catalog: str, where: str) -> list[Knob]:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from autotune.space.from_plugins import assumptions
 from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import FREEZE, Recipe
 
@@ -65,7 +66,7 @@ _HALF = "Nodes that compute in float16 overflow on values beyond 65504."
 def caveats(recipe: Recipe, changed: Mapping[str, int]) -> tuple[str, ...]:
     """Give a sentence for each one; `changed` counts the sites of each transform and kernel."""
     acted = {name for name, sites in changed.items() if sites}
-    found = [sentence for name, sentence in _OF_CHANGE.items() if name in acted]
+    found = [sentence for name, sentence in (_OF_CHANGE | assumptions()).items() if name in acted]
     if "transformer" in acted and recipe.transforms.get("transformer", {}).get("attention"):
         found.append(_ATTENTION)
     if acted & {"trim_padding", "skip_masked_keys"}:

@@ -37,7 +37,8 @@ from autotune.study.budget import Budget
 from autotune.study.prepare.warm_start import winning_knobs
 from autotune.study.progress import Progress
 from autotune.study.run import Run
-from autotune.study.state import GIVEN, HINTS, SEARCHED
+from autotune.study.search.chosen_sampler import make_sampler
+from autotune.study.state import GIVEN, HINTS, SEARCHED, require_study_plugins
 from autotune.study.study_file import relocated
 from autotune.targets.target import Target
 
@@ -88,6 +89,7 @@ def resume_study(
     address = Address.of(folder, url)
     cache_folder()  # Refuses a cache that the runtime could not read.
     with folders.hold(folder), _resumable(folder), Store.open(folder, url) as store:
+        require_study_plugins(store)
         before = store.spec
         given = {name: value for name, value in changes.items() if value is not None}
         progress.note(*store.located.notices(given))
@@ -112,6 +114,7 @@ def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Re
     require_utf8(out.resolve())
     folders.require_unused(out)
     with folders.hold(folder), Store.open(folder) as store:
+        require_study_plugins(store)
         spec = store.spec
         progress.note(*store.located.notices())
         with Processes(folder / folders.SCRATCH, Target.of(spec)) as processes:
@@ -124,6 +127,8 @@ def _check_settings(spec: Spec, target: Target) -> None:
     check_document(target)
     check_names(read_catalog(target.name, spec.space), spec)
     objectives_of(spec)
+    if spec.sampler is not None:
+        make_sampler(spec.sampler)
     read_resource_limits(spec.limit)
     Task.of(spec)
     if (file := spec.save_calibration) and (

@@ -11,6 +11,7 @@ from autotune.measure.machine import PACKAGE
 from autotune.model.facts import ModelFacts
 from autotune.objective.errors import Errors
 from autotune.objective.metrics import Reading
+from autotune.plugins.versions import require_plugins
 from autotune.report.schema import Report, StopReason
 from autotune.space.recipe import Recipe, digest
 from autotune.space.space import Space
@@ -132,6 +133,12 @@ FINALISTS = Key("finalists", list[Finalist])
 ORIGINAL = Key("original", FinalCheck)
 ACTIVITY = Key("activity", Activity)
 REPORT = Key("report", Report)
+
+
+def require_study_plugins(store: Store) -> dict[str, str]:
+    """Give today's versions of the plugins that took part in a study, or say which is missing."""
+    identity = store.get(IDENTITY)
+    return require_plugins(identity.toolchain, "This study") if identity else {}
 
 
 def dropped(store: Store) -> dict[int, str]:

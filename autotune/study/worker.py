@@ -34,6 +34,7 @@ from autotune.study.state import (
     SEARCHED,
     WORKER_REQUIREMENTS,
     Identity,
+    require_study_plugins,
 )
 from autotune.study.study_file import relocated
 from autotune.targets.target import Target
@@ -63,6 +64,7 @@ def work(
         _await_search(store, membership, give_up)
         if store.get(PROBED) is None:
             raise _nobody_leads(store)
+        require_study_plugins(store)
         progress.note(*store.located.notices(changes))
         spec = relocated(store.spec, changes)
         if spec.approve or not spec.searches:

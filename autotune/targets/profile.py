@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict
 
 from autotune.documents import shipped
 from autotune.errors import unknown_name
+from autotune.plugins.discovery import installed
 from autotune.spec import Value
 
 
@@ -106,10 +107,21 @@ class Profile(_Table):
 
 
 @cache
+def target_catalogs() -> dict[str, dict[str, Any]]:
+    """Read the catalog of every target, by name: ours, then those of plugins."""
+    catalogs = {name: own for name, own in shipped("search_spaces").items() if "target" in own}
+    for plugin in installed():
+        for name, catalog in plugin.targets.items():
+            with plugin.package.blamed(f"the [target] table of {name}"):
+                Profile(**catalog.get("target", {}))
+        catalogs |= plugin.targets
+    return catalogs
+
+
+@cache
 def profiles() -> dict[str, Profile]:
-    """Read every shipped target, by name."""
-    catalogs = shipped("search_spaces").items()
-    return {name: Profile(**catalog["target"]) for name, catalog in catalogs if "target" in catalog}
+    """Read every target, by name."""
+    return {name: Profile(**catalog["target"]) for name, catalog in target_catalogs().items()}
 
 
 def target_name(given: str) -> str:

@@ -6,6 +6,7 @@ model: the table that `fold_table` folds into may be the one that `one_hot_gathe
 
 from __future__ import annotations
 
+from autotune.transforms import from_plugins
 from autotune.transforms.base import Transform
 from autotune.transforms.lowering.clamp_masks import clamp_masks
 from autotune.transforms.lowering.drop_nan_guards import drop_nan_guards
@@ -62,7 +63,7 @@ LOWER: dict[str, Transform] = {
     "split_to_slice": split_to_slice,
     "slice_to_split": slice_to_split,
 }
-STAGED: dict[str, Transform] = FREEZE | FUSE | REWRITE | PADDING | LOWER
+STAGED: dict[str, Transform] = FREEZE | FUSE | REWRITE | from_plugins.REWRITES | PADDING | LOWER
 # Quantization comes after the kernels, and the pipeline also gives it ranges and float nodes.
 QUANTIZE = "quantize"
 TRANSFORMS: dict[str, Transform] = STAGED | {QUANTIZE: quantize}

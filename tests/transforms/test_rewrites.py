@@ -1,21 +1,19 @@
-"""The contract that every whole-graph rewrite keeps, on the real runtime."""
+"""Our rewrites keep the published contract, on generated graphs."""
 
 from __future__ import annotations
+
+from collections.abc import Iterator
 
 import numpy as np
 import onnx
 import pytest
 
+from autotune.plugins.contracts import RewriteContract
+from autotune.plugins.contracts.rewrite import Example
 from autotune.transforms.kernels.cases import OPERATORS
 from autotune.transforms.registry import REWRITE
 from tests.nets import FLOAT, Net, tensor
-from tests.transforms.graph_checks import (
-    Feed,
-    assert_normal_form,
-    assert_same_outputs,
-    normalized,
-    serialized,
-)
+from tests.transforms.graph_checks import Feed, normalized
 from tests.transforms.patterns import PATTERNS
 
 SEEDS = range(24)
@@ -45,43 +43,18 @@ def test_every_rewrite_has_a_generator() -> None:
 
 
 @pytest.mark.parametrize("name", REWRITE)
-def test_a_match_is_rewritten_and_stays_right(name: str) -> None:
+class TestRewrites(RewriteContract):
+    def matches(self, name: str) -> Iterator[Example]:
+        return (example(name, seed, hit=True) for seed in SEEDS)
+
+    def near_misses(self, name: str) -> Iterator[Example]:
+        return (example(name, seed, hit=False) for seed in SEEDS[:12])
+
+
+@pytest.mark.parametrize("name", [name for name in REWRITE if name != "absorb_projection"])
+def test_the_sites_of_kernels_keep_their_names(name: str) -> None:
     for seed in SEEDS:
-        original, feeds = example(name, seed, hit=True)
-        source = normalized(original)
-        untouched, model, again = serialized(source), source.clone(), source.clone()
-        outcome = REWRITE[name](model, {})
-        assert outcome.sites and not outcome.declined, seed
-        assert set(outcome.sites) <= {node.name for node in source.graph.all_nodes()}
-        assert_normal_form(original, model)
-        assert_same_outputs(original, model, feeds, optimize=seed % 2 == 0)
-        assert REWRITE[name](again, {}) == outcome
-        assert serialized(again) == serialized(model)
-        assert serialized(source) == untouched
-        if name != "absorb_projection":
-            sites = [
-                {node.name for node in each.graph.all_nodes() if node.op_type in OPERATORS}
-                for each in (model, source)
-            ]
-            assert sites[0] <= sites[1]
-
-
-@pytest.mark.parametrize("name", REWRITE)
-def test_a_near_miss_is_declined_and_left_untouched(name: str) -> None:
-    for seed in SEEDS[:12]:
-        model = normalized(example(name, seed, hit=False)[0])
-        before = serialized(model)
-        outcome = REWRITE[name](model, {})
-        assert outcome.declined and not outcome.sites, seed
-        assert serialized(model) == before
-
-
-@pytest.mark.parametrize("name", REWRITE)
-def test_all_rewrites_in_turn_stay_right(name: str) -> None:
-    for seed in SEEDS[:8]:
-        original, feeds = example(name, 100 + seed, hit=seed > 1)
-        model = normalized(original)
-        for rewrite in REWRITE.values():
-            rewrite(model, {})
-        assert_normal_form(original, model)
-        assert_same_outputs(original, model, feeds)
+        model = normalized(example(name, seed, hit=True)[0])
+        before = {node.name for node in model.graph.all_nodes() if node.op_type in OPERATORS}
+        REWRITE[name](model, {})
+        assert {n.name for n in model.graph.all_nodes() if n.op_type in OPERATORS} <= before

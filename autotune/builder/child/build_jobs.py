@@ -42,9 +42,11 @@ def stored_ranges(path: Path | None, source: ModelFile, recipe: Recipe) -> Range
 
 def list_extensions() -> tuple[list[str], list[str]]:
     """Name the transforms and the kernels."""
+    from autotune.transforms.from_plugins import load_all
     from autotune.transforms.kernels.registry import KERNELS
     from autotune.transforms.registry import STAGED
 
+    load_all()
     return [*STAGED], [*KERNELS]
 
 

@@ -29,6 +29,7 @@ from autotune.space.arguments import FREEZE, SPLIT, TRIM, Arguments, from_stored
 from autotune.space.assemble import assemble, wanted
 from autotune.space.catalog import Catalog
 from autotune.space.evidence import Facts, Finding, Offload, Survey
+from autotune.space.from_plugins import plugin_failures, study_plugins
 from autotune.space.knob import Knob
 from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import KEEP, Recipe
@@ -85,7 +86,8 @@ def probe(
         arguments[SPLIT] = {"operators": list(offload.gap)}
     with processes.worker() as worker:
         keys = worker.known_keys([knob.config for knob in catalog.knobs if knob.config])
-        where = [processes.toolchain, processes.hardware, processes.target.plan().data()]
+        tools = processes.toolchain | study_plugins(spec, graph_knobs)
+        where = [tools, processes.hardware, processes.target.plan().data()]
         what = [model.file.sha256, feeds.typical.digest(), random, arguments]
         earlier = ModelCache(_Surveyed, [where, what, [k.model_dump() for k in graph_knobs]])
         if (found := earlier.read()) is None:
@@ -120,7 +122,7 @@ def probe(
         f"The feeds differ in size, so --freeze-shapes leaves '{name}' at {shape_text(shape)}."
         for name, shape in arguments.get(FREEZE, {}).items()
         if None in shape
-    ]
+    ] + plugin_failures(space.findings)
     return Probed(replace(space, notices=(*space.notices, *notices)), found.shares)
 
 

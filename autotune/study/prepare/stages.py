@@ -17,6 +17,7 @@ from autotune.model.gather import gather_feeds
 from autotune.objective.objective import objectives_of
 from autotune.objective.task import Task
 from autotune.space.catalog import read_catalog
+from autotune.space.from_plugins import study_plugins
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
 from autotune.spec import Spec
@@ -38,6 +39,7 @@ from autotune.study.state import (
     EarlierRecipes,
     Identity,
     Probed,
+    require_study_plugins,
 )
 
 # How many recipes of earlier studies are tried first.
@@ -72,7 +74,7 @@ class Preparation:
             self.identity = Identity(
                 model=model.file.sha256,
                 feeds=feeds.sha256,
-                toolchain=processes.toolchain,
+                toolchain=processes.toolchain | require_study_plugins(store) | study_plugins(spec),
                 processor=processes.hardware,
                 evaluator=file_hash(task.file) if task else "",
                 libraries=tuple(library.sha256 for library in processes.target.libraries),
@@ -104,6 +106,7 @@ class Preparation:
         probed = self._store.get(PROBED)
         if probed is None:
             probed = self._probe()
+            self._add_plugins(probed.space)
             self._announcer.notice(*probed.space.notices)
             if quantizes(probed.space) and self._spec.searches:
                 share = QUANTIZING_PREPARATION_SHARE
@@ -136,6 +139,13 @@ class Preparation:
         champions = self._champions()
         others = [k for k in (champions.read() or EarlierRecipes()).knobs if k != champion.knobs]
         champions.write(EarlierRecipes([champion.knobs, *others][:INHERITED]))
+
+    def _add_plugins(self, space: Space) -> None:
+        """A plugin joins the identity once it has a knob in the space, so others never count."""
+        toolchain = self.identity.toolchain | study_plugins(self._spec, space.knobs)
+        self.identity = replace(self.identity, toolchain=toolchain)
+        self._store.put(IDENTITY, self.identity)
+        self._processes.contexts = self._processes.contexts.with_name(self.identity.key)
 
     def _champions(self) -> ModelCache[EarlierRecipes]:
         host = Host.here(self._processes.target, self._processes.runtime)

@@ -212,5 +212,13 @@ def _sampler(study: Context, seed: int) -> Sampler:
     ]
     objectives, most = len(study.objectives), spec.max_changes
     return Sampler(
-        space, seeds.timings, seeds.values, queue, seed, objectives, most, placing=placing
+        space,
+        seeds.timings,
+        seeds.values,
+        queue,
+        seed,
+        objectives,
+        most,
+        placing=placing,
+        sampler=spec.sampler,
     )

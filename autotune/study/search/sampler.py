@@ -1,7 +1,8 @@
-"""Proposing recipes: the openings, then TPE in turn with single steps from the leader.
+"""Proposing recipes: the initial recipes, then TPE in turn with single steps from the best trial.
 
 A proposal is never one that was finished. TPE learns from a copy of the trials in memory, so the
-draws that are thrown away cost no storage. The moves that follow a rule are in `moves.py`.
+draws that are thrown away cost no storage. The moves that follow a rule are in `neighbours.py`.
+A sampler that the user chose takes TPE's place, and every second turn.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from autotune.spec import Value
 from autotune.store.ranking import front, leader, promising
 from autotune.store.records import Trial
 from autotune.study.search import neighbours as moves
+from autotune.study.search.chosen_sampler import ChosenSampler
 from autotune.study.search.initial_recipes import Values
 
 QUEUED = "queued"
@@ -61,6 +63,7 @@ class Sampler:
         max_changes: int | None = None,
         *,
         placing: bool = False,
+        sampler: str | None = None,
     ) -> None:
         self._placing = placing
         self._max_changes = max_changes
@@ -81,6 +84,11 @@ class Sampler:
         self._everything = moves.everything(space, {}, space.free)
         self._turns = itertools.cycle(("step", "step", "tpe"))
         self.distributions = {knob.name: _distribution(knob) for knob in space.free}
+        self._chosen = (
+            ChosenSampler(sampler, seed, self.distributions, objectives) if sampler else None
+        )
+        # The key of the recipe that the chosen sampler proposed, until it is told the result.
+        self._awaited = ""
 
     def propose(
         self,
@@ -102,15 +110,8 @@ class Sampler:
         # If another process died over a build, its recipe is due again.
         self._queue.extend(self._put_off.pop(key) for key in self._put_off.keys() - set(building))
         start = self._start(trials, baseline_fit=baseline_fit)
-        sources = {
-            QUEUED: itertools.chain(self._follow_ups(trials), self._queued()),
-            "step": moves.steps(space, start, self._seeds, self._tries),
-            "tpe": self._draws(start),
-        }
-        if len(self._learned) >= _STEPS_ONLY and next(self._turns) == "tpe":
-            sources["step"] = sources.pop("step")
         sweep = moves.around(space, start, most) if most else self._everything
-        for origin, source in (*sources.items(), ("sweep", sweep)):
+        for origin, source in (*self._sources(trials, start), ("sweep", sweep)):
             for values in source:
                 # A sweep can pass very many values that all come to known recipes.
                 clock.check()
@@ -121,6 +122,22 @@ class Sampler:
                     self._seen.add(key)
                     return Proposal(recipe, origin, self._params(recipe))
         return None
+
+    def _sources(
+        self, trials: Sequence[Trial], start: Values
+    ) -> list[tuple[str, Iterable[Values]]]:
+        """List who may propose, by origin, in the order of this turn."""
+        follow_ups, queued = (QUEUED, self._follow_ups(trials)), (QUEUED, self._queued())
+        steps = "step", moves.steps(self._space, start, self._seeds, self._tries)
+        if chosen := self._chosen:
+            draws = chosen.name, self._asked(chosen, trials)
+            if trials and trials[-1].origin != chosen.name:
+                return [follow_ups, draws, queued, steps]
+        else:
+            draws = "tpe", self._draws(start)
+            if len(self._learned) >= _STEPS_ONLY and next(self._turns) == "tpe":
+                return [follow_ups, queued, draws, steps]
+        return [follow_ups, queued, steps, draws]
 
     def _interrupted(self, trials: Sequence[Trial], taken: Collection[str]) -> Trial | None:
         """Find a trial that was cut short and is due again."""
@@ -183,7 +200,11 @@ class Sampler:
                 continue
             params = self._params(trial.recipe)
             self._tries.update(params.items())
-            self._memory.add_trial(
+            if self._chosen and trial.recipe.key == self._awaited:
+                self._awaited = ""
+                self._chosen.tell(trial.gains)
+                continue
+            (self._chosen.study if self._chosen else self._memory).add_trial(
                 create_trial(
                     state=TrialState.COMPLETE if trial.gain else TrialState.PRUNED,
                     values=trial.gains or None,
@@ -191,6 +212,21 @@ class Sampler:
                     distributions={name: self.distributions[name] for name in params},
                 )
             )
+
+    def _asked(self, chosen: ChosenSampler, trials: Sequence[Trial]) -> Iterator[Values]:
+        """Draw every knob. A recipe whose result is known is answered at once."""
+        known = {trial.recipe.key: trial.gains for trial in trials if trial.finished}
+        known[Recipe().key] = (1.0,) * len(chosen.study.directions)
+        for _ in range(_DRAWS):
+            self._awaited = ""
+            if (drawn := chosen.ask()) is None:
+                return
+            values = {k.name: moves.nearest(k, drawn[k.name]) for k in self._space.free}
+            if (key := self._space.recipe(values, self._timings).key) in known:
+                chosen.tell(known[key])
+            else:
+                self._awaited = key
+                yield values
 
     def _draws(self, start: Values) -> Iterator[Values]:
         blank = create_trial(state=TrialState.RUNNING)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 import onnx_ir as ir
 
 from autotune.model.case import Case
+from autotune.transforms import from_plugins
 from autotune.transforms.base import Kernel
 from autotune.transforms.graph.batch import leads_with_batch
 from autotune.transforms.kernels import (
@@ -31,6 +32,7 @@ KERNELS: dict[str, Kernel] = {
     "conv_2d": conv_2d,
     "im2col": im2col,
     "matmul_conv": matmul_conv,
+    **from_plugins.KERNELS,
 }
 # The operators that a kernel replaces, where its ladder does not show them all.
 _OPERATORS = {"strassen": ("MatMul", "Conv"), "matmul_conv": ("MatMul", "Gemm")}
