@@ -298,7 +298,7 @@ class Settings:
     ] = None
     sampler: Annotated[
         str | None,
-        _Read(_word),
+        _Read(word),
         Flag("NAME", "Let this sampler propose every second trial: tpe, random, or a plugin's."),
     ] = None
     warm_start: Annotated[

@@ -3,9 +3,7 @@
 from autotune.model.case import Case
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
-from autotune.transforms.graph.normalize import refresh
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import (
+from autotune.transforms.graph.nodes import (
     constant,
     kind,
     made_by,
@@ -13,9 +11,10 @@ from autotune.transforms.graph.sweep import (
     operand,
     rank,
     scalar,
-    substitute,
-    sweep,
 )
+from autotune.transforms.graph.normalize import refresh
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import substitute, sweep
 
 __all__ = [
     "Case",
