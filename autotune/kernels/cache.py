@@ -41,7 +41,7 @@ class Host:
 
     @classmethod
     def here(cls, target: Target, runtime: Runtime) -> Host:
-        """Describe the machine of a target's workers."""
+        """Describe the machine of a target's worker processes."""
         options = ",".join(f"{k}={v}" for k, v in sorted(target.provider_options.items()))
         name = f"{target.name}({options})" if options else target.name
         return cls(name, runtime.processor, target.threads or runtime.cores, runtime.version)
@@ -80,9 +80,9 @@ class Profile:
 
     @property
     def calibrated(self) -> bool:
-        """Whether its threshold is settled: it has one, or the whole ladder gave none."""
-        rungs = self.crossover.rungs if self.crossover else ()
-        if MIN_SIZE not in self.chosen and not all(r.speedup or r.refuted for r in rungs):
+        """Whether its threshold is settled: it has one, or no measured size gave one."""
+        sizes = self.crossover.rungs if self.crossover else ()
+        if MIN_SIZE not in self.chosen and not all(r.speedup or r.refuted for r in sizes):
             return False
         return MIN_SIZE in self.values or bool(self.crossover and self.crossover.complete)
 
@@ -92,7 +92,7 @@ class Profile:
         return replace(self, sites={label: each for label, each in sites.items() if each})
 
     def merged(self, update: Profile) -> Profile:
-        """Lay a partial profile over this one."""
+        """Update it with a partial profile."""
         sites = {k: self.sites.get(k, {}) | new for k, new in update.sites.items()}
         values = self.values | update.values
         chosen = (*(name for name in self.chosen if name not in update.values), *update.chosen)
@@ -146,7 +146,7 @@ class Cache:
         self._named = path is not None
 
     def read(self) -> Contents:
-        """Read what can be used. Trouble gives a diagnostic, never an error."""
+        """Read what can be used. A problem gives a diagnostic, never an error."""
         return self._parse()[0]
 
     def update(self, updates: Sequence[Profile]) -> list[str]:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import csv
+import functools
 import itertools
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.kernels.cache import Cache, Host
 from autotune.kernels.host import kernel_processes
-from autotune.kernels.ladders import ladder, time_variant
+from autotune.kernels.ladders import ladder
 from autotune.kernels.schema import MIN_SIZE, schema, variant_of
 from autotune.kernels.timer import KernelTimer, Timing
 from autotune.measure.clock import OutOfTime
@@ -58,10 +60,8 @@ class Comparison:
                 writer = csv.writer(file)
                 writer.writerow([*self.sets[0].parameters, "selected", "timeouts", *figures])
                 for each in self.sets:
-                    scores = asdict(each.scores).values()
-                    writer.writerow(
-                        [*each.parameters.values(), each.selected, each.timeouts, *scores]
-                    )
+                    values, scores = each.parameters.values(), asdict(each.scores).values()
+                    writer.writerow([*values, each.selected, each.timeouts, *scores])
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error.strerror}.") from None
 
@@ -85,6 +85,18 @@ def compare(
     criterion, limit = check_criterion(criterion), seconds("timeout", timeout)
     alternatives = _alternatives(kernel, parameters)
     contents = Cache(cache).read()
+    diagnostics = list(contents.diagnostics)
+
+    @functools.cache  # Sets that take the same path get the same figure.
+    def measure(site: Site, variant: str) -> Timing:
+        timer.ready()
+        timing = _TIMED_OUT
+        with suppress(OutOfTime), processes.clock.within(limit):
+            timing = timer.time(site.case, kernel, variant)
+        if timing.failure:
+            diagnostics.append(f"{site.case.label}, {variant or 'stock'}: {timing.failure}")
+        return timing
+
     with (
         kernel_processes(ep, threads) as (processes, host),
         KernelTimer(processes, host.threads) as timer,
@@ -95,10 +107,9 @@ def compare(
         sets = [
             active | dict(zip(alternatives, v, strict=True)) for v in itertools.product(*columns)
         ]
-        table = _Table(timer, kernel, limit)
         rows = []
         for number, values in enumerate(sets, 1):
-            rows.append([table.timing(site, values) for site in sites])
+            rows.append([_with_values(site, values, measure) for site in sites])
             if progress:
                 progress(f"Timed {number} of {len(sets)} parameter sets")
     latencies = [tuple(None if t.failure else t.seconds for t in row) for row in rows]
@@ -110,47 +121,24 @@ def compare(
         )
     )
     labels = tuple(site.case.label for site in sites)
-    diagnostics = (*contents.diagnostics, *table.failures)
     return Comparison(
-        kernel, host, criterion, labels, tuple(results), analysis.selected_index, diagnostics
+        kernel, host, criterion, labels, tuple(results), analysis.selected_index, tuple(diagnostics)
     )
 
 
-class _Table:
-    """Times each variant of a case once, so sets that take the same path get the same figure."""
-
-    def __init__(self, timer: KernelTimer, kernel: str, limit: float) -> None:
-        self._timer = timer
-        self._kernel = kernel
-        self._limit = limit
-        self._timings: dict[tuple[Site, str], Timing] = {}
-        self.failures: list[str] = []
-
-    def timing(self, site: Site, values: Mapping[str, Value]) -> Timing:
-        """Return what a set of values takes on a case, on the scale of one stock timing."""
-        stock = self._measured(site, "")
-        variant = variant_of(values)
-        variants = site.variants if variant in (AUTO, ALL) else [variant]
-        if stock.failure or site.size < int(values[MIN_SIZE]):
-            return stock
-        best = max((self._measured(site, each) for each in variants), key=lambda t: t.speedup)
-        if best.failure:
-            return best
-        lost = variant == AUTO and best.speedup < WIN
-        return stock if lost else Timing(stock.stock_seconds, best.speedup)
-
-    def _measured(self, site: Site, variant: str) -> Timing:
-        if (site, variant) not in self._timings:
-            self._timer.ready()
-            try:
-                with self._timer.processes.clock.within(self._limit):
-                    timing = time_variant(self._timer, self._kernel, site.case, variant)
-            except OutOfTime:
-                timing = _TIMED_OUT
-            if timing.failure:
-                self.failures.append(f"{site.case.label}, {variant or 'stock'}: {timing.failure}")
-            self._timings[site, variant] = timing
-        return self._timings[site, variant]
+def _with_values(
+    site: Site, values: Mapping[str, Value], measure: Callable[[Site, str], Timing]
+) -> Timing:
+    """Give what a set of values takes on a case, on the scale of one stock timing."""
+    stock, variant = measure(site, ""), variant_of(values)
+    if stock.failure or site.size < int(values[MIN_SIZE]):
+        return stock
+    variants = site.variants if variant in (AUTO, ALL) else [variant]
+    best = max((measure(site, each) for each in variants), key=lambda timing: timing.speedup)
+    if best.failure:
+        return best
+    lost = variant == AUTO and best.speedup < WIN
+    return stock if lost else Timing(stock.stock_seconds, best.speedup)
 
 
 def _alternatives(kernel: str, parameters: Mapping[str, Sequence[Value]]) -> dict[str, list[Value]]:

@@ -13,7 +13,7 @@ STABLE_RUN = 2
 
 
 @dataclass(frozen=True)
-class Rung:
+class SizeResult:
     """The best variant's speed-up over the stock kernel at one size; None if none was right.
 
     Only `refuted` says that they were found wrong: release 0.1.0 stored None for a crash too.
@@ -34,19 +34,20 @@ class Crossover:
     """Where a kernel starts to win.
 
     It is `bracketed` when a smaller size was measured and lost, and `at_or_below` when the
-    smallest size won already. `complete` is false when a limit ended the climb early.
+    smallest size won already. `complete` is false when a limit ended the measurements early.
     """
 
     threshold: int | None
     status: Literal["bracketed", "at_or_below", "no_stable_win"]
     complete: bool
-    rungs: tuple[Rung, ...]
+    # One for each size that was measured. The kernel cache stores it under this name.
+    rungs: tuple[SizeResult, ...]
 
 
-def find_crossover(rungs: Sequence[Rung], *, complete: bool = True) -> Crossover:
+def find_crossover(results: Sequence[SizeResult], *, complete: bool = True) -> Crossover:
     """Take the first size of a stable run of wins: always a size that was measured."""
-    for start in range(len(rungs) - STABLE_RUN + 1):
-        if all(rung.won for rung in rungs[start : start + STABLE_RUN]):
-            size = rungs[start].size
-            return Crossover(size, "bracketed" if start else "at_or_below", True, tuple(rungs))
-    return Crossover(None, "no_stable_win", complete, tuple(rungs))
+    for start in range(len(results) - STABLE_RUN + 1):
+        if all(result.won for result in results[start : start + STABLE_RUN]):
+            size = results[start].size
+            return Crossover(size, "bracketed" if start else "at_or_below", True, tuple(results))
+    return Crossover(None, "no_stable_win", complete, tuple(results))

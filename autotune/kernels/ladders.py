@@ -1,15 +1,16 @@
-"""Climbing a ladder of growing cases to the size from which a kernel wins."""
+"""Timing a kernel's ladder, its cases of growing size, to find the size from which it wins."""
 
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 
 from autotune.builder.child.kernel_jobs import kernel_ladder
 from autotune.builder.processes import Processes
 from autotune.kernels.cache import Host, Profile
-from autotune.kernels.crossover import Rung, find_crossover
+from autotune.kernels.crossover import SizeResult, find_crossover
 from autotune.kernels.schema import MIN_SIZE, THREADED
-from autotune.kernels.timer import KernelTimer, Timing
+from autotune.kernels.timer import KernelTimer
 from autotune.measure.clock import OutOfTime
 from autotune.model.case import Case
 from autotune.space.evidence import Site
@@ -41,43 +42,32 @@ def ladder(processes: Processes, kernel: str) -> list[Site]:
     return processes.run(kernel_ladder, kernel)
 
 
-def time_variant(timer: KernelTimer, kernel: str, case: Case, variant: str) -> Timing:
-    """Time one alternative, of either kind, or with no variant what it is an alternative to."""
-    if not variant:
-        return timer.stock(case, threads=1 if kernel in THREADED else None)
-    if kernel in THREADED:
-        return timer.threads(case)
-    return timer.kernel(case, kernel, variant)
-
-
-def climb(timer: KernelTimer, kernel: str, host: Host) -> Profile:
-    """Measure until the wins are stable, or the ladder, the time, the memory or a worker ends."""
-    rungs: list[Rung] = []
+def measure_crossover(timer: KernelTimer, kernel: str, host: Host) -> Profile:
+    """Time growing sizes until the wins are stable, a limit is reached or a process crashes."""
+    results: list[SizeResult] = []
     complete = False
-    try:
+    with suppress(OutOfTime):
         for site in ladder(timer.processes, kernel):
-            if not timer.fits(site.case) or not (rung := _rung(timer, kernel, site)):
+            if not timer.fits(site.case) or not (result := _time_size(timer, kernel, site)):
                 break
-            rungs.append(rung)
-            if find_crossover(rungs).threshold:
+            results.append(result)
+            if find_crossover(results).threshold:
                 break
         else:
             complete = True
-    except OutOfTime:
-        pass
-    crossover = find_crossover(rungs, complete=complete)
+    crossover = find_crossover(results, complete=complete)
     if crossover.threshold is None:
         return Profile(kernel, host, crossover=crossover)
     return Profile(kernel, host, {MIN_SIZE: crossover.threshold}, crossover=crossover)
 
 
-def _rung(timer: KernelTimer, kernel: str, site: Site) -> Rung | None:
+def _time_size(timer: KernelTimer, kernel: str, site: Site) -> SizeResult | None:
     """Return None if a crash leaves open whether the kernel wins at this size."""
-    rung, crashed = Rung(site.size, None), False
+    result, crashed = SizeResult(site.size, None), False
     for variant in site.variants:
-        timing = time_variant(timer, kernel, site.case, variant)
-        best = max(timing.speedup, rung.speedup or 0)
-        rung, crashed = Rung(site.size, best or None, not best), crashed or timing.crashed
-        if rung.won:
-            return rung
-    return None if crashed else rung
+        timing = timer.time(site.case, kernel, variant)
+        best = max(timing.speedup, result.speedup or 0)
+        result, crashed = SizeResult(site.size, best or None, not best), crashed or timing.crashed
+        if result.won:
+            return result
+    return None if crashed else result

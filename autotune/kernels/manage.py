@@ -1,4 +1,4 @@
-"""Listing, calibrating and setting kernel parameters, and looking after their cache."""
+"""Listing, calibrating and setting kernel parameters, and managing their cache."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from autotune.errors import InputError
 from autotune.kernels.cache import Cache, Contents, Host, Profile
 from autotune.kernels.crossover import Crossover
 from autotune.kernels.host import host_of, kernel_processes
-from autotune.kernels.ladders import climb
+from autotune.kernels.ladders import measure_crossover
 from autotune.kernels.schema import THREADED, schema, schemas
 from autotune.kernels.timer import DEFAULT_MEMORY_MB, KernelTimer
 from autotune.spec import Value, positive, seconds
@@ -118,14 +118,13 @@ def calibrate(
                     progress(f"Calibrating {name}")
                 timer.ready()
                 with processes.clock.within(limit):
-                    updates.append(climb(timer, name, host))
+                    updates.append(measure_crossover(timer, name, host))
                 if save:
                     notes += store.update(updates[-1:])
     fresh = [contents.profile(update.kernel, host).merged(update) for update in updates]
     listing = _listing(replace(contents, profiles=(*fresh, *contents.profiles)), host, names)
-    return replace(
-        listing, saved=save and bool(updates), diagnostics=(*listing.diagnostics, *notes)
-    )
+    diagnostics = (*listing.diagnostics, *notes)
+    return replace(listing, saved=save and bool(updates), diagnostics=diagnostics)
 
 
 def set_parameters(
@@ -173,9 +172,8 @@ def _names(kernels: str | Sequence[str]) -> list[str]:
 
 
 def _other_threads(contents: Contents, host: Host) -> list[str]:
-    counts = {
-        p.host.threads for p in contents.profiles if replace(p.host, threads=host.threads) == host
-    }
+    hosts = (profile.host for profile in contents.profiles)
+    counts = {each.threads for each in hosts if replace(each, threads=host.threads) == host}
     return [f"There are also profiles for --threads {n}." for n in sorted(counts - {host.threads})]
 
 

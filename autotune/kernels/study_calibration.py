@@ -1,4 +1,4 @@
-"""Calibration for one study: its own site shapes first, then thresholds, then threads."""
+"""Kernel calibration for one study: its own site shapes first, then thresholds, then threads."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from autotune.builder.processes import Processes
 from autotune.errors import InputError
 from autotune.kernels.cache import Cache, Host, Profile
-from autotune.kernels.ladders import THREAD_OPERATORS, climb, work
+from autotune.kernels.ladders import THREAD_OPERATORS, measure_crossover, work
 from autotune.kernels.schema import MIN_SIZE, THREADED, VARIANT, variant_of
 from autotune.kernels.timer import KernelTimer
 from autotune.measure.clock import OutOfTime
@@ -25,13 +25,13 @@ _MIN_SHARE = 0.004
 # From this share on, choosing the second-best variant costs something.
 _HOT_SHARE = 0.05
 # Variants differ by less than this, so a kernel whose first loses by more has lost.
-_HOPELESS = 0.7
+_CLEAR_LOSS = 0.7
 _THREADS_KNOB = "intra_op_num_threads"
 
 
 @dataclass(frozen=True)
 class KernelCalibration:
-    """What calibration hands the search: knob values to start from, and each site's speed-ups."""
+    """The result for the search: knob values to start from, and each site's speed-ups."""
 
     values: dict[str, Value] = field(default_factory=dict)
     timings: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class KernelCalibration:
 
 
 class KernelCalibrator:
-    """Measures what the cache lacks for a model, for as long as the lab's deadline allows."""
+    """Measures what the cache lacks for a model, for as long as the clock allows."""
 
     def __init__(
         self, processes: Processes, space: Space, shares: Mapping[str, float], host: Host
@@ -65,7 +65,7 @@ class KernelCalibrator:
             self._shares[site.case] += shares.get(site.id, 0)
 
     def run(self) -> KernelCalibration:
-        """Calibrate, save what was measured, and return the seeds."""
+        """Calibrate, save what was measured, and return the result."""
         wanted = list(self._site_timings())
         cached = sum(self._speedup(*timing) is not None for timing in wanted)
         complete = False
@@ -73,15 +73,15 @@ class KernelCalibrator:
             with KernelTimer(self._processes, self._host.threads) as timer, suppress(OutOfTime):
                 for kernel, site, variant in wanted:
                     self._time_site(timer, kernel, site, variant)
-                for kernel in self._ladders():
-                    self._record(climb(timer, kernel, self._host))
+                for kernel in self._needing_thresholds():
+                    self._record(measure_crossover(timer, kernel, self._host))
                 complete = self._processes.clock.remaining() > 0
         finally:
             self._save()
         timings = {kernel: self._timings(kernel) for kernel in self._kernels}
-        values = self._thread_seed()
+        values = self._initial_threads()
         for kernel in self._kernels:
-            values |= self._kernel_seed(kernel, timings[kernel])
+            values |= self._initial_values(kernel, timings[kernel])
         return KernelCalibration(
             values, timings, len(self._updates), cached, complete, tuple(self._notices)
         )
@@ -105,15 +105,13 @@ class KernelCalibrator:
     def _time_site(self, timer: KernelTimer, kernel: str, site: Site, variant: str) -> None:
         first = self._speedup(kernel, site, site.variants[0])
         known = self._speedup(kernel, site, variant) is not None
-        if not known and not (first and first < _HOPELESS) and timer.fits(site.case):
+        if not known and not (first and first < _CLEAR_LOSS) and timer.fits(site.case):
             hot = self._shares[site.case] >= _HOT_SHARE
-            speedup = timer.kernel(site.case, kernel, variant, precise=hot).speedup
+            speedup = timer.time(site.case, kernel, variant, precise=hot).speedup
             update = Profile(kernel, self._host, sites={site.case.label: {variant: speedup}})
-            self._profiles[kernel] = self._profiles[kernel].merged(update)
-            if speedup:  # A failure counts for this study only.
-                self._updates.append(update)
+            self._record(update, save=bool(speedup))  # A failure counts for this study only.
 
-    def _ladders(self) -> Iterator[str]:
+    def _needing_thresholds(self) -> Iterator[str]:
         """A threshold matters where a site won, or could not be measured."""
         threaded = any(knob.option == _THREADS_KNOB for knob in self._space.free)
         for kernel, profile in list(self._profiles.items()):
@@ -127,8 +125,9 @@ class KernelCalibrator:
             if wanted:
                 yield kernel
 
-    def _record(self, update: Profile) -> None:
-        self._updates.append(update)
+    def _record(self, update: Profile, *, save: bool = True) -> None:
+        if save:
+            self._updates.append(update)
         self._profiles[update.kernel] = self._profiles[update.kernel].merged(update)
 
     def _save(self) -> None:
@@ -139,7 +138,7 @@ class KernelCalibrator:
             self._notices.append(f"{error} The next study will calibrate again.")
 
     def _timings(self, kernel: str) -> dict[str, dict[str, float]]:
-        """Give the measured speed-ups, and let the threshold speak for unmeasured sites."""
+        """Give the measured speed-ups, and judge unmeasured sites by the threshold."""
         profile = self._profiles[kernel]
         threshold = int(profile.active[MIN_SIZE])
         return {
@@ -148,7 +147,7 @@ class KernelCalibrator:
             for site in self._sites(kernel)
         }
 
-    def _kernel_seed(
+    def _initial_values(
         self, kernel: str, timings: Mapping[str, Mapping[str, float]]
     ) -> dict[str, Value]:
         profile = self._profiles[kernel]
@@ -167,8 +166,8 @@ class KernelCalibrator:
             knob.name: value for knob, value in own if value is not None and value in knob.choices
         }
 
-    def _thread_seed(self) -> dict[str, Value]:
-        """Start on one thread when most of the time goes to nodes too small to share out."""
+    def _initial_threads(self) -> dict[str, Value]:
+        """Start on one thread when most of the time goes to nodes too small for several."""
         knob = next((k for k in self._space.free if k.option == _THREADS_KNOB), None)
         small = 0.0
         for case, share in self._shares.items():

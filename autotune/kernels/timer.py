@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from statistics import median
-from typing import Self
 
 import numpy as np
 
 from autotune.builder.child.kernel_jobs import build_case
 from autotune.builder.processes import Processes
+from autotune.kernels.schema import THREADED
 from autotune.measure.child import ChildError, Refused
 from autotune.measure.client import WorkerClient
 from autotune.measure.paired import Pair, Slot, rounds
@@ -47,20 +48,14 @@ class Timing:
     failure: str = ""
     crashed: bool = False
 
-    @classmethod
-    def failed(cls, error: ChildError) -> Timing:
-        """Describe a request that got no answer."""
-        crashed = not isinstance(error, Refused) or error.kind == "MemoryError"
-        return cls(failure=plain_error(str(error)), crashed=crashed)
-
     @property
     def seconds(self) -> float:
         """The alternative's latency, as the paired ratio gives it."""
         return self.stock_seconds / self.speedup
 
 
-class KernelTimer:
-    """Two workers that stay alive across cases, since a case is over in milliseconds."""
+class KernelTimer(AbstractContextManager["KernelTimer"]):
+    """Two worker processes that stay alive across cases, since a case takes milliseconds."""
 
     def __init__(
         self, processes: Processes, threads: int, memory_mb: int = DEFAULT_MEMORY_MB
@@ -70,9 +65,6 @@ class KernelTimer:
         self._max_bytes = memory_mb << 20
         self._workers: list[WorkerClient] = []
         self._stock: tuple[Case, int, Feed, Arrays, Slot] | None = None
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._close()
@@ -91,37 +83,22 @@ class KernelTimer:
         elements = math.prod(case.input_shape) + math.prod(case.weight_shape)
         return 4 * elements * _MEMORY_FACTOR <= self._max_bytes
 
-    def kernel(self, case: Case, kernel: str, variant: str, *, precise: bool = True) -> Timing:
-        """Time a kernel's variant against the stock operator."""
-        count = _ROUNDS if precise else _ROUNDS // 2
-        return self._time(case, self._threads, count, kernel, variant)
+    def time(self, case: Case, kernel: str, variant: str, *, precise: bool = True) -> Timing:
+        """Time a kernel's variant against the stock operator, or with no variant that one alone.
 
-    def threads(self, case: Case) -> Timing:
-        """Time the stock operator on all threads against itself on one."""
-        return self._time(case, 1, _ROUNDS)
-
-    def stock(self, case: Case, threads: int | None = None) -> Timing:
-        """Time the stock operator alone."""
+        For the `THREADED` kernels, the stock operator on all threads is timed against it on one.
+        """
         self.ready()
-        try:
-            slot = self._load_stock(case, threads or self._threads)[2]
-            with self.processes.timing_lock.take():
-                blocks = [
-                    self._workers[0].block(0, slot.runs, slot.warm_up) for _ in range(_ROUNDS)
-                ]
-        except ChildError as error:
-            return Timing.failed(error)
-        return Timing(median(map(median, blocks)), 1.0)
-
-    def _time(
-        self, case: Case, stock_threads: int, count: int, kernel: str = "", variant: str = ""
-    ) -> Timing:
-        self.ready()
+        threaded, count = kernel in THREADED, _ROUNDS if precise else _ROUNDS // 2
         stock, other = self._workers
         try:
-            feed, expected, slot = self._load_stock(case, stock_threads)
+            feed, expected, slot = self._load_stock(case, 1 if threaded else self._threads)
+            if not variant:
+                with self.processes.timing_lock.take():
+                    blocks = [stock.block(0, slot.runs, slot.warm_up) for _ in range(count)]
+                return Timing(median(map(median, blocks)), 1.0)
             path = self.processes.scratch / "alternative.onnx"
-            file = self.processes.run(build_case, case, path, kernel, variant)
+            file = self.processes.run(build_case, case, path, "" if threaded else kernel, variant)
             other.open(file, self._plan(self._threads).data())
             tracker = ErrorTracker()
             tracker.add(feed, expected, other.run(feed))
@@ -136,7 +113,8 @@ class KernelTimer:
                     if max(map(pair_ratio, pairs)) < (0.9 if len(pairs) < 6 else WIN):
                         break
         except ChildError as error:
-            return Timing.failed(error)
+            crashed = not isinstance(error, Refused) or error.kind == "MemoryError"
+            return Timing(failure=plain_error(str(error)), crashed=crashed)
         seconds = median(median(pair.baseline) for pair in pairs)
         return Timing(seconds, round(typical_ratio([*map(pair_ratio, pairs)]), 3))
 

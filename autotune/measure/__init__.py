@@ -1,1 +1,1 @@
-"""The worker and its client, paired timing, and statistics."""
+"""The worker process and its client, paired timing, and statistics."""

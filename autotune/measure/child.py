@@ -33,7 +33,7 @@ class ChildError(AutotuneError):
 
 
 class Refused(ChildError):
-    """The request raised an exception in the child, which lives on."""
+    """The request raised an exception in the child, which is still running."""
 
     def __init__(self, message: str, kind: str) -> None:
         super().__init__(message)
@@ -78,9 +78,9 @@ class Child:
             BOUND_TO_PARENT: "" if bootstrap else "1",
         }
         # Its own process group: Ctrl-C goes to the parent alone, which then ends the child.
-        apart: dict[str, Any] = {"start_new_session": True}
+        own_group: dict[str, Any] = {"start_new_session": True}
         if sys.platform == "win32":
-            apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+            own_group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
         with os.fdopen(handle, "wb") as stderr:
             self._process = subprocess.Popen(
                 command,
@@ -89,7 +89,7 @@ class Child:
                 stderr=stderr,
                 cwd=None if bootstrap else folder,
                 env=environment,
-                **apart,
+                **own_group,
             )
 
     @property
@@ -105,16 +105,16 @@ class Child:
         # In a thread, because a write blocks just like a read when the child hangs.
         exchange = threading.Thread(target=self._exchange, args=(header, arrays, replies))
         exchange.daemon = True
-        give_up = time.monotonic() + limit
+        deadline = time.monotonic() + limit
         exchange.start()
         try:
             while exchange.is_alive():
-                if time.monotonic() > give_up:
+                if time.monotonic() > deadline:
                     raise Crashed(f"the {self._role} gave no answer within {limit:.3g} s")
                 self._clock.check()
                 exchange.join(min(_WAIT_STEP, limit))
                 with contextlib.suppress(psutil.Error):
-                    self.require_room(psutil.Process(self._process.pid).memory_info().rss)
+                    self.check_memory(psutil.Process(self._process.pid).memory_info().rss)
             if self._out_of_memory:
                 raise MemoryError
         except BaseException:
@@ -122,17 +122,17 @@ class Child:
             raise
         if replies and "error" not in replies[0][0]:
             return replies[0]
-        reply = replies[0][0] if replies else {"error": self._obituary()}
+        reply = replies[0][0] if replies else {"error": self._describe_exit()}
         if is_full(self._folder, reply["error"]):
             raise Unavailable(f"The disk is full: the {self._role} could not write its files.")
         raise Refused(reply["error"], reply["kind"]) if replies else Crashed(reply["error"])
 
-    def require_room(self, held: int) -> None:
+    def check_memory(self, held: int) -> None:
         """End it if it holds more bytes than its limit."""
         if held > self._memory:
             self._kill()
             limit = f"{self._memory / 1e6:.0f} MB"
-            raise Crashed(f"the {self._role} outgrew the memory limit of {limit}")
+            raise Crashed(f"the {self._role} exceeded the memory limit of {limit}")
 
     def log(self) -> str:
         """Return what it has written to standard error."""
@@ -168,10 +168,10 @@ class Child:
             into.append(read_message(self._process.stdout))
         except (OSError, EOFError, ValueError):
             pass  # The child has ended, and `ask` says how.
-        except MemoryError:  # This process's own, for which no candidate is to blame.
+        except MemoryError:  # This process's own, which is not the candidate's failure.
             self._out_of_memory = True
 
-    def _obituary(self) -> str:
+    def _describe_exit(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1)
         self._kill()
@@ -179,5 +179,5 @@ class Child:
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
         cause += ", as when the system runs out of memory" * (cause == "SIGKILL")
         lines = self.log().replace(">>> ", "").strip().splitlines()
-        last_words = " ".join(line.strip() for line in lines[-2:]).strip()
-        return f"the {self._role} died ({cause})" + (f": {last_words[-300:]}" if last_words else "")
+        log_tail = " ".join(line.strip() for line in lines[-2:]).strip()
+        return f"the {self._role} died ({cause})" + (f": {log_tail[-300:]}" if log_tail else "")

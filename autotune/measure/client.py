@@ -1,4 +1,4 @@
-"""The parent's side of a worker."""
+"""The parent's side of a worker process."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ import sys
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -23,7 +23,7 @@ from autotune.measure.runner import bootstrap, runner_command
 from autotune.model.facts import ModelFile, file_hash
 from autotune.model.feeds import Arrays, Feed
 
-# Starting Python is not the candidate's doing, so its time limit does not apply.
+# Starting Python does not depend on the candidate, so its time limit does not apply.
 _START_LIMIT = 120.0
 # The pauses before a runner that did not start is tried again, as after a board's restart.
 _PAUSES = (1, 2, 4, 8, 15, 30)
@@ -36,7 +36,7 @@ class Unreachable(AutotuneError):
     """The runner no longer starts, which is no candidate's fault."""
 
 
-class WorkerClient:
+class WorkerClient(AbstractContextManager["WorkerClient"]):
     """One worker process. It starts at once and imports while the parent does other things.
 
     Every session loads the custom operators in `libraries`. `memory` limits it, in bytes.
@@ -60,9 +60,6 @@ class WorkerClient:
         self._ready = False
         self._child = self._start()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -71,15 +68,15 @@ class WorkerClient:
         """Whether it can still answer."""
         return self._child.alive
 
-    def ready(self, *, patient: bool = True) -> None:
-        """Wait until it has started. A runner gets further tries, if `patient`."""
-        pauses = list(_PAUSES if self._runner and patient else ())
+    def ready(self, *, retry: bool = True) -> None:
+        """Wait until it has started. A runner gets further tries, if `retry`."""
+        pauses = list(_PAUSES if self._runner and retry else ())
         while not self._ready:
             try:
                 self._child.ask({"do": "say", "line": ""}, None, _START_LIMIT)
                 self._ready = True
             except Crashed as error:
-                if not (self._runner and patient):
+                if not (self._runner and retry):
                     raise
                 if not pauses:
                     raise Unreachable(f"The runner no longer starts: {error}.") from None
@@ -90,7 +87,7 @@ class WorkerClient:
     def describe(self, plugins: Sequence[str], environment: Mapping[str, str]) -> Runtime:
         """Describe its runtime and machine. This is the check of a runner, too."""
         try:
-            self.ready(patient=False)
+            self.ready(retry=False)
         except Crashed as error:
             if not self._runner:
                 raise InputError(f"The runtime does not start: {error}.") from None
@@ -123,9 +120,9 @@ class WorkerClient:
         """Return the outputs for a feed."""
         return self.timed_run(feed)[0]
 
-    def timed_run(self, feed: Feed, patience: float = 0) -> tuple[Arrays, float]:
-        """Return the outputs for a feed, and its best time in the runs that fit `patience`."""
-        reply, outputs = self._ask("run", feed.arrays, patience=patience)
+    def timed_run(self, feed: Feed, max_seconds: float = 0) -> tuple[Arrays, float]:
+        """Return the outputs for a feed, and its best time in the runs within `max_seconds`."""
+        reply, outputs = self._ask("run", feed.arrays, max_seconds=max_seconds)
         return outputs, reply["seconds"]
 
     def keep(self, slot: int, feed: Feed, runs: int = 2) -> list[float]:
@@ -168,10 +165,10 @@ class WorkerClient:
         """Return the runtime's log so far."""
         if self._runner and self._ready and self.alive:
             # Over a network the log can lag behind the replies.
-            mark, give_up = uuid.uuid4().hex, time.monotonic() + _LOG_DELAY
+            mark, deadline = uuid.uuid4().hex, time.monotonic() + _LOG_DELAY
             with suppress(ChildError):
                 self._ask("say", line=mark)
-            while mark not in self._child.log() and time.monotonic() < give_up:
+            while mark not in self._child.log() and time.monotonic() < deadline:
                 time.sleep(0.01)
         return self._child.log()
 
@@ -183,7 +180,7 @@ class WorkerClient:
         self.ready()
         reply = self._child.ask({"do": do, **arguments}, arrays, self._limit)
         if self._memory:  # A short peak, or one on a runner's machine, is not seen from here.
-            self._child.require_room(reply[0].get("peak", 0))
+            self._child.check_memory(reply[0].get("peak", 0))
         return reply
 
     def _start(self) -> Child:
@@ -210,5 +207,5 @@ class WorkerClient:
                     chunk = np.fromfile(path, np.uint8, _CHUNK, offset=start)
                     self._ask("receive", {"bytes": chunk}, name=name)
             hashes = {name: file_hash(path) for name, path in files.items()}
-            folder = self._ask("shelve", digest=model.sha256, hashes=hashes)[0]["folder"]
+            folder = self._ask("commit", digest=model.sha256, hashes=hashes)[0]["folder"]
         return f"{folder}/{own}"

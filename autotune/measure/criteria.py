@@ -4,20 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from statistics import fmean, median
 
 from autotune.errors import InputError, unknown_name
-
-CRITERIA = (
-    "average",
-    "sum",
-    "median",
-    "max-latency",
-    "average-speedup",
-    "median-speedup",
-    "max-speedup",
-)
 
 
 @dataclass(frozen=True)
@@ -37,6 +27,9 @@ class Scores:
         """Return the figure that a criterion ranks by."""
         figure: float | None = getattr(self, criterion.replace("-", "_"))
         return figure
+
+
+CRITERIA = tuple(field.name.replace("_", "-") for field in fields(Scores)[1:])
 
 
 @dataclass(frozen=True)

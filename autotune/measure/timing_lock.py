@@ -1,4 +1,4 @@
-"""Taking turns at timing, with other commands on this machine and with this one's own chores."""
+"""A lock that keeps other commands, and this one's background threads, out of a timing."""
 
 from __future__ import annotations
 
@@ -15,24 +15,24 @@ from autotune.measure.clock import Clock
 
 _STEP = 0.25
 _POLL = 0.02
-# A command that was suspended in its turn is waited for this long, once.
+# A command that was suspended with the lock is waited for this long, once.
 _LONGEST_WAIT = 60.0
 _timing = threading.RLock()
 
 
 class TimingLock:
-    """One command's turns. The lock is the system's, so a killed command leaves none behind."""
+    """A lock of the operating system, so a command that is killed releases it."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         # Several machines may share a home folder.
         self._lock = FileLock(cache_folder() / "turns" / f"{platform.node()}.lock")
-        self._patience = _LONGEST_WAIT
+        self._max_wait = _LONGEST_WAIT
         self._waits: list[float] = []
 
     @property
     def usual_wait(self) -> float:
-        """The seconds that a turn has lately been waited for."""
+        """The seconds that the lock has lately been waited for."""
         recent = self._waits[-8:]
         return sum(recent) / len(recent) if recent else 0.0
 
@@ -48,18 +48,18 @@ class TimingLock:
             with _timing:
                 yield
         if not nested:
-            time.sleep(_POLL)  # Or the next turn would be this command's again.
+            time.sleep(_POLL)  # Or this command would get the lock again at once.
 
     def _wait(self, held: ExitStack) -> None:
-        give_up = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._max_wait
         while True:
-            step = min(_STEP, self._patience)
+            step = min(_STEP, self._max_wait)
             with suppress(Timeout):
                 held.enter_context(self._lock.acquire(step, poll_interval=_POLL / 2))
-                self._patience = _LONGEST_WAIT
+                self._max_wait = _LONGEST_WAIT
                 return
-            if time.monotonic() >= give_up:
-                self._patience = 0
+            if time.monotonic() >= deadline:
+                self._max_wait = 0
                 return
             self._clock.check()
 

@@ -1,4 +1,4 @@
-"""The child process that holds one runtime session.
+"""The worker process, which holds one runtime session.
 
 This one file imports only numpy and onnxruntime, so that it runs in any Python from 3.10 on that
 has them, on this machine or on a board.
@@ -37,8 +37,8 @@ Message = tuple[dict[str, Any], dict[str, Any]]
 BOUND_TO_PARENT = "AUTOTUNE_BOUND_TO_PARENT"
 
 # Longer than a scheduler tick, which is when the CPU time of other threads is counted.
-_SETTLE_STEP = 0.02
-_SETTLE_LIMIT = 1.0
+_IDLE_STEP = 0.02
+_IDLE_LIMIT = 1.0
 _KEPT_MODELS = 16
 # Virtual machines hide the model name, so these tell two generations apart.
 _FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm", "sve")
@@ -77,13 +77,13 @@ def read_message(stream: IO[bytes]) -> Message:
 
 
 def serve(
-    handle: Callable[[dict[str, Any], dict[str, Any]], Message], litter: Path | None = None
+    handle: Callable[[dict[str, Any], dict[str, Any]], Message], scratch: Path | None = None
 ) -> None:
-    """Answer messages on standard input until it closes, then remove the folder `litter`."""
+    """Answer messages on standard input until it closes, then remove the folder `scratch`."""
     if sys.platform == "linux" and os.environ.pop(BOUND_TO_PARENT, ""):
         # Native code that hangs with the interpreter's lock would stop the thread below.
         ctypes.CDLL(None).prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL
-        with contextlib.suppress(OSError):  # When memory runs out, the parent is the last to go.
+        with contextlib.suppress(OSError):  # When memory runs out, the system kills this first.
             Path("/proc/self/oom_score_adj").write_text("1000")
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must not reach the protocol.
@@ -95,8 +95,8 @@ def serve(
             while True:
                 requests.put(read_message(sys.stdin.buffer))
         finally:
-            if litter:
-                shutil.rmtree(litter, ignore_errors=True)
+            if scratch:
+                shutil.rmtree(scratch, ignore_errors=True)
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
@@ -276,36 +276,38 @@ class Worker:
 
     def find(self, digest: str) -> Message:
         """Give the folder of a model that was sent before, if it is still here."""
-        folder = _shelf() / digest
+        folder = _received_folder() / digest
         if not folder.is_dir():
             return {"folder": None}, {}
         os.utime(folder)
         return {"folder": str(folder)}, {}
 
     def receive(self, name: str, arrays: dict[str, Any]) -> Message:
-        """Append to a file of the model that is on its way."""
-        path = self._home / "arriving" / name
+        """Append to a file of the model that is being sent."""
+        path = self._home / "incoming" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("ab") as file:
             file.write(arrays["bytes"])
         return {}, {}
 
-    def shelve(self, digest: str, hashes: dict[str, str]) -> Message:
+    def commit(self, digest: str, hashes: dict[str, str]) -> Message:
         """Keep the model that has arrived, in place of the one that was unused for longest."""
         for name, expected in hashes.items():
-            with (self._home / "arriving" / name).open("rb") as file:
+            with (self._home / "incoming" / name).open("rb") as file:
                 found = hashlib.sha256()
                 while chunk := file.read(1 << 24):
                     found.update(chunk)
             if found.hexdigest() != expected:
-                raise OSError(f"{name} was damaged on its way")
-        _shelf().mkdir(parents=True, exist_ok=True)
-        draft = Path(shutil.move(self._home / "arriving", _shelf() / f"{digest}.{os.getpid()}"))
+                raise OSError(f"{name} was damaged in transfer")
+        _received_folder().mkdir(parents=True, exist_ok=True)
+        draft = Path(
+            shutil.move(self._home / "incoming", _received_folder() / f"{digest}.{os.getpid()}")
+        )
         with contextlib.suppress(OSError):  # Another worker was first.
-            draft.rename(_shelf() / digest)
+            draft.rename(_received_folder() / digest)
         shutil.rmtree(draft, ignore_errors=True)
         reply = self.find(digest)
-        for old in sorted(_shelf().iterdir(), key=os.path.getmtime)[:-_KEPT_MODELS]:
+        for old in sorted(_received_folder().iterdir(), key=os.path.getmtime)[:-_KEPT_MODELS]:
             shutil.rmtree(old, ignore_errors=True)
         return reply
 
@@ -342,10 +344,10 @@ class Worker:
         files = filter(Path.is_file, self._home.glob(pattern))
         return {}, {path.name: np.fromfile(path, np.uint8) for path in files}
 
-    def run(self, patience: float = 0, arrays: dict[str, Any] | None = None) -> Message:
-        """Return a feed's outputs and its best time in up to three runs, or `patience` seconds."""
+    def run(self, max_seconds: float = 0, arrays: dict[str, Any] | None = None) -> Message:
+        """Return a feed's outputs and its best time in up to three runs, or `max_seconds`."""
         seconds: list[float] = []
-        while not seconds or (len(seconds) < 3 and sum(seconds) < patience):
+        while not seconds or (len(seconds) < 3 and sum(seconds) < max_seconds):
             start = time.perf_counter()
             values = self._run(_feed(arrays))
             seconds.append(time.perf_counter() - start)
@@ -363,14 +365,9 @@ class Worker:
     def block(self, slot: int, runs: int, warm_up: int = 0) -> Message:
         """Time each of several runs of a kept feed."""
         run, feed = self._run, self._kept[slot]
-        seconds = []
-        for _ in range(warm_up + runs):
-            start = time.perf_counter()
-            run(feed)
-            seconds.append(time.perf_counter() - start)
+        seconds = [time_call(run, feed) for _ in range(warm_up + runs)]
         self._first_run_seconds = self._first_run_seconds or seconds[0]
-        if _may_spin(self._plan):
-            _settle()
+        _wait_until_idle(self._plan)
         return {"seconds": seconds[warm_up:]}, {}
 
     def burst(self, slot: int, runs: int, warm_up: int, streams: int) -> Message:
@@ -383,11 +380,8 @@ class Worker:
 
         with ThreadPoolExecutor(streams) as pool:
             list(pool.map(stream, [warm_up] * streams))
-            start = time.perf_counter()
-            list(pool.map(stream, [runs] * streams))
-            seconds = time.perf_counter() - start
-        if _may_spin(self._plan):
-            _settle()
+            seconds = time_call(lambda: list(pool.map(stream, [runs] * streams)))
+        _wait_until_idle(self._plan)
         return {"seconds": seconds / (runs * streams)}, {}
 
     def footprint(self) -> Message:
@@ -411,9 +405,8 @@ class Worker:
         try:
             score = names[function](self._session)
         except Exception as error:
-            line = [
-                f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file
-            ]
+            frames = traceback.extract_tb(error.__traceback__)
+            line = [frame.lineno for frame in frames if frame.filename == file]
             where = f" at line {line[-1]}" if line else ""
             raise RuntimeError(f"{type(error).__name__}{where}: {error}") from error
         if not hasattr(score, "__float__") or np.size(score) != 1 or not np.isfinite(float(score)):
@@ -422,37 +415,40 @@ class Worker:
 
     def profile(self) -> Message:
         """Stop the profiler of a session that has one, and return its events."""
-        path = Path(self._session.end_profiling())
-        events = json.loads(path.read_text("utf-8", "replace"))
-        return {"runs": read_profile(events)}, {}
+        return {"runs": end_profile(self._session)}, {}
 
 
-def read_profile(events: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Give each run's seconds and its nodes, from the file that the runtime's profiler writes."""
-    runs, nodes = [], []
+def time_call(function: Callable[..., object], *arguments: object) -> float:
+    """Give the seconds that one call takes."""
+    start = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - start
+
+
+def end_profile(session: Any) -> list[dict[str, Any]]:
+    """Stop a session's profiler, and give each run's seconds and its nodes."""
+    path, runs, nodes = Path(session.end_profiling()), [], []
+    events = json.loads(path.read_text("utf-8", "replace"))
+    path.unlink()
     for event in events:
         details = event.get("args", {})
         if event["cat"] == "Node" and event["name"].endswith("_kernel_time"):
-            shapes = {
-                side: [next(iter(each.values())) for each in details.get(key, [])]
-                for side, key in (("inputs", "input_type_shape"), ("outputs", "output_type_shape"))
+            node = {
+                "name": event["name"].removesuffix("_kernel_time"),
+                "op_type": details["op_name"],
+                "provider": details.get("provider", ""),
+                "seconds": event["dur"] / 1e6,
             }
-            nodes.append(
-                {
-                    "name": event["name"].removesuffix("_kernel_time"),
-                    "op_type": details["op_name"],
-                    "provider": details.get("provider", ""),
-                    "seconds": event["dur"] / 1e6,
-                    **shapes,
-                }
-            )
+            for side, key in (("inputs", "input_type_shape"), ("outputs", "output_type_shape")):
+                node[side] = [next(iter(each.values())) for each in details.get(key, [])]
+            nodes.append(node)
         elif event["name"] == "model_run":
             runs.append({"seconds": event["dur"] / 1e6, "nodes": nodes})
             nodes = []
     return runs
 
 
-def _shelf() -> Path:
+def _received_folder() -> Path:
     """Say where models that a runner was sent are kept."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "autotune")
     return Path(os.environ.get("AUTOTUNE_CACHE_DIR") or cache, "received")
@@ -509,25 +505,20 @@ def _peak_memory() -> int:
     return int(peak)
 
 
-def _may_spin(plan: dict[str, Any]) -> bool:
-    """Tell whether a session has threads that could stay busy after a run."""
-    options = plan["options"]
-    if plan["provider"] != "CPUExecutionProvider" or "execution_mode" in options:
-        return True
-    stops = plan["config"].get("session.force_spinning_stop") == "1"
-    return options.get("intra_op_num_threads") != 1 and not stops
-
-
-def _settle() -> None:
+def _wait_until_idle(plan: dict[str, Any]) -> None:
     """Wait until this process has stopped using the processor.
 
     A session's threads spin for a while after a run, and would slow the other side down.
     """
-    give_up = time.monotonic() + _SETTLE_LIMIT
-    while time.monotonic() < give_up:
+    options, stops = plan["options"], plan["config"].get("session.force_spinning_stop") == "1"
+    plain = plan["provider"] == "CPUExecutionProvider" and "execution_mode" not in options
+    if plain and (stops or options.get("intra_op_num_threads") == 1):
+        return
+    deadline = time.monotonic() + _IDLE_LIMIT
+    while time.monotonic() < deadline:
         before = time.process_time()
-        time.sleep(_SETTLE_STEP)
-        if time.process_time() - before < _SETTLE_STEP / 10:
+        time.sleep(_IDLE_STEP)
+        if time.process_time() - before < _IDLE_STEP / 10:
             return
 
 

@@ -129,7 +129,7 @@ def feed_paths(path: Path) -> list[Path]:
 
 @contextmanager
 def open_arrays(path: Path, inputs: Sequence[str]) -> Iterator[dict[str, SavedArray]]:
-    """List a file's arrays. Tensors that bear no input's name go to the `inputs` in order."""
+    """List a file's arrays. Tensors that have no input's name go to the `inputs` in order."""
     with ExitStack() as stack:
         with _reading(path):
             if path.is_dir() or path.suffix.lower() == ".pb":

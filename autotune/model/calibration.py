@@ -1,4 +1,4 @@
-"""The ranges that a model's activations took on calibration feeds, and the file that holds them."""
+"""Range calibration: the ranges that a model's activations took, and the file that holds them."""
 
 from __future__ import annotations
 

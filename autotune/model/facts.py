@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,13 +45,13 @@ class Port:
 
     def fits(self, other: Port) -> bool:
         """Tell whether it equals another port, except on the axes that the other leaves free."""
-        if (self.name, self.dtype) != (other.name, other.dtype):
-            return False
-        if other.shape is None or self.shape is None:
-            return other.shape is None
-        pairs = zip(self.shape, other.shape, strict=False)
-        same = all(mine == theirs for mine, theirs in pairs if isinstance(theirs, int))
-        return same and len(self.shape) == len(other.shape)
+        return (self.name, self.dtype) == (other.name, other.dtype) and other.takes(self.shape)
+
+    def takes(self, shape: Sequence[Axis] | None) -> bool:
+        """Tell whether a shape has its rank and its fixed sizes."""
+        if self.shape is None or shape is None or len(shape) != len(self.shape):
+            return self.shape is None
+        return all(a == b for a, b in zip(self.shape, shape, strict=True) if isinstance(a, int))
 
     def __str__(self) -> str:
         if not self.tensor:
@@ -70,7 +71,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """The interface and census of a model.
+    """The interface and operator counts of a model.
 
     `overridable` names the weights that are also inputs. `index_limits` gives, for an integer
     input, the rows of the smallest table that it indexes. `sampled_outputs` depend on a

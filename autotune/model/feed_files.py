@@ -57,7 +57,7 @@ class _Batches:
 
 
 class FeedReader:
-    """Reads one model's feeds, and collects a notice for each liberty that it takes."""
+    """Reads one model's feeds, and collects a notice for each change that it makes."""
 
     def __init__(self, facts: ModelFacts) -> None:
         self._facts = facts
@@ -71,9 +71,10 @@ class FeedReader:
 
     def inputs(self, path: Path) -> list[Feed]:
         """Read complete feeds: one file, or a folder with one in each file."""
-        return self._stored(
-            [(_name(file), file, None) for file in self._some(feed_paths(path))], path
-        )
+        files = self._some(feed_paths(path))
+        # A report has to hold the names, even those that are not UTF-8.
+        names = {file: os.fsencode(file.name).decode(errors="backslashreplace") for file in files}
+        return self._stored([(name, file, None) for file, name in names.items()], path)
 
     def samples(self, file: Path, members: Mapping[str, Mapping[str, str]]) -> list[Feed]:
         """Read feeds from one file. `members` gives each feed's arrays, by their input's name."""
@@ -175,10 +176,9 @@ class FeedReader:
     ) -> Iterator[dict[str, SavedArray]]:
         """Open the arrays of a file that the model takes."""
         with open_arrays(file, [port.name for port in self._facts.inputs]) as saved:
-            if members is None:
-                yield self._chosen(saved, file)
-            else:
-                yield self._chosen({n: saved[m] for n, m in members.items() if m in saved}, file)
+            if members is not None:
+                saved = {name: saved[member] for name, member in members.items() if member in saved}
+            yield self._chosen(saved, file)
 
     def _chosen(self, arrays: dict[str, SavedArray], file: Path) -> dict[str, SavedArray]:
         names = [port.name for port in self._facts.inputs]
@@ -219,38 +219,23 @@ class FeedReader:
 
     def _fit_shape(self, array: NDArray[Any], port: Port, file: Path) -> NDArray[Any]:
         shape = array.shape
-        if _fits(shape, port):
+        if port.takes(shape):
             return array
-        if _fits((1, *shape), port):
+        if port.takes((1, *shape)):
             self._note(f"Added the missing batch axis to '{port.name}'.")
             return array[None]
         if port.shape == () and array.size == 1:
             return array.reshape(())
         advice = ""
-        if len(shape) >= 3 and _fits((*shape[:-3], shape[-1], *shape[-3:-1])[-4:], port, pad=True):
+        moved = (*shape[:-3], *shape[-1:], *shape[-3:-1])[-4:]
+        if len(shape) >= 3 and (port.takes(moved) or port.takes((1, *moved))):
             advice = " Its channels seem to be last: move them first with np.moveaxis(a, -1, -3)."
-        elif _fits(shape[1:], port) or _fits((1, *shape[1:]), port):
+        elif port.takes(shape[1:]) or port.takes((1, *shape[1:])):
             advice = " For samples stacked on axis 0, use --dataset."
         raise InputError(
             f"'{port.name}' in {file} has the shape {list(shape)}, but the model takes "
             f"{port}.{advice}"
         )
-
-
-def _name(file: Path) -> str:
-    """Give a file's name as text that a report can hold, even if it is not UTF-8."""
-    return os.fsencode(file.name).decode(errors="backslashreplace")
-
-
-def _fits(shape: Sequence[int], port: Port, *, pad: bool = False) -> bool:
-    if port.shape is None:
-        return True
-    if pad and len(shape) < len(port.shape):
-        shape = (1, *shape)
-    return len(shape) == len(port.shape) and all(
-        not isinstance(axis, int) or axis == size
-        for axis, size in zip(port.shape, shape, strict=True)
-    )
 
 
 def _batch_size(batched: Sequence[Port], asked: int | None) -> int:

@@ -62,7 +62,7 @@ def make_up(facts: ModelFacts, spec: Spec) -> tuple[list[Feed], list[str]]:
 
 
 def _length(facts: ModelFacts, shapes: Mapping[str, Shape]) -> int:
-    """Give the size that an input of lengths speaks of: a free axis that is not the batch."""
+    """Give the size that an input of lengths refers to: a free axis that is not the batch."""
     free = [
         size
         for port in facts.inputs
@@ -96,11 +96,10 @@ class _Sizes:
             raise InputError(f"--batch-size is {batch}, but no input has a free first axis.")
 
     def _bind(self, port: Port, shape: Shape) -> None:
-        declared = port.shape if port.shape is not None else (None,) * len(shape)
-        pairs = list(zip(declared, shape, strict=False))
-        if len(declared) != len(shape) or any(isinstance(a, int) and a != n for a, n in pairs):
+        if not port.takes(shape):
             raise InputError(f"--shape gives '{port.name}' {list(shape)}, but it is {port}.")
         self._whole[port.name] = shape
+        pairs = zip(port.shape or (), shape, strict=False)
         self._named |= {axis: size for axis, size in pairs if isinstance(axis, str)}
 
     def of(self, port: Port) -> Shape:
@@ -121,7 +120,7 @@ class _Sizes:
         if axis in self._named:
             return self._named[axis]
         if axis and _FORMULA.search(axis):
-            return self._worked_out(port, index, axis)
+            return self._evaluate(port, index, axis)
         is_batch = index == 0 or "batch" in (axis or "").lower()
         size = (self._batch or 1) if is_batch else _guess(port, index, axis or "")
         if axis:
@@ -130,7 +129,7 @@ class _Sizes:
                 self.guesses.append(f"Guessed --shape {axis}={size} (axis {index} of {port.name}).")
         return size
 
-    def _worked_out(self, port: Port, index: int, formula: str) -> int:
+    def _evaluate(self, port: Port, index: int, formula: str) -> int:
         """Give the size of an axis that is written as a sum of products, such as `2*n + 1`."""
         total = 0
         parts = ["+", *re.split(r"(\+| - )", formula)]

@@ -115,13 +115,13 @@ def _stem(name: str) -> list[str]:
 
 
 def _is_stateful(*names: str) -> bool:
-    """Tell whether names speak of state."""
+    """Tell whether names suggest state."""
     words = [word for name in names if not _ACTIVATIONS.search(name) for word in _words(name)]
     return any(word in _TIMES or _STATEFUL.fullmatch(word) for word in words)
 
 
 def _fits(array: np.ndarray | None, port: Port) -> bool:
-    return array is not None and Port(port.name, array.dtype.name, array.shape).fits(port)
+    return array is not None and array.dtype.name == port.dtype and port.takes(array.shape)
 
 
 def _follows(value: np.ndarray, output: str, earlier: Sequence[Arrays]) -> bool:

@@ -138,7 +138,9 @@ def _batches(feeds: Feeds, inputs: Sequence[Port], data: Sequence[str]) -> Itera
     mixed = partial(_mixed, feed, others, axes, size)
     yield Stress("other batches", mixed)
     for factor in (np.nan, 1e20) if any(name in data for name, _ in axes) else ():
-        yield Stress("extreme batches", partial(_spoiled, mixed, axes, data, factor), batch=size)
+        yield Stress(
+            "extreme batches", partial(_with_extremes, mixed, axes, data, factor), batch=size
+        )
 
 
 def _mixed(feed: Feed, others: Sequence[Feed], axes: Group, size: int) -> Feed:
@@ -156,7 +158,9 @@ def _mixed(feed: Feed, others: Sequence[Feed], axes: Group, size: int) -> Feed:
     return Feed(f"{feed.name} in a batch with other feeds", arrays)
 
 
-def _spoiled(mixed: Callable[[], Feed], axes: Group, data: Sequence[str], factor: float) -> Feed:
+def _with_extremes(
+    mixed: Callable[[], Feed], axes: Group, data: Sequence[str], factor: float
+) -> Feed:
     feed = mixed()
     for name, axis in axes:
         if name in data:

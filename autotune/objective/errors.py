@@ -64,9 +64,8 @@ class _Channels:
 
     def worst(self) -> tuple[float, int]:
         counted = (self.peak >= _CHANNEL_FLOOR * self.peak.max()) & (self.reference > 0)
-        errors = np.sqrt(
-            np.where(counted, self.difference, 0) / np.where(counted, self.reference, 1)
-        )
+        squares = np.where(counted, self.difference, 0) / np.where(counted, self.reference, 1)
+        errors = np.sqrt(squares)
         return float(errors.max()), int(errors.argmax())
 
 
@@ -87,7 +86,7 @@ class ErrorTracker:
         self._labels: dict[str, tuple[int, int]] = {}
 
     def pooling(self) -> ErrorTracker:
-        """Start a tally with this one's channels and scale, which one row cannot show."""
+        """Start a tracker with this one's channels and scale, which one row cannot show."""
         other = ErrorTracker(self.rules)
         other._channels = copy.deepcopy(self._channels)
         other._typical = {name: _median_size(rows) for name, rows in self._rms.items()}
@@ -97,9 +96,8 @@ class ErrorTracker:
         """Compare the outputs for one feed."""
         self._feeds += 1
         if odd := reference.keys() ^ actual.keys():
-            self._fault = (
-                self._fault or f"the output '{min(odd)}' is on one side only on {feed.name}"
-            )
+            fault = f"the output '{min(odd)}' is on one side only on {feed.name}"
+            self._fault = self._fault or fault
             return
         for name, expected in reference.items():
             if self.rules.skips(name):

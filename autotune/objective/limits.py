@@ -1,4 +1,4 @@
-"""How far a candidate's outputs may be from the reference's."""
+"""Quality limits: how far a candidate's outputs may be from the reference's."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from autotune.documents import shipped
 from autotune.model.facts import ModelFacts
 from autotune.objective.errors import Errors
 
-# The search keeps to this share of the limit, so that its leader also passes on new feeds.
+# The search keeps to this share of the limit, so that its best trial also passes on new feeds.
 SEARCH_SHARE = 0.8
 _CHANNEL_ERROR = 0.5
 # Integer kernels round differently from the reference, the baseline's included.

@@ -1,4 +1,4 @@
-"""Limits on what a champion may take, such as its file size. They constrain every trial."""
+"""Resource limits on the champion, such as its file size. They constrain every trial."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class ResourceLimit:
 
 def read_resource_limits(limits: Mapping[str, Value]) -> tuple[ResourceLimit, ...]:
     """Read `--limit`."""
-    resource_limits = []
+    found = []
     for name, given in limits.items():
         metric = name.lower()
         if metric not in _UNITS:
@@ -53,25 +53,19 @@ def read_resource_limits(limits: Mapping[str, Value]) -> tuple[ResourceLimit, ..
                 f"The limit {metric}={given} needs a number above zero and a unit "
                 f"({', '.join(units)}), such as {metric}={example}."
             )
-        resource_limits.append(ResourceLimit(metric, float(match[1]) * units[match[2]]))
-    return tuple(resource_limits)
+        found.append(ResourceLimit(metric, float(match[1]) * units[match[2]]))
+    return tuple(found)
 
 
-def over_resource_limit(
-    resource_limits: Sequence[ResourceLimit], readings: Sequence[Reading]
-) -> str:
+def over_resource_limit(limits: Sequence[ResourceLimit], readings: Sequence[Reading]) -> str:
     """Say which limit the candidate of some readings breaks, or return "" if none."""
-    amounts = [(c, each.candidate) for c in resource_limits for each in pooled(c.metric, readings)]
+    amounts = [(c, each.candidate) for c in limits for each in pooled(c.metric, readings)]
     # Under load a feed waits for the others in its call, and for the calls beside it.
     waits = [
         each.candidate * readings[0].candidate.in_flight for each in pooled("throughput", readings)
     ]
-    amounts += [
-        (c, wait) for c in resource_limits if c.metric in ("latency", "tail") for wait in waits
-    ]
-    return next(
-        filter(None, (resource_limit.breach(amount) for resource_limit, amount in amounts)), ""
-    )
+    amounts += [(c, wait) for c in limits if c.metric in ("latency", "tail") for wait in waits]
+    return next(filter(None, (limit.breach(amount) for limit, amount in amounts)), "")
 
 
 def show_amount(metric: str, amount: float) -> str:

@@ -1,9 +1,10 @@
-"""How each output is judged where the user has a say: `--measure` and `--mask`."""
+"""How each output is judged by the user's options: `--measure` and `--mask`."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -73,10 +74,8 @@ class Rules:
 
     def skips(self, name: str) -> bool:
         """Tell whether an array is an ignored output, or an item of one."""
-        return (
-            name in self.ignored
-            or re.sub(r"(\[\d+\])*(\.keys|\.length)?$", "", name) in self.ignored
-        )
+        output = re.sub(r"(\[\d+\])*(\.keys|\.length)?$", "", name)
+        return name in self.ignored or output in self.ignored
 
     def unpadded(self, name: str, feed: Feed, array: NDArray[Any]) -> NDArray[Any]:
         """Keep the positions where the output's mask is not zero, as the rows of an array."""
@@ -100,19 +99,13 @@ def _for_each(given: Mapping[str, object], ports: Mapping[str, Port]) -> dict[st
 
 
 def _rule(output: str, text: str) -> Rule:
-    match = re.fullmatch(
-        r"(error|cosine|top-?([1-9]\d*))\s*(?::\s*([\d.e-]+))?", text.strip().lower()
-    )
-    try:
-        if match is None:
-            raise ValueError
+    pattern = r"(error|cosine|top-?([1-9]\d*))\s*(?::\s*([\d.e-]+))?"
+    if match := re.fullmatch(pattern, text.strip().lower()):
         kind = "top" if match[2] else match[1]
-        level = float(match[3] or _DEFAULTS[kind])
-        if not 0 < level <= 1:
-            raise ValueError
-    except ValueError:
-        raise InputError(
-            f"Bad measure '{text}' for '{output}'. Write error:0.01, cosine:0.999, top5:0.98 or "
-            "ignore, with a level above 0 and up to 1."
-        ) from None
-    return Rule(kind, level if kind == "error" else 1 - level, int(match[2] or 1))
+        with suppress(ValueError):
+            if 0 < (level := float(match[3] or _DEFAULTS[kind])) <= 1:
+                return Rule(kind, level if kind == "error" else 1 - level, int(match[2] or 1))
+    raise InputError(
+        f"Bad measure '{text}' for '{output}'. Write error:0.01, cosine:0.999, top5:0.98 or "
+        "ignore, with a level above 0 and up to 1."
+    )

@@ -10,11 +10,10 @@ import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import optuna
 from optuna.storages import RDBStorage
 from optuna.trial import FrozenTrial
 
-_CHECKSUM = "checksum"
+CHECKSUM = "checksum"
 # A checksum is written before its value, and read after it. With the last few kept, neither a kill
 # between the two writes nor a reader beside the writer sees a mismatch.
 _KEPT = 8
@@ -22,7 +21,7 @@ _KEPT = 8
 
 def write(storage: RDBStorage, study_id: int, name: str, data: Any) -> None:
     """Write a study attribute and its checksum."""
-    key = f"{_CHECKSUM}:{name}"
+    key = f"{CHECKSUM}:{name}"
     earlier = storage.get_study_system_attrs(study_id).get(key)
     if earlier is None:
         earlier = [_checksum(storage.get_study_user_attrs(study_id).get(name))]
@@ -33,26 +32,20 @@ def write(storage: RDBStorage, study_id: int, name: str, data: Any) -> None:
 def check(attributes: Mapping[str, Any], system_attributes: Mapping[str, Any]) -> None:
     """Check a study's attributes against system attributes that were read after them."""
     for name, data in attributes.items():
-        known = system_attributes.get(f"{_CHECKSUM}:{name}")
+        known = system_attributes.get(f"{CHECKSUM}:{name}")
         if known is not None and _checksum(data) not in known:
             raise ValueError(f"'{name}' does not match its checksum")
 
 
-def write_trial(
-    trial: optuna.Trial, attributes: Mapping[str, Any], gains: Sequence[float] | None
-) -> None:
-    """Write the checksum of a trial that is about to end with these attributes and gains."""
-    trial.set_user_attr(_CHECKSUM, _of_trial(attributes, gains))
-
-
 def check_trial(trial: FrozenTrial) -> None:
     """Check a trial, if it has ended."""
-    known = trial.user_attrs.get(_CHECKSUM) if trial.state.is_finished() else None
-    if known is not None and known != _of_trial(trial.user_attrs, trial.values):
+    known = trial.user_attrs.get(CHECKSUM) if trial.state.is_finished() else None
+    if known is not None and known != of_trial(trial.user_attrs, trial.values):
         raise ValueError(f"trial {trial.number} does not match its checksum")
 
 
-def _of_trial(attributes: Mapping[str, Any], gains: Sequence[float] | None) -> int:
+def of_trial(attributes: Mapping[str, Any], gains: Sequence[float] | None) -> int:
+    """Give the checksum of a trial that ends with these attributes and gains."""
     records = [attributes[name] for name in ("recipe", "origin", "result")]
     return _checksum([records, [float(gain) for gain in gains or ()]])
 

@@ -1,4 +1,4 @@
-"""A connection to a database that outlasts the database's restart."""
+"""A connection to a database that survives the database's restart."""
 
 from __future__ import annotations
 
@@ -6,23 +6,24 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from optuna.storages import RDBStorage
 
 from autotune.store.database import FAILURES, Database
 
+P = ParamSpec("P")
 T = TypeVar("T")
 _PAUSE = 0.5
 
 
-class _Depth(threading.local):
-    persisting = False
+class _Nesting(threading.local):
+    retrying = False
     exclusive = False
 
 
 class Connection:
-    """Runs requests. One may run twice, so each must come to the same if it does.
+    """Runs requests. One may run twice, so each must be idempotent.
 
     `last_failure` is on the monotonic clock.
     """
@@ -31,35 +32,35 @@ class Connection:
         self.database = database
         self.storage = storage
         self.last_failure = -math.inf
-        self._patience = database.patience
-        self._within = _Depth()
+        self._retry_seconds = database.retry_seconds
+        self._within = _Nesting()
 
-    def persist(self, request: Callable[[], T]) -> T:
-        """Run a request until the database answers, or its patience is at an end."""
-        if self._within.persisting:
-            return request()
-        give_up = time.monotonic() + self._patience
-        self._within.persisting = True
+    def persist(self, request: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Run a request until the database answers, for at most its `retry_seconds`."""
+        if self._within.retrying:
+            return request(*args, **kwargs)
+        deadline = time.monotonic() + self._retry_seconds
+        self._within.retrying = True
         try:
             while True:
                 try:
-                    return request()
+                    return request(*args, **kwargs)
                 except FAILURES as error:
                     self.last_failure = time.monotonic()
-                    if self.last_failure >= give_up:
+                    if self.last_failure >= deadline:
                         self.stop_waiting()
-                        raise self.database.trouble(error) from None
+                        raise self.database.explain(error) from None
                     time.sleep(_PAUSE)
         except KeyboardInterrupt:
             self.stop_waiting()
             raise
         finally:
-            self._within.persisting = False
+            self._within.retrying = False
 
     def atomically(self, request: Callable[[], T]) -> T:
-        """Persist with a request that no other process's such request overlaps."""
+        """Like `persist`, while no other process runs such a request."""
 
-        def alone() -> T:
+        def locked() -> T:
             with self.database.exclusive(self.storage):
                 self._within.exclusive = True
                 try:
@@ -67,12 +68,12 @@ class Connection:
                 finally:
                     self._within.exclusive = False
 
-        return request() if self._within.exclusive else self.persist(alone)
+        return request() if self._within.exclusive else self.persist(locked)
 
     def now(self) -> float:
         """Read the clock that all of the database's users share."""
-        return self.persist(lambda: self.database.now(self.storage))
+        return self.persist(self.database.now, self.storage)
 
     def stop_waiting(self) -> None:
-        """Give every later request one try: what follows is only clearing up."""
-        self._patience = 0
+        """Give every later request one try: what follows is only cleanup."""
+        self._retry_seconds = 0

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Protocol, TypeVar
 
 import optuna
 import sqlalchemy.exc
 from optuna.storages import RDBStorage
 
-from autotune.errors import InputError
+from autotune.errors import InputError, Unavailable
 
 Storage = TypeVar("Storage", bound=RDBStorage)
 # Optuna wraps most of the driver's errors, but not all.
@@ -39,14 +40,18 @@ class NoStudy(InputError):
     """The study is not there, or not yet."""
 
 
+class WrongPassword(Unavailable):
+    """The server wants a password, or another one. Waiting does not help."""
+
+
 class Database(Protocol):
     """A file or a server. `url` never holds a password.
 
-    `patience` is the seconds for which a failed request is tried again.
+    `retry_seconds` is the seconds for which a failed request is tried again.
     """
 
     url: str
-    patience: float
+    retry_seconds: float
 
     def connect(
         self, kind: type[Storage], *, create: bool = False, read_only: bool = False
@@ -59,8 +64,18 @@ class Database(Protocol):
     def now(self, storage: RDBStorage) -> float:
         """Read the one clock that all its users share, in seconds."""
 
-    def trouble(self, error: Exception) -> InputError:
+    def explain(self, error: Exception) -> InputError:
         """Say what one of the `FAILURES` means to the user."""
+
+
+@contextmanager
+def disposing(storage: Storage) -> Iterator[Storage]:
+    """Close a storage's connections after a block."""
+    try:
+        yield storage
+    finally:
+        storage.remove_session()
+        storage.engine.dispose()
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -16,20 +16,20 @@ from autotune.model.facts import ModelFile
 from autotune.spec import Spec, map_paths
 from autotune.store.address import holds_study
 
-# What a study reads whenever it goes on, beside the settings that only name a place.
+# What a study reads whenever it resumes, beside the settings that only name a place.
 _READ = ("model", "inputs", "dataset", "custom_ops", "evaluator", "space", "load_calibration")
 _PLACES = ("evaluator_folder", "save_calibration")
 
 
 @dataclass(frozen=True)
 class Located:
-    """A spec with the paths that hold today. `notes` say which they are, by setting."""
+    """A spec with the paths that are valid now. `notes` say which they are, by setting."""
 
     spec: Spec
     notes: dict[str, list[str]] = field(default_factory=dict)
 
     def notices(self, given: Collection[str] = ()) -> list[str]:
-        """Say which files are used, but for the settings that the user has `given` anew."""
+        """Say which files are used, but for the settings that the user has `given` again."""
         replaced = {*given, *(("inputs", "dataset") if {"inputs", "dataset"} & {*given} else ())}
         return [
             note for name, notes in self.notes.items() if name not in replaced for note in notes

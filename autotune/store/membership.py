@@ -9,7 +9,7 @@ from __future__ import annotations
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -25,13 +25,14 @@ from autotune.store.database import FAILURES
 from autotune.store.records import Result, Trial
 from autotune.store.store import Store
 
-_BEAT = 2.0
-# A heartbeat waits this long for a reading to end.
-_COURTESY = 6.0
-SILENCE = 20.0
+_HEARTBEAT_SECONDS = 2.0
+# A heartbeat is delayed by up to this many seconds while this process is timing.
+_MAX_DELAY = 6.0
+# A member counts as dead after this many seconds without a heartbeat.
+_TIMEOUT = 20.0
 _MEMBER = "member:"
-_OPENING = "opening"
-_IN_CHARGE = "in_charge"
+_OPEN_UNTIL = "opening"
+_PUBLISHER = "in_charge"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Member:
     beat: float = 0.0
     building: str = ""
 
-    def gone_from_here(self) -> bool:
+    def has_exited(self) -> bool:
         """Tell whether it ran on this machine and has ended, which needs no waiting."""
         if self.machine != machine.name():
             return False
@@ -75,8 +76,8 @@ class Membership:
         self._own = replace(self._own, folder=str(folder.resolve()) if folder else "")
         self.enter()
         stop = threading.Event()
-        heart = threading.Thread(target=self._keep_beating, args=[stop], daemon=True)
-        heart.start()
+        heartbeats = threading.Thread(target=self._send_heartbeats, args=[stop], daemon=True)
+        heartbeats.start()
         try:
             self.free_abandoned()
             yield
@@ -85,7 +86,7 @@ class Membership:
             raise
         finally:
             stop.set()
-            heart.join(_BEAT)
+            heartbeats.join(_HEARTBEAT_SECONDS)
             with suppress(InputError):  # Others, or the next command, find out that it has gone.
                 self.release("the command was interrupted")
                 self._write(_MEMBER + self.name, None)
@@ -93,14 +94,14 @@ class Membership:
                     self.close()
 
     def enter(self) -> None:
-        """Become known in the store's study, which may be a new one of the same name."""
-        self._connection.atomically(self._check_in)
+        """Register in the store's study, which may be a new one of the same name."""
+        self._connection.atomically(self._register)
 
     def others(self) -> dict[str, Member]:
         """List the other members that are alive."""
         now = self._connection.now()
-        # After an outage every heartbeat is old, until the members have found their way back.
-        trusting = time.monotonic() - self._connection.last_failure < SILENCE
+        # After an outage every heartbeat is old, until the members have reconnected.
+        recovering = time.monotonic() - self._connection.last_failure < _TIMEOUT
         members = {
             key.removeprefix(_MEMBER): Member(**data)
             for key, data in self._read().items()
@@ -109,48 +110,48 @@ class Membership:
         return {
             name: member
             for name, member in members.items()
-            if (trusting or now - member.beat < SILENCE) and not member.gone_from_here()
+            if (recovering or now - member.beat < _TIMEOUT) and not member.has_exited()
         }
 
     def has_publisher(self) -> bool:
-        """Tell whether another process is in charge of the study."""
+        """Tell whether another process will publish the study."""
         return any(member.folder for member in self.others().values())
 
     def require_vacant(self, folder: Path) -> None:
-        """Refuse a second command in charge. The caller holds the lock of its folder."""
+        """Refuse a second publisher. The caller holds the lock of its folder."""
         for name, member in self.others().items():
             if (member.machine, member.folder) == (machine.name(), str(folder.resolve())):
-                self._write(_MEMBER + name, None)  # It has let go of the lock, so it is over.
+                self._write(_MEMBER + name, None)  # It has released the lock, so it has ended.
             elif member.folder:
                 raise InputError(
-                    f"Another autotune command is in charge of this study, in {member.folder} on "
-                    f"{member.machine.split()[0]}. If it has died, try again in {SILENCE:.0f} s."
+                    f"Another autotune command is running this study, in {member.folder} on "
+                    f"{member.machine.split()[0]}. If it has died, try again in {_TIMEOUT:.0f} s."
                 )
 
     def require_charge(self) -> None:
-        """Stop a command that fell silent for so long that another has taken its place."""
-        if self._read().get(_IN_CHARGE, self.name) != self.name:
-            raise InputError("Another command took charge of this study while this one was silent.")
+        """Stop a publisher that another has replaced because its heartbeats had stopped."""
+        if self._read().get(_PUBLISHER, self.name) != self.name:
+            raise InputError("Another command took over this study while this one was stalled.")
 
     def open(self, seconds: float) -> None:
         """Let trials be claimed for this long."""
         self.require_charge()
-        self._write(_OPENING, self._connection.now() + seconds)
+        self._write(_OPEN_UNTIL, self._connection.now() + seconds)
 
     def close(self) -> None:
         """Let no further trial be claimed."""
         self.require_charge()
-        self._connection.atomically(lambda: self._write(_OPENING, None))
+        self._connection.atomically(lambda: self._write(_OPEN_UNTIL, None))
 
     def seconds_open(self) -> float:
         """Say for how much longer trials can be claimed."""
-        ends = self._read().get(_OPENING)
+        ends = self._read().get(_OPEN_UNTIL)
         return max(float(ends) - self._connection.now(), 0) if ends else 0
 
     def building(self, key: str) -> None:
         """Tell the others which recipe they need not build."""
         self._own = replace(self._own, building=key)
-        self._connection.persist(self._beat)
+        self._connection.persist(self._heartbeat)
 
     def claim(
         self, recipe: Recipe, fingerprint: str, limit: int | None, record: Callable[[], int]
@@ -162,8 +163,8 @@ class Membership:
             for trial in trials:
                 if trial.running and trial.owner == self.name:
                     return trial.number  # The reply to an earlier attempt was lost.
-            twin = any(_same(trial, recipe, fingerprint) for trial in trials)
-            if twin or (limit and len(trials) >= limit) or not self.seconds_open():
+            repeated = any(_same(trial, recipe, fingerprint) for trial in trials)
+            if repeated or (limit and len(trials) >= limit) or not self.seconds_open():
                 return None
             return record()
 
@@ -173,45 +174,42 @@ class Membership:
         """End the running trials of members that have died, so that their recipes run again."""
         owners = {trial.owner for trial in self._store.trials() if trial.running} - {self.name}
         if dead := owners and owners - self.others().keys():
-            self._end("its process was killed, or fell silent", dead.__contains__)
+            self.release("its process was killed, or stopped sending heartbeats", owners=dead)
 
-    def release(self, reason: str, *, everyone: bool = False) -> None:
-        """End this member's running trial as interrupted, or everyone's."""
-        self._end(reason, lambda owner: everyone or owner == self.name)
-
-    def _end(self, reason: str, whose: Callable[[str], bool]) -> None:
+    def release(self, reason: str, *, everyone: bool = False, owners: Collection[str] = ()) -> None:
+        """End as interrupted the running trials of this member, of `owners`, or of everyone."""
         for trial in self._store.trials():
-            if trial.running and whose(trial.owner):
+            if trial.running and (everyone or trial.owner in (owners or [self.name])):
                 self._store.finish(trial.number, Result("interrupted", reason))
 
-    def _check_in(self) -> None:
+    def _register(self) -> None:
         if self._own.folder:
             self.require_vacant(Path(self._own.folder))
-            self._write(_IN_CHARGE, self.name)
-        self._beat()
+            self._write(_PUBLISHER, self.name)
+        self._heartbeat()
 
-    def _keep_beating(self, stop: threading.Event) -> None:
-        while not stop.wait(_BEAT):
-            with between_timings(_COURTESY):
+    def _send_heartbeats(self, stop: threading.Event) -> None:
+        while not stop.wait(_HEARTBEAT_SECONDS):
+            with between_timings(_MAX_DELAY):
                 try:
                     if not stop.is_set():
-                        self._beat()
+                        self._heartbeat()
                 except FAILURES:
                     self._connection.last_failure = time.monotonic()
         self._connection.storage.remove_session()
 
-    def _beat(self) -> None:
+    def _heartbeat(self) -> None:
         storage = self._connection.storage
         member = replace(self._own, beat=self._connection.database.now(storage))
         storage.set_study_system_attr(self._store.study_id, _MEMBER + self.name, asdict(member))
 
     def _read(self) -> dict[str, Any]:
-        storage, study = self._connection.storage, self._store.study_id
-        return self._connection.persist(lambda: storage.get_study_system_attrs(study))
+        storage = self._connection.storage
+        return self._connection.persist(storage.get_study_system_attrs, self._store.study_id)
 
     def _write(self, key: str, value: float | str | None) -> None:
-        storage, study = self._connection.storage, self._store.study_id
-        self._connection.persist(lambda: storage.set_study_system_attr(study, key, value))
+        storage = self._connection.storage
+        self._connection.persist(storage.set_study_system_attr, self._store.study_id, key, value)
 
 
 def _same(trial: Trial, recipe: Recipe, fingerprint: str) -> bool:

@@ -1,4 +1,4 @@
-"""Which trials lead."""
+"""Which trials are the best."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from autotune.objective.objective import MIN_GAIN
 from autotune.space.recipe import Recipe
 from autotune.store.records import Trial
 
-# Most flags do nothing, and noise alone would pile them onto the leader.
+# Most flags do nothing, and noise alone would add them to the best recipe.
 _COST_OF_A_FLAG = 1.006
-# Of two recipes that gain the same, as on a counted objective, the simpler one leads.
+# Of two recipes that gain the same, as on a counted objective, the simpler one is better.
 _COST_OF_A_KNOB = 1.0002
 # Below this in the search, a confirmation could only end in a tie.
 _WORTH_CONFIRMING = 1.015
@@ -41,7 +41,7 @@ def leader(trials: Iterable[Trial]) -> Trial | None:
 
 
 def best(trials: Iterable[Trial], count: int) -> list[Trial]:
-    """Return the leader, then the leader of the rest, and so on."""
+    """Return the best trial, then the best of the rest, and so on."""
     rest, found = list(trials), list[Trial]()
     while len(found) < count and (top := leader(rest)):
         found.append(top)

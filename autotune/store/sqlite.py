@@ -6,7 +6,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
@@ -22,29 +22,29 @@ from autotune.store.database import (
     NoStudy,
     Storage,
     cause,
+    disposing,
     root_cause,
 )
 
 _BUSY_SECONDS = 30
 _LOCKED = (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_PROTOCOL)
 _NO_ACCESS = (sqlite3.SQLITE_READONLY, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_PERM)
-_NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, *_NO_ACCESS)
+_CANNOT_WRITE = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, *_NO_ACCESS)
 
 
 class SQLite:
     """Serves the processes of one machine."""
 
-    patience = 0.0
+    retry_seconds = 0.0
 
     def __init__(self, path: Path) -> None:
         require_utf8(path)
         self.path = path
         self.url = f"sqlite:///{path}"
 
-    @contextmanager
     def connect(
         self, kind: type[Storage], *, create: bool = False, read_only: bool = False
-    ) -> Iterator[Storage]:
+    ) -> AbstractContextManager[Storage]:
         def opened() -> sqlite3.Connection:
             connection = self._open()
             if create:  # Readers then never block the study, and a commit costs less.
@@ -60,15 +60,11 @@ class SQLite:
         try:
             storage = kind(label, {"creator": opened}, skip_table_creation=not create)
         except FAILURES as error:
-            raise self.trouble(error) from None
+            raise self.explain(error) from None
         except (*UNREADABLE, RuntimeError) as error:
             problem = f"its tables are not those of this version of Optuna ({cause(error)})"
             raise Damaged(self.path, problem) from None
-        try:
-            yield storage
-        finally:
-            storage.remove_session()
-            storage.engine.dispose()
+        return disposing(storage)
 
     @contextmanager
     def exclusive(self, storage: RDBStorage) -> Iterator[None]:
@@ -83,14 +79,14 @@ class SQLite:
     def now(self, storage: RDBStorage) -> float:
         return time.time()
 
-    def trouble(self, error: Exception) -> InputError:
+    def explain(self, error: Exception) -> InputError:
         """Only a full disk and a lock are known to leave the trials as they were."""
         code = getattr(root_cause(error), "sqlite_errorcode", 0) & 0xFF
-        if code in _NO_ROOM and is_full(self.path.parent, cause(error)) and self._writable:
+        if code in _CANNOT_WRITE and is_full(self.path.parent, cause(error)) and self._writable:
             return Unavailable(f"The disk is full: {self.path} cannot be written.")
         if code in _LOCKED:
             return Unavailable(f"Another program keeps {self.path} locked.")
-        if code in _NO_ROOM:
+        if code in _CANNOT_WRITE:
             return InputError(f"{self.path} cannot be used as a study: {cause(error)}.")
         return Damaged(self.path, cause(error).partition(" with text ")[0])
 
@@ -120,7 +116,7 @@ class SQLite:
             with closing(self._open()) as connection:
                 problem = self._problem(connection)
         except (sqlite3.Error, UnicodeDecodeError) as error:
-            raise self.trouble(error) from None
+            raise self.explain(error) from None
         if problem:
             raise Damaged(self.path, problem)
 

@@ -92,9 +92,7 @@ class Store:
             stem = re.sub(r"[^\w.]+", "_", folder.name)[:40]
             address = Address(database_at(spec.storage), f"{stem}_{secrets.token_hex(3)}")
         with connected(address, create=True) as connection:
-            connection.persist(
-                lambda: _begin(connection.storage, address.name, spec, attributes or {})
-            )
+            connection.persist(_begin, connection.storage, address.name, spec, attributes or {})
         if spec.storage:
             address.point(folder)
         else:
@@ -121,9 +119,7 @@ class Store:
         """Remove a study that has no trial."""
         if (folder / POINTER).exists():
             with suppress(InputError), cls.open(folder, url) as store:
-                store.connection.persist(
-                    lambda: store.connection.storage.delete_study(store.study_id)
-                )
+                store.connection.persist(store.connection.storage.delete_study, store.study_id)
         for name in (DATABASE, f".{DATABASE}-lock", POINTER):
             (folder / name).unlink(missing_ok=True)
 
@@ -148,7 +144,7 @@ class Store:
     def refresh(self) -> None:
         """Move on to the newest study of this name."""
         storage = self.connection.storage
-        known = self.connection.persist(lambda: studies(storage))
+        known = self.connection.persist(studies, storage)
         if self.name not in known:
             raise NoStudy(
                 f"{self.connection.database.url}: {unknown_name('study', self.name, known)}"
@@ -156,10 +152,8 @@ class Store:
                 else f"{self.connection.database.url} holds no study made by autotune."
             )
         newest = known[self.name]
-        self.study_id = self.connection.persist(lambda: storage.get_study_id_from_name(newest))
-        self._study = self.connection.persist(
-            lambda: optuna.load_study(study_name=newest, storage=storage)
-        )
+        self.study_id = self.connection.persist(storage.get_study_id_from_name, newest)
+        self._study = self.connection.persist(optuna.load_study, study_name=newest, storage=storage)
         self._ended: dict[int, Trial] = {}
         if (found := self._attributes()["format"]) > FORMAT:
             raise InputError(f"The study has format {found}. Upgrade autotune to open it.")
@@ -167,12 +161,12 @@ class Store:
     def begin_again(self, attributes: Mapping[str, Any]) -> None:
         """Start an empty study with the same settings; the old one stays in the storage."""
         spec, kept = self.spec, {**ABSOLUTE.entry(self.get(ABSOLUTE)), **attributes}
-        self.connection.persist(lambda: _begin(self.connection.storage, self.name, spec, kept))
+        self.connection.persist(_begin, self.connection.storage, self.name, spec, kept)
         self.refresh()
 
     def get(self, key: Key[T]) -> T | None:
         """Read a study attribute."""
-        data = self._attributes().get(key.name)
+        data = self.stored(key)
         return None if data is None else key.adapter.validate_python(data)
 
     def stored(self, key: Key[Any]) -> Any:
@@ -183,13 +177,13 @@ class Store:
         """Write a study attribute."""
         data = key.entry(value)[key.name]
         self.connection.persist(
-            lambda: checksums.write(self.connection.storage, self.study_id, key.name, data)
+            checksums.write, self.connection.storage, self.study_id, key.name, data
         )
 
     def trials(self) -> list[Trial]:
         """Return every trial, in order."""
         trials = []
-        for frozen in self.connection.persist(lambda: self._study.get_trials(deepcopy=False)):
+        for frozen in self.connection.persist(self._study.get_trials, deepcopy=False):
             trial = self._ended.get(frozen.number) or parse_trial(frozen)
             if frozen.state.is_finished():
                 self._ended[frozen.number] = trial
@@ -230,7 +224,8 @@ class Store:
                 return
             trial, data = optuna.Trial(self._study, own), _RESULT.dump_python(result, mode="json")
             trial.set_user_attr("result", data)
-            checksums.write_trial(trial, claimed.user_attrs | {"result": data}, gains)
+            checksum = checksums.of_trial(claimed.user_attrs | {"result": data}, gains)
+            trial.set_user_attr(checksums.CHECKSUM, checksum)
             if result.reason:
                 trial.set_user_attr("reason", result.reason)
             with warnings.catch_warnings():
@@ -244,19 +239,17 @@ class Store:
     def _read_all(self) -> None:
         """Find damage now, before anything is shown or written."""
         attributes, storage = self._attributes(), self.connection.storage
-        system = self.connection.persist(lambda: storage.get_study_system_attrs(self.study_id))
+        system = self.connection.persist(storage.get_study_system_attrs, self.study_id)
         checksums.check(attributes, system)
         for name, data in attributes.items():
             if name in _KEYS and data is not None:
                 _KEYS[name].adapter.validate_python(data)
-        for frozen in self.connection.persist(lambda: self._study.get_trials(deepcopy=False)):
+        for frozen in self.connection.persist(self._study.get_trials, deepcopy=False):
             checksums.check_trial(frozen)
         self.trials()
 
     def _attributes(self) -> dict[str, Any]:
-        return self.connection.persist(
-            lambda: self.connection.storage.get_study_user_attrs(self.study_id)
-        )
+        return self.connection.persist(self.connection.storage.get_study_user_attrs, self.study_id)
 
 
 @contextmanager

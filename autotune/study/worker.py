@@ -18,7 +18,7 @@ from autotune.kernels.study_calibration import KernelCalibration
 from autotune.model.calibration import Calibration
 from autotune.store.address import Address, database_at
 from autotune.store.connection import Connection
-from autotune.store.database import NoStudy
+from autotune.store.database import NoStudy, WrongPassword
 from autotune.store.membership import Membership
 from autotune.store.store import Store, connected, studies
 from autotune.study.announcer import Announcer
@@ -112,7 +112,7 @@ def _found(place: Path | str, name: str | None, give_up: float) -> Iterator[Stor
                         connection, name or _only_study(connection, time.monotonic() > give_up)
                     )
             except (NoStudy, Unavailable) as error:
-                if time.monotonic() > give_up + _POLL or "password" in str(error):
+                if time.monotonic() > give_up + _POLL or isinstance(error, WrongPassword):
                     raise
             else:
                 yield store

@@ -1,1 +1,1 @@
-"""Model in, model out. Only the building child imports this package."""
+"""Model in, model out. Only the builder process imports this package."""

@@ -6,7 +6,7 @@ import pytest
 
 from autotune import InputError
 from autotune.kernels.cache import Cache, Host, Profile
-from autotune.kernels.crossover import Rung, find_crossover
+from autotune.kernels.crossover import SizeResult, find_crossover
 from autotune.kernels.schema import schema
 
 HOST = Host("cpu", "a processor", 1, "1.0")
@@ -37,7 +37,7 @@ def active(cache, host=HOST):
     ],
 )
 def test_the_threshold_is_the_first_size_of_a_stable_run(speedups, threshold, status):
-    found = find_crossover([Rung(size, speedup) for size, speedup in enumerate(speedups, 1)])
+    found = find_crossover([SizeResult(size, speedup) for size, speedup in enumerate(speedups, 1)])
     assert (found.threshold, found.status) == (threshold, status)
 
 
@@ -72,7 +72,7 @@ def test_concurrent_updates_are_all_kept(cache):
 
 def test_a_kernel_that_no_longer_wins_goes_back_to_its_default(cache):
     cache.update([Profile("toom_cook", HOST, {"min_size": 9})])
-    cache.update([Profile("toom_cook", HOST, crossover=find_crossover([Rung(9, 0.5)]))])
+    cache.update([Profile("toom_cook", HOST, crossover=find_crossover([SizeResult(9, 0.5)]))])
     assert active(cache) == DEFAULTS
 
 
@@ -121,8 +121,8 @@ def test_a_file_that_is_no_cache_is_left_alone(tmp_path):
 @pytest.mark.parametrize("values", [{}, {"min_size": 2}])
 def test_a_ladder_with_an_unexplained_failure_is_not_settled(values):
     def profile(first):
-        crossover = find_crossover([first, Rung(2, 0.9)])
+        crossover = find_crossover([first, SizeResult(2, 0.9)])
         return Profile("toom_cook", HOST, values, crossover=crossover)
 
-    assert not profile(Rung(1, None)).calibrated
-    assert profile(Rung(1, None, refuted=True)).calibrated
+    assert not profile(SizeResult(1, None)).calibrated
+    assert profile(SizeResult(1, None, refuted=True)).calibrated

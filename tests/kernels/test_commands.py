@@ -24,7 +24,7 @@ def test_every_ladder_grows_and_its_first_rung_is_right():
             sites = ladder(processes, name)
             assert len({site.size for site in sites}) == len(sites) >= 3, name
             if not name.startswith("threads."):
-                timing = timer.kernel(sites[0].case, name, sites[0].variants[0])
+                timing = timer.time(sites[0].case, name, sites[0].variants[0])
                 assert timing.speedup > 0, (name, timing.failure)
         assert not timer.fits(Case("MatMul", (1, 2**14), (2**14, 2**14)))
 
@@ -59,7 +59,7 @@ def test_calibration_is_saved_only_when_asked_and_not_repeated():
     assert (again.saved, again.kernels[0]) == (False, state)
 
 
-def test_a_limit_that_ends_the_climb_leaves_the_default():
+def test_a_limit_that_ends_calibration_leaves_the_default():
     (state,) = kernels.calibrate("strassen", threads=1, memory_mb=1).kernels
     assert (state.source, state.crossover.complete) == ("default", False)
 

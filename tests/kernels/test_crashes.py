@@ -5,7 +5,7 @@ import pytest
 
 from autotune.builder.processes import temporary_processes
 from autotune.kernels.cache import Cache, Host, Profile
-from autotune.kernels.ladders import climb, ladder
+from autotune.kernels.ladders import ladder, measure_crossover
 from autotune.kernels.study_calibration import KernelCalibrator
 from autotune.kernels.timer import KernelTimer
 from autotune.space.catalog import read_catalog
@@ -39,7 +39,7 @@ def test_a_crash_is_not_cached_and_a_stored_zero_is_measured_again(tmp_path, mon
             patch.setattr(KernelTimer, "ready", ready_then_killed)
             assert stored_after_a_study() == {}
             with KernelTimer(processes, 1) as timer:
-                assert not climb(timer, KERNEL, host).calibrated
+                assert not measure_crossover(timer, KERNEL, host).calibrated
         label, variant = site.case.label, site.variants[0]
         Cache().update([Profile(KERNEL, host, sites={label: {variant: 0}})])
         assert stored_after_a_study()[label][variant] > 0

@@ -75,7 +75,7 @@ def test_a_busy_worker_ends_with_its_killed_parent(tmp_path, model):
 import os, threading
 from pathlib import Path
 from tests.measure.test_child import *
-worker = WorkerClient(Path({str(tmp_path)!r}), Deadline(), 600)
+worker = WorkerClient(Path({str(tmp_path)!r}), Clock(), 600)
 worker.open(ModelFile.read(Path({str(model.path)!r})), PLAN)
 threading.Timer(0.3, lambda: print(flush=True)).start()
 worker.run(count_to(2**60))
@@ -100,7 +100,7 @@ def test_a_worker_that_holds_the_interpreters_lock_ends_with_its_parent_too(tmp_
 from pathlib import Path
 from tests.measure.test_child import *
 here = Path({str(tmp_path)!r})
-WorkerClient(here, Deadline(), 600).evaluate(here / "hang.py", "score", here)
+WorkerClient(here, Clock(), 600).evaluate(here / "hang.py", "score", here)
 """
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         while not (tmp_path / "hanging").exists():

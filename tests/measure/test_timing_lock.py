@@ -8,20 +8,20 @@ from autotune.measure.timing_lock import TimingLock
 
 HOLD = """
 from autotune.measure.timing_lock import *
-with Turns(Deadline()).take():
+with TimingLock(Clock()).take():
     print(flush=True)
     input()
 """
 
 
-def test_a_turn_waits_for_another_commands_and_outlives_no_kill():
+def test_the_lock_waits_for_another_command_until_it_is_killed():
     clock = Clock()
-    turns, pipes = TimingLock(clock), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    lock, pipes = TimingLock(clock), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", HOLD], **pipes) as other:
         other.stdout.readline()
-        with pytest.raises(OutOfTime), clock.within(0.3), turns.take():
+        with pytest.raises(OutOfTime), clock.within(0.3), lock.take():
             pass
         other.kill()
     # With no time left, any wait would raise.
-    with clock.within(0), turns.take(), turns.take():
+    with clock.within(0), lock.take(), lock.take():
         pass

@@ -13,6 +13,7 @@ from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.store import membership as memberships
 from autotune.store.address import database_at
+from autotune.store.database import WrongPassword
 from autotune.store.membership import Membership
 from autotune.store.postgres import Postgres
 from autotune.store.records import Result
@@ -58,6 +59,11 @@ def test_studies_can_be_created_at_once_in_an_empty_database(server, tmp_path):
     assert len(pointers) == 4 and PASSWORD not in "".join(pointers)
 
 
+def test_a_wrong_password_is_a_failure_of_its_own_kind(server, tmp_path):
+    with pytest.raises(WrongPassword, match="PGPASSWORD"):
+        create(tmp_path, server.url.replace(PASSWORD, "wrong"))
+
+
 def test_racing_members_run_each_recipe_once_and_keep_to_the_limit(tmp_path, url):
     def work(_):
         with member(tmp_path, url) as (store, membership):
@@ -75,7 +81,7 @@ def test_racing_members_run_each_recipe_once_and_keep_to_the_limit(tmp_path, url
 
 def test_a_silent_member_loses_its_trial_and_a_beating_one_keeps_it(tmp_path, url, monkeypatch):
     create(tmp_path, url)
-    monkeypatch.setattr(memberships, "_BEAT", 0.1)
+    monkeypatch.setattr(memberships, "_HEARTBEAT_SECONDS", 0.1)
     with member(tmp_path, url, tmp_path) as (store, membership), member(tmp_path, url) as beating:
         membership.open(600)
         with monkeypatch.context() as elsewhere:
@@ -86,7 +92,7 @@ def test_a_silent_member_loses_its_trial_and_a_beating_one_keeps_it(tmp_path, ur
         membership.free_abandoned()
         assert all(trial.running for trial in store.trials())
 
-        monkeypatch.setattr(memberships, "SILENCE", 2.0)
+        monkeypatch.setattr(memberships, "_TIMEOUT", 2.0)
         while store.trials()[0].running:
             time.sleep(0.1)
             membership.free_abandoned()
@@ -99,7 +105,7 @@ def test_only_one_member_is_in_charge(server, tmp_path):
     create(tmp_path, server.url)
     with (
         member(tmp_path, server.url, tmp_path),
-        pytest.raises(InputError, match="Another autotune command is in charge"),
+        pytest.raises(InputError, match="Another autotune command is running this study"),
         member(tmp_path, server.url, tmp_path / "a copy"),
     ):
         pass
@@ -114,7 +120,7 @@ def test_a_restart_is_waited_out_but_not_for_ever(server, tmp_path, monkeypatch)
         threading.Timer(1, server.start).start()
         store.finish(number, Result("measured"), [1.5])
         assert [trial.gain for trial in store.trials()] == [1.5]
-    monkeypatch.setattr(Postgres, "patience", 0.5)
+    monkeypatch.setattr(Postgres, "retry_seconds", 0.5)
     with Store.open(tmp_path, server.url) as store:
         server.stop()
         with pytest.raises(InputError, match=r"postgresql://tuner@\S+ has stopped answering"):
@@ -152,9 +158,9 @@ def test_a_wrong_or_missing_password_is_named_and_not_shown(server, tmp_path, mo
 def test_a_command_that_was_replaced_while_silent_stops(tmp_path, monkeypatch):
     create(tmp_path, None)
     with member(tmp_path, None, tmp_path) as (_, first):
-        monkeypatch.setattr(memberships, "SILENCE", 0)
+        monkeypatch.setattr(memberships, "_TIMEOUT", 0)
         with (
             member(tmp_path, None, tmp_path / "a copy"),
-            pytest.raises(InputError, match="took charge"),
+            pytest.raises(InputError, match="took over"),
         ):
             first.open(60)

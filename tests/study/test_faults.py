@@ -145,8 +145,8 @@ def test_a_worker_that_outgrows_its_memory_costs_one_trial(tmp_path):
     )
     model, space = save(plain_mlp(), tmp_path), tmp_path / "own.toml"
     settings = {"out": tmp_path / "out", "threads": 1, "space": ["quantization", space]}
-    with pytest.raises(autotune.InputError, match="outgrew the memory limit of 20 MB"):
+    with pytest.raises(autotune.InputError, match="exceeded the memory limit of 20 MB"):
         autotune.tune(model, **settings, memory_limit="20MB")
     evaluator = f"{tmp_path / 'score.py'}:score"
     (trial,) = autotune.tune(model, **settings, memory_limit="400MB", evaluator=evaluator).history
-    assert trial.status == "crashed" and "outgrew the memory limit of 400 MB" in trial.reason
+    assert trial.status == "crashed" and "exceeded the memory limit of 400 MB" in trial.reason

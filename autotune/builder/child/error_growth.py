@@ -1,14 +1,15 @@
-"""In the building child: following rounding errors through a graph, to where they grow."""
+"""Following rounding errors through a graph, to where they grow."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
+from autotune.builder.child.observer import Observer
 from autotune.builder.child.sessions import open_graph
 from autotune.model.feeds import Arrays
 from autotune.transforms.graph.emit import Array, Emitter, names_in
@@ -41,7 +42,7 @@ def find_growth(
     """Find the nodes at which errors first pass the limit on their way to these outputs.
 
     Past such a node all values are off, which hides the next. So each further pass adds noise only
-    to what lies after the nodes found so far, until the outputs bear it.
+    to what lies after the nodes found so far, until the outputs stay within the limit.
     """
     passes: list[list[Growth]] = []
     while True:
@@ -50,15 +51,8 @@ def find_growth(
         wrong = [y for y in model.graph.outputs if y.name in outputs and errors.get(y, 0) > limit]
         last = [node for y in wrong if (node := y.producer()) and node not in kept]
         upstream = ancestors(last) - kept
-        every = [
-            Growth(
-                node,
-                max((errors.get(x, 0) for x in reads(node)), default=0),
-                max(errors.get(y, 0) for y in node.outputs),
-            )
-            for node in model.graph
-            if node in upstream
-        ]
+        nodes = (node for node in model.graph if node in upstream)
+        every = [Growth(n, _worst(errors, reads(n)), _worst(errors, n.outputs)) for n in nodes]
         first = [each for each in every if each.before <= limit < each.after]
         if not first:
             return passes
@@ -78,23 +72,24 @@ def default_is_sound(
     entries = {str(x.name) for each in passes[0] for x in reads(each.node) if x.producer()}
     needed = [x for node in model.graph if node not in kept for x in reads(node)]
     cut = {str(x.name) for x in needed if x.producer() in kept}
-    head = _returning(model, entries | cut)
-    plain, default = (_run(head, feed, optimized=each) for each in (False, True))
+    names = [*(str(y.name) for y in model.graph.outputs), *entries, *cut]
+    plain, default = (Observer(model, names, None, optimized=o).run(feed) for o in (False, True))
     if any(_error(plain[name], default[name]) > _STILL_ROUNDING * limit for name in entries):
         return False
     tail = model.clone()
     values = ir.convenience.create_value_mapping(tail.graph)
-    later = [y.name for y in model.graph.outputs if y.producer() not in kept]
+    later = [str(y.name) for y in model.graph.outputs if y.producer() not in kept]
     if not later:
         return True
-    tail.graph.outputs[:] = [values[str(name)] for name in later]
+    tail.graph.outputs[:] = [values[name] for name in later]
     for name in cut:
         given = ir.val(f"{name}/given", ir.DataType.from_numpy(default[name].dtype))
         values[name].replace_all_uses_with(given)
         tail.graph.inputs.append(given)
     prune(tail)
-    due = _run(tail, feed | {f"{name}/given": default[name] for name in cut}, optimized=False)
-    return all(_error(due[name], default[name]) <= limit for name in due)
+    feed = feed | {f"{name}/given": default[name] for name in cut}
+    expected = Observer(tail, later, None, optimized=False).run(feed)
+    return all(_error(expected[name], default[name]) <= limit for name in expected)
 
 
 def _errors(
@@ -110,12 +105,16 @@ def _errors(
     measured = {name: _error(*pair) for name, *pair in zip(samples, *runs, strict=True)}
     errors: dict[ir.Value, float] = {}
     for node in model.graph:
-        inherited = max((errors.get(x, 0) for x in reads(node)), default=0)
+        inherited = _worst(errors, reads(node))
         errors |= {y: measured.get(str(y.name), inherited) for y in node.outputs}
     return errors
 
 
-def _observed(model: ir.Model, quiet: Collection[str | None]) -> tuple[ir.Model, dict[str, str]]:
+def _worst(errors: dict[ir.Value, float], values: Iterable[ir.Value]) -> float:
+    return max((errors.get(value, 0) for value in values), default=0)
+
+
+def _observed(model: ir.Model, kept: Collection[str | None]) -> tuple[ir.Model, dict[str, str]]:
     """Copy a model to return a sample of every value, since all of them may take gigabytes."""
     model, samples = model.clone(), {}
     graph, switch = model.graph, ir.val(_SWITCH, ir.DataType.FLOAT, ())
@@ -136,26 +135,12 @@ def _observed(model: ir.Model, quiet: Collection[str | None]) -> tuple[ir.Model,
             graph.outputs.append(emit.op("Slice", flat, emit.ints(0), count, emit.ints(0), step))
             samples[y.name] = str(graph.outputs[-1].name)
             sums = any(part in node.op_type for part in _SUMS)
-            if sums and y.dtype == ir.DataType.FLOAT and node.name not in quiet:
+            if sums and y.dtype == ir.DataType.FLOAT and node.name not in kept:
                 noise = emit.op("Mul", emit.op("Sin", emit.op("Mul", y, emit.const(1e4))), switch)
                 noisy = emit.op("Add", y, emit.op("Mul", y, noise))
                 for user, index in uses:
                     user.replace_input_with(index, noisy)
     return model, samples
-
-
-def _returning(model: ir.Model, names: Collection[str]) -> ir.Model:
-    model = model.clone()
-    values = ir.convenience.create_value_mapping(model.graph)
-    model.graph.outputs.extend(values[n] for n in names if not values[n].is_graph_output())
-    return model
-
-
-def _run(model: ir.Model, feed: Arrays, *, optimized: bool) -> Arrays:
-    session = open_graph(model, None, optimized=optimized)
-    names = [str(y.name) for y in model.graph.outputs]
-    outputs = zip(names, session.run(names, feed), strict=True)
-    return {name: value for name, value in outputs if isinstance(value, np.ndarray)}
 
 
 def _error(expected: Array, actual: Array) -> float:

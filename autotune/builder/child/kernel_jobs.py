@@ -1,4 +1,4 @@
-"""The jobs that calibration gives the building child."""
+"""Builder jobs for kernel calibration."""
 
 from __future__ import annotations
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
 from autotune.builder.child.observer import Observer
 from autotune.builder.child.sessions import open_graph
+from autotune.measure.worker import end_profile, time_call
 from autotune.model.calibration import Channels, Ranges
 from autotune.model.feeds import Arrays
-from autotune.transforms.graph.nodes import is_weight
+from autotune.transforms.graph.nodes import is_weight, operand
 from autotune.transforms.quantization import gates
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import plain_product, size_of, weight_of, weighted
@@ -23,7 +22,7 @@ _RUNS = 5
 
 
 class NodeTimer:
-    """Holds the inputs that a graph's nodes had on one feed."""
+    """Times nodes in the builder process, on the inputs that they had on one feed."""
 
     def __init__(self, model: ir.Model, feed: Arrays, threads: int | None) -> None:
         self._model = model
@@ -55,13 +54,13 @@ class NodeTimer:
         return saved
 
     def _saving(self, node: ir.Node, scheme: Scheme) -> float:
-        # Integer convolutions hand each other integers, so their conversions mostly vanish.
+        # Integer convolutions pass integers to each other, so their conversions mostly vanish.
         core = scheme.static and node.op_type == "Conv"
         feed = {name: self._values[name] for name in _fed(node)}
         forms = [gates.alone(self._model, node, s, _any_ranges(node, feed)) for s in (None, scheme)]
         sessions = [open_graph(form, self._threads, profile=core) for form in forms]
-        runs = [[_timed(session, feed) for session in sessions] for _ in range(_RUNS)]
-        exact, rounded = map(_longest_node, sessions) if core else map(min, zip(*runs, strict=True))
+        runs = [[time_call(session.run, None, feed) for session in sessions] for _ in range(_RUNS)]
+        exact, rounded = map(_longest_conv, sessions) if core else map(min, zip(*runs, strict=True))
         return float(exact - rounded)
 
 
@@ -70,8 +69,8 @@ def _fed(node: ir.Node) -> list[str]:
 
 
 def _any_ranges(node: ir.Node, feed: Arrays) -> Ranges:
-    """Time does not depend on the ranges, so the probe can come before any calibration."""
-    first, last = str(node.inputs[0] and node.inputs[0].name), str(node.outputs[0].name)
+    """Time does not depend on the ranges, so the probe can come before range calibration."""
+    first, last = str(operand(node).name), str(node.outputs[0].name)
     channels = {}
     if plain_product(node) and first in feed:
         # Uneven peaks, so that smoothing and outliers take the time that they usually do.
@@ -80,18 +79,9 @@ def _any_ranges(node: ir.Node, feed: Arrays) -> Ranges:
     return Ranges(tensors=dict.fromkeys((first, last), (-1.0, 1.0)), channels=channels)
 
 
-def _timed(session: Any, feed: Arrays) -> float:
-    start = time.perf_counter()
-    session.run(None, feed)
-    return time.perf_counter() - start
-
-
-def _longest_node(session: Any) -> float:
-    path = Path(session.end_profiling())
-    events = json.loads(path.read_text("utf-8", errors="replace"))
-    path.unlink()
+def _longest_conv(session: Any) -> float:
     times: dict[str, list[float]] = {}
-    for event in events:
-        if event.get("cat") == "Node" and "Conv" in event["args"].get("op_name", ""):
-            times.setdefault(event["name"], []).append(event["dur"] / 1e6)
+    for node in (node for run in end_profile(session) for node in run["nodes"]):
+        if "Conv" in node["op_type"]:
+            times.setdefault(node["name"], []).append(node["seconds"])
     return max(map(min, times.values()), default=0.0)

@@ -1,9 +1,13 @@
-"""Running a graph inside the building child, to see the values between its nodes."""
+"""The values between a graph's nodes, and their ranges for quantization.
+
+The runtime's calibrators give other ranges: their histograms need feeds of one shape and depend on
+the feeds' order. They also have no statistics by channel.
+"""
 
 from __future__ import annotations
 
 import base64
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -24,25 +28,27 @@ _PERCENTILE = 0.99999
 class Observer:
     """A session that returns some of a graph's inner values."""
 
-    def __init__(self, model: ir.Model, names: Sequence[str], threads: int | None) -> None:
+    def __init__(
+        self, model: ir.Model, names: Iterable[str], threads: int | None, *, optimized: bool = True
+    ) -> None:
         model = model.clone()
         values = ir.convenience.create_value_mapping(model.graph)
         self._names = [name for name in dict.fromkeys(names) if name in values]
         outputs = model.graph.outputs
         outputs.extend([values[name] for name in self._names if values[name] not in outputs])
-        self._session = open_graph(model, threads) if self._names else None
+        self._session = open_graph(model, threads, optimized=optimized) if self._names else None
 
     def run(self, feed: Arrays) -> Arrays:
-        """Return the values for one feed."""
-        if self._session is None:
-            return {}
-        return dict(zip(self._names, self._session.run(self._names, feed), strict=True))
+        """Return those of the values that are tensors, for one feed."""
+        values = self._session.run(self._names, feed) if self._session else []
+        named = zip(self._names, values, strict=True)
+        return {name: value for name, value in named if isinstance(value, np.ndarray)}
 
     def floats(self, feeds: Sequence[Arrays]) -> Iterator[tuple[str, Array]]:
         """Yield each float value of each feed, unless it is empty."""
         for feed in feeds:
             for name, value in self.run(feed).items():
-                if isinstance(value, np.ndarray) and value.dtype == np.float32 and value.size:
+                if value.dtype == np.float32 and value.size:
                     yield name, value
 
 

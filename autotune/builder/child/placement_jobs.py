@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import math
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
 from autotune.builder.ranges import FeedFile
-from autotune.measure.worker import read_profile
+from autotune.measure.worker import end_profile
 from autotune.model.facts import ModelFile
 from autotune.targets.placement import Work
 
@@ -34,12 +33,23 @@ def name_nodes(file: ModelFile, destination: Path) -> ModelFile:
 def count_arithmetic(model: ModelFile, feed: FeedFile) -> list[Work]:
     """List a model's nodes after the basic optimizations, which come before placement."""
     import onnx_ir as ir
+    import onnxruntime as ort
 
+    from autotune.builder.child.sessions import session_options
+
+    options = session_options()
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    config = options.add_session_config_entry
+    config("session.optimized_model_external_initializers_file_name", "basic.data")
+    config("session.disable_prepacking", "1")  # The profiler omits the shapes of packed weights.
     with tempfile.TemporaryDirectory() as folder:
-        events = _profile(model, feed, Path(folder))
-        graph = ir.load(Path(folder, "basic.onnx")).graph
+        options.optimized_model_filepath = str(Path(folder, "basic.onnx"))
+        options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
+        session = ort.InferenceSession(model.path, options, ["CPUExecutionProvider"])
+        session.run(None, feed.read())
+        events, graph = end_profile(session)[0]["nodes"], ir.load(Path(folder, "basic.onnx")).graph
     named: dict[str, float] = defaultdict(float)
-    for event in read_profile(events)[0]["nodes"]:
+    for event in events:
         named[event["name"]] += arithmetic(event["op_type"], event["inputs"], event["outputs"])
     return [
         Work(
@@ -51,27 +61,6 @@ def count_arithmetic(model: ModelFile, feed: FeedFile) -> list[Work]:
         )
         for node in graph.all_nodes()
     ]
-
-
-def _profile(model: ModelFile, feed: FeedFile, folder: Path) -> list[dict[str, object]]:
-    import onnxruntime as ort
-
-    from autotune.builder.child.sessions import session_options
-
-    options = session_options()
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_BASIC
-    options.optimized_model_filepath = str(folder / "basic.onnx")
-    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
-    config = {
-        "session.optimized_model_external_initializers_file_name": "basic.data",
-        # The profiler leaves out the shapes of packed weights.
-        "session.disable_prepacking": "1",
-    }
-    for key, value in config.items():
-        options.add_session_config_entry(key, value)
-    session = ort.InferenceSession(model.path, options, ["CPUExecutionProvider"])
-    session.run(None, feed.read())
-    return list(json.loads(Path(session.end_profiling()).read_text("utf-8", "replace")))
 
 
 def arithmetic(op_type: str, inputs: Shapes, outputs: Shapes) -> float:

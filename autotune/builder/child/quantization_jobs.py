@@ -1,4 +1,4 @@
-"""The building child's jobs for mixed precision: what quantizing each node saves and costs."""
+"""Builder jobs for mixed precision: what quantizing each node saves and costs."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ def rank_nodes(
 
     `saved` gives seconds by node; without it, groups are ranked by the bytes that they save.
     """
-    from autotune.builder.child.sensitivity import Mixer
+    from autotune.builder.child.sensitivity import SensitivityProbe
     from autotune.transforms.quantization.scheme import Scheme
 
     end = time.monotonic() + seconds
@@ -86,5 +86,7 @@ def rank_nodes(
         recipe.transforms, recipe.choices, recipe.float_nodes
     )
     scheme = Scheme.of(recipe.transforms[QUANTIZE])
-    mixer = Mixer(model, scheme, kept, stored_ranges(ranges, source, recipe), saved, threads)
-    return Ranked(*mixer.rank([file.read() for file in feeds], rules, limits, end))
+    probe = SensitivityProbe(
+        model, scheme, kept, stored_ranges(ranges, source, recipe), saved, threads
+    )
+    return Ranked(*probe.rank([file.read() for file in feeds], rules, limits, end))

@@ -1,4 +1,4 @@
-"""The error that each group of nodes causes when it is quantized, and that of mixtures."""
+"""Each group of nodes' sensitivity to quantization, and the error of several groups together."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from autotune.builder.child.sessions import open_graph
+from autotune.builder.child.observer import Observer
 from autotune.model.calibration import Ranges
 from autotune.model.feeds import Arrays, Feed
 from autotune.objective.errors import Errors, ErrorTracker
@@ -26,7 +26,7 @@ _MAX_GROUPS = 64
 _RANKING_FEEDS = 6
 # The rest of the time goes to measuring mixtures.
 _RANKING_SHARE = 0.55
-# The strain of a fault, such as another shape, which no limit allows.
+# The share of the limits that a fault, such as another shape, counts as.
 _FAULT = 100.0
 # Later feeds can move the median that errors are scaled by, but hardly this far.
 _CLEARLY_OVER = 1.1
@@ -34,7 +34,7 @@ _CLEARLY_OVER = 1.1
 _ASSUMED_SECONDS = 3e-10
 
 
-class Mixer:
+class SensitivityProbe:
     """One session that can quantize any of a graph's groups."""
 
     def __init__(
@@ -53,9 +53,8 @@ class Mixer:
             Group(tuple(str(node.name) for node in group), sum(gains[node] for node in group))
             for group in members
         ]
-        self._outputs = [str(value.name) for value in model.graph.outputs]
         gates.gate(model, members, scheme, ranges)
-        self._session = open_graph(model, threads)
+        self._observer = Observer(model, [str(y.name) for y in model.graph.outputs], threads)
         self._exact: dict[str, Arrays] = {}
 
     def rank(
@@ -63,19 +62,19 @@ class Mixer:
     ) -> tuple[tuple[Group, ...], int, int]:
         """Return the ranking, how many groups must stay in float, and the feeds it rests on."""
         feeds = [Feed(str(index), each) for index, each in enumerate(arrays)]
-        tallies = {group: ErrorTracker(rules) for group in self._groups}
+        trackers = {group: ErrorTracker(rules) for group in self._groups}
         start, used = time.monotonic(), 0
-        # From the end, where the feeds are that calibration did not see.
+        # Range calibration did not see the last feeds, so they come first.
         for feed in feeds[::-1][:_RANKING_FEEDS]:
             spent = time.monotonic() - start
             if used and spent * (used + 1) / used > _RANKING_SHARE * (end - start):
                 break
-            for group, tracker in tallies.items():
-                # Half a ranking is worth more than none, and early layers tend to matter most.
+            for group, tracker in trackers.items():
+                # A partial ranking is still useful, and early layers tend to matter most.
                 if time.monotonic() < end:
                     self._add(tracker, feed, [group.nodes])
             used += 1
-        ranking = costliest_first(_judged(g, t.errors(), limits) for g, t in tallies.items())
+        ranking = costliest_first(_with_errors(g, t.errors(), limits) for g, t in trackers.items())
         return ranking, self._needed(ranking, feeds[::-1], rules, limits, end), used
 
     def _needed(
@@ -88,8 +87,8 @@ class Mixer:
     ) -> int:
         """Bisect on measured mixtures, from where the single errors add up to the limit."""
         low, high = 0, len(ranking)
-        strains = [group.strain for group in ranking]
-        count = next(k for k in range(high + 1) if math.hypot(*strains[k:]) <= 1)
+        shares = [group.strain for group in ranking]
+        count = next(k for k in range(high + 1) if math.hypot(*shares[k:]) <= 1)
         while low < high:
             count = min(count, high - 1)
             tracker, on = ErrorTracker(rules), [group.nodes for group in ranking[count:]]
@@ -110,14 +109,13 @@ class Mixer:
 
     def _run(self, feed: Feed, on: Collection[tuple[str, ...]]) -> Arrays:
         switches = np.array([group.nodes in on for group in self._groups], bool)
-        results = self._session.run(None, feed.arrays | {gates.GATES: switches})
-        named = zip(self._outputs, results, strict=True)
-        return {name: y for name, y in named if isinstance(y, np.ndarray) and y.dtype != object}
+        outputs = self._observer.run(feed.arrays | {gates.GATES: switches})
+        return {name: y for name, y in outputs.items() if y.dtype != object}
 
 
-def _judged(group: Group, errors: Errors, limits: Limits) -> Group:
-    strain = _FAULT if errors.fault else min(limits.used(errors), _FAULT)
-    return replace(group, error=errors.error, strain=strain, fault=bool(errors.fault))
+def _with_errors(group: Group, errors: Errors, limits: Limits) -> Group:
+    share = _FAULT if errors.fault else min(limits.used(errors), _FAULT)
+    return replace(group, error=errors.error, strain=share, fault=bool(errors.fault))
 
 
 def _gain(node: ir.Node, scheme: Scheme, saved: Mapping[str, float] | None) -> float:

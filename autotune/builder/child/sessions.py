@@ -1,4 +1,4 @@
-"""The CPU sessions that the building child opens, to look at a graph's values and times."""
+"""The CPU sessions that the builder process opens, to look at a graph's values and times."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from autotune.model import map_types
 from autotune.model.load import INLINE_LIMIT, save, weight_bytes
 from autotune.transforms.graph.noise import hold_noise
 
-# The user's custom operators, which the parent names when it starts the child.
+# The user's custom operators, which the parent names when it starts this process.
 LIBRARIES: list[str] = []
 
 
 def session_options(threads: int | None = None) -> Any:
-    """Make the options of a quiet session whose threads rest between runs."""
+    """Make the options of a quiet session whose threads do not spin between runs."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4

@@ -22,12 +22,6 @@ from autotune.transforms.graph.equalities import Size as Size
 from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, fixed_shape
 from autotune.transforms.graph.proved import axis_name, set_sizes
 from autotune.transforms.graph.proved import sizes as sizes
-from autotune.transforms.graph.shape_rules import (
-    broadcast_size,
-    concatenated,
-    filled_operands,
-    quotient,
-)
 
 # Nodes of this domain are hidden from transforms for a while. Their outputs keep the shapes that
 # were inferred before, so nothing may change the shapes of their inputs.
@@ -173,7 +167,7 @@ class _Inference:
             self.facts.equate(shapes[0][-1], shapes[1][-2:][0])
         elif node.op_type == "Concat" and result:
             axis = node.attributes["axis"].as_int() % len(result)
-            for shape in filled_operands(node):
+            for shape in shape_rules.filled_operands(node):
                 for i, (size, joined) in enumerate(zip(shape, result, strict=False)):
                     if i != axis:
                         self.facts.equate(size, joined)
@@ -222,7 +216,7 @@ class _Inference:
                 return None
             return [*(self._broadcast(node, [a[:-2], b[:-2]]) or ()), a[-2], b[-1]]
         if node.op_type == "Concat" and inferred:
-            return concatenated(node, inferred)
+            return shape_rules.concatenated(node, inferred)
         return self._follow_contents(node, inferred)
 
     def _follow_contents(self, node: ir.Node, inferred: list[Size] | None) -> list[Size] | None:
@@ -289,7 +283,7 @@ class _Inference:
     def _broadcast_axis(self, a: Size, b: Size, name: str | None) -> Size:
         a, b = self.facts.find(a), self.facts.find(b)
         if not isinstance(a, str) or not isinstance(b, str):
-            return broadcast_size(a, b)
+            return shape_rules.broadcast_size(a, b)
         for mine, other in ((a, b), (b, a)):
             # A capped axis that broadcasts with its free axis is equal to it.
             if mine == other or (
@@ -306,7 +300,7 @@ class _Inference:
         ]
         if -1 in shape:
             axis, others = shape.index(-1), [size for size in shape if size != -1]
-            shape[axis] = None if source is None else quotient(source, others)
+            shape[axis] = None if source is None else shape_rules.quotient(source, others)
             if self.solving and source is not None and shape[axis] is None:
                 shape[axis] = self.facts.quotient(source, others, axis_name(node.outputs[0], axis))
         return shape
@@ -334,8 +328,8 @@ class _Inference:
             return None
         if node.op_type not in folding.MOVES and node.op_type not in folding.ARITHMETIC:
             return None
-        present = [value for value in node.inputs if value is not None]
-        if math.prod(result) > FOLD_LIMIT or not all(map(self._is_foldable, present)):
+        limit = SMALL**2 if node.op_type in _GROWING else FOLD_LIMIT
+        if math.prod(result) > limit or not all(map(self._is_foldable, filter(None, node.inputs))):
             return None
         inputs = [self._known(value, FOLD_LIMIT) for value in node.inputs]
         for i, value in enumerate(node.inputs):
@@ -343,8 +337,6 @@ class _Inference:
                 if node.op_type != "Concat" or not _is_short_list(value):
                     return None
                 inputs[i] = np.array([None] * int((sizes(value) or [0])[0] or 0), object)
-        if node.op_type in _GROWING and math.prod(result) > SMALL**2:
-            return None
         return folding.evaluate(node, inputs)
 
     def _is_foldable(self, value: ir.Value) -> bool:

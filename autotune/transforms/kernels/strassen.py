@@ -74,10 +74,12 @@ def replace(node: ir.Node, variant: str) -> None:
 def _multiply(emit: Emitter, x: ir.Value, weight: Array, bias: Array | None) -> ir.Value:
     depth, width = weight.shape
     leading = emit.op("Shape", x, end=-1)
-    if not _pairs_lie_within_samples(emit.anchor):
-        c = _multiply_by_sample(emit, x, weight)
+    if _pairs_lie_within_samples(emit.anchor):
+        shape = fixed_shape(emit.anchor.inputs[0])
+        rows = emit.op("ReduceProd", leading) if shape is None else math.prod(shape) // depth
+        c = _multiply_all(emit, x, Ints(emit, rows), weight)
     else:
-        c = _multiply_all(emit, x, _rows(emit, leading, depth), weight)
+        c = _multiply_by_sample(emit, x, weight)
     y = emit.op("Reshape", c, emit.op("Concat", leading, emit.ints(width), axis=0), allowzero=1)
     return y if bias is None else emit.op("Add", y, emit.const(bias))
 
@@ -113,12 +115,6 @@ def _multiply_all(emit: Emitter, x: ir.Value, rows: Ints, weight: Array) -> ir.V
     if not odd.equals(0):
         c = emit.op("Slice", c, emit.ints(0), rows.value)
     return c
-
-
-def _rows(emit: Emitter, leading: ir.Value, depth: int) -> Ints:
-    if (shape := fixed_shape(emit.anchor.inputs[0])) is not None:
-        return Ints(emit, math.prod(shape) // depth)
-    return Ints(emit, emit.op("ReduceProd", leading))
 
 
 def _seven_products(emit: Emitter, pairs: ir.Value, weight: Array) -> ir.Value:

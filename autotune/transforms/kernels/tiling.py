@@ -61,7 +61,8 @@ class Tiling:
 
     def matrices(self) -> tuple[Array, Array, Array]:
         """Give A [tile, points], G [points, runs, taps] and B [points, points]."""
-        angles = _angles(self.points)[:, None]
+        # The points tan(angle) are spread evenly over the projective line, the point 1 first.
+        angles = (np.pi / 4 + np.pi * np.arange(self.points) / self.points)[:, None]
 
         def powers(count: int) -> Array:
             degree = np.arange(count)
@@ -78,11 +79,6 @@ class Tiling:
 def _phases(axis: Axis) -> int:
     """Count the interleaved sub-filters, each of which slides over its inputs one by one."""
     return axis.stride // math.gcd(axis.stride, axis.dilation)
-
-
-def _angles(count: int) -> Array:
-    """Spread the points tan(angle) evenly over the projective line, the point 1 first."""
-    return np.asarray(np.pi / 4 + np.pi * np.arange(count) / count)
 
 
 def plan(axes: Sequence[Axis], tiles: Sequence[int]) -> list[Tiling]:

@@ -15,12 +15,11 @@ from autotune.transforms.padding.size import ONE, ZERO, Size
 _ANY_POSITION = "reads positions that may lie in the padding"
 
 
-def _keep(step: Step, x: Fact, axis: int, count: int) -> Fact:
+def _keep(step: Step, x: Fact, axis: int, count: int) -> None:
     """Keep the first positions, which the node reads, from being cut off."""
     if x.shape[axis] != step.length:
         raise UnprovedError(_ANY_POSITION)
     step.conditions.shortest = max(step.conditions.shortest, count)
-    return x
 
 
 def _slice(step: Step) -> Fact:

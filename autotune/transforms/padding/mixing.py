@@ -48,7 +48,9 @@ def _reduce(step: Step) -> Fact:
         _need_neutral(op_type, each)
     result = x if op_type in ("ReduceMax", "ReduceMin") else x.computed()
     if op_type in _SUMS:
-        result = replace(result, positions=_zeros_stay(x))
+        for axis, each in x.positions.items():
+            if each.cut_off == ZEROS:
+                result = result.with_positions(axis, Positions(ANY, ZEROS, each.inner))
     result = replace(result, counts=None)
     if not step.attribute("keepdims", 1):
         return result.without(axes)
@@ -70,13 +72,6 @@ def _need_neutral(op_type: str, each: Positions) -> None:
         or (op_type == "ReduceMin" and each.cut_off.low >= each.first.high)
     ):
         raise UnprovedError("may take its result from a padded position")
-
-
-def _zeros_stay(x: Fact) -> dict[int, Positions]:
-    return {
-        axis: Positions(ANY, ZEROS if each.cut_off == ZEROS else ANY, each.inner)
-        for axis, each in x.positions.items()
-    }
 
 
 def _cumulative_sum(step: Step) -> Fact:

@@ -36,7 +36,8 @@ def weights(nodes: Sequence[ir.Node], scheme: Scheme, ranges: Ranges) -> None:
         own = len(group) == 1 and plain_product(node)
         channels = ranges.channels.get(str(operand(node).name)) if own else None
         moments = Moments.of(channels, scheme.steering)
-        if len(group) == 1 and _looks_up_rows(node):
+        by_row = node.op_type == "Gather" and node.attributes.get_int("axis", 0) == 0
+        if len(group) == 1 and by_row and array(weight_of(node)).ndim == 2:
             _table(node, scheme)
         elif own and scheme.accuracy_level:
             _n_bits(node, scheme, moments)
@@ -44,11 +45,6 @@ def weights(nodes: Sequence[ir.Node], scheme: Scheme, ranges: Ranges) -> None:
             _expand_at_load(group, weight_index(node), scheme, moments)
             if node.op_type in ("LSTM", "GRU") and is_weight(node.inputs[2]):
                 _expand_at_load([node], 2, scheme, None)
-
-
-def _looks_up_rows(node: ir.Node) -> bool:
-    axis = node.attributes.get_int("axis", 0)
-    return node.op_type == "Gather" and axis == 0 and array(weight_of(node)).ndim == 2
 
 
 def _expand_at_load(

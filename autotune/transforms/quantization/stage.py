@@ -33,7 +33,7 @@ def quantize(
     nodes, reasons = select(model, scheme, kept or {})
     if scheme.static:
         unranged = (str(node.name) for node in nodes if not has_ranges(node, ranges))
-        reasons |= dict.fromkeys(unranged, "calibration gave it no finite range")
+        reasons |= dict.fromkeys(unranged, "range calibration gave it no finite range")
         nodes = [node for node in nodes if node.name not in reasons]
     names = [str(node.name) for node in nodes]
     left = write(model, nodes, scheme, ranges, kept or {})

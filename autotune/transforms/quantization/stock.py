@@ -101,9 +101,7 @@ def dynamic(model: ir.Model, nodes: Sequence[ir.Node], scheme: Scheme) -> list[s
 
 def _reduced(scheme: Scheme) -> bool:
     """These quantizers know nothing of pairs, so to be safe they give up the whole bit."""
-    return scheme.reduce_range == "true" or (
-        scheme.reduce_range == "pairs" and scheme.weight_type == "int8"
-    )
+    return (scheme.unpaired() if scheme.weight_type == "int8" else scheme).reduce_range == "true"
 
 
 def _with_neighbours(

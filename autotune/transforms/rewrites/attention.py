@@ -7,16 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.graph.emit import Array, array
-from autotune.transforms.graph.nodes import (
-    constant,
-    is_weight,
-    made_by,
-    only_reader,
-    operand,
-    rank,
-    scalar,
-)
+from autotune.transforms.graph.emit import Array
+from autotune.transforms.graph.nodes import constant, made_by, only_reader, operand, rank, scalar
 from autotune.transforms.graph.shapes import sizes
 
 # Orders of [batch, length, head, size] in the right operand of attention's two products.
@@ -44,13 +36,8 @@ class Projection:
 
 def projection(value: ir.Value) -> Projection | None:
     """Recognize the keys or the values that one product of an attention alone reads."""
-    value, order, scale = _look_through(value)
-    return _projection(value, order, scale) if order in (KEYS, VALUES) else None
-
-
-def _look_through(value: ir.Value) -> tuple[ir.Value, list[int], float]:
-    """Go up through Transposes and scalar factors, which have no other reader."""
     order, scale = [0, 1, 2, 3], 1.0
+    # Go up through Transposes and scalar factors that have no other reader.
     while only_reader(value) and (node := made_by(value, "Transpose", "Mul", "Div")):
         if rank(value) != 4:
             break
@@ -62,7 +49,7 @@ def _look_through(value: ir.Value) -> tuple[ir.Value, list[int], float]:
         else:
             break
         value = operand(node)
-    return value, order, scale
+    return _projection(value, order, scale) if order in (KEYS, VALUES) else None
 
 
 def _projection(value: ir.Value, order: list[int], scale: float) -> Projection | None:
@@ -71,15 +58,14 @@ def _projection(value: ir.Value, order: list[int], scale: float) -> Projection |
         return None
     value, bias = operand(reshape), None
     if only_reader(value) and (add := made_by(value, "Add")):
-        index = int(is_weight(add.inputs[0]))
+        index = int(constant(add.inputs[0]) is not None)
         value, bias = operand(add, index), constant(add.inputs[1 - index])
         if bias is None:
             return None
     product = made_by(value, "MatMul")
-    if product is None or not only_reader(value) or not is_weight(product.inputs[1]):
+    if not product or not only_reader(value) or (weight := constant(product.inputs[1])) is None:
         return None
-    x, weight = operand(product), array(product.inputs[1])
-    batch, length, heads, size = shape
+    x, (batch, length, heads, size) = operand(product), shape
     if not isinstance(heads, int) or not isinstance(size, int) or rank(x) != 3:
         return None
     if weight.shape[1:] != (heads * size,) or batch is None or (sizes(x) or [])[0] != batch:

@@ -11,16 +11,8 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.graph.emit import Emitter, array
-from autotune.transforms.graph.nodes import (
-    constant,
-    fixed_shape,
-    is_weight,
-    kind,
-    only_reader,
-    operand,
-    rank,
-)
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import constant, kind, only_reader, operand, rank
 from autotune.transforms.graph.sweep import substitute, sweep
 
 # A feed-forward layer widens less, and its bias is better fused with its activation.
@@ -34,21 +26,20 @@ def bias_row(model: ir.Model, settings: Settings, /) -> Outcome:
 
 
 def _rewrite(node: ir.Node, emit: Emitter) -> bool:
-    if kind(node) != "MatMul" or not is_weight(node.inputs[1]) or rank(node.inputs[1]) != 2:
+    if kind(node) != "MatMul" or (weight := constant(node.inputs[1])) is None or weight.ndim != 2:
         return False
-    weight, product, count = operand(node, 1), node.outputs[0], rank(node.inputs[0])
+    product, count, (rows, columns) = node.outputs[0], rank(node.inputs[0]), weight.shape
     add = only_reader(product)
     # Weights that another node reads would be stored twice.
-    if add is None or kind(add) != "Add" or len(weight.uses()) > 1:
+    if add is None or kind(add) != "Add" or len(operand(node, 1).uses()) > 1:
         return False
     bias = constant(add.inputs[add.inputs[0] is product])
-    rows, columns = fixed_shape(weight) or []
-    if bias is None or weight.dtype != ir.DataType.FLOAT or columns < _MIN_WIDENING * rows:
+    if bias is None or weight.dtype != np.float32 or columns < _MIN_WIDENING * rows:
         return False
     if bias.shape[-1:] != (bias.size,) or bias.size != columns or bias.ndim > count:
         return False
     pads = emit.ints(*[0] * (2 * count - 1), 1)
     node.replace_input_with(0, emit.op("Pad", node.inputs[0], pads, emit.const(1)))
-    node.replace_input_with(1, emit.const(np.vstack([array(weight), bias.reshape(1, -1)])))
+    node.replace_input_with(1, emit.const(np.vstack([weight, bias.reshape(1, -1)])))
     substitute(add.outputs[0], product)
     return True

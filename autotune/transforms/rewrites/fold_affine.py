@@ -83,24 +83,14 @@ def _fold(node: ir.Node, emit: Emitter) -> bool:
         node.replace_input_with(2, emit.const(bias))
         node.attributes.pop("beta", None)
     elif stays:
-        return _add_bias(node, end, bias, emit)
+        emit.anchor = end.producer() or node
+        if end is result:
+            # New nodes go before the anchor, so an Add after the MatMul needs a copy of it.
+            result = emit.op("MatMul", *node.inputs)
+            (result.producer() or node).name = node.name
+        result = emit.op("Add", result, emit.const(bias))
     if end is not result:
         substitute(end, result)
-    return True
-
-
-def _add_bias(node: ir.Node, end: ir.Value, bias: Array, emit: Emitter) -> bool:
-    last = end.producer()
-    assert last is not None
-    emit.anchor = last
-    if last is not node:
-        substitute(end, emit.op("Add", node.outputs[0], emit.const(bias)))
-        return True
-    product = emit.op("MatMul", *node.inputs)
-    substitute(end, emit.op("Add", product, emit.const(bias)))
-    copy = product.producer()
-    assert copy is not None
-    copy.name = node.name
     return True
 
 

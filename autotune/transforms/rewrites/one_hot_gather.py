@@ -12,16 +12,8 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.graph.emit import Array, Emitter, array
-from autotune.transforms.graph.nodes import (
-    constant,
-    is_weight,
-    kind,
-    made_by,
-    operand,
-    rank,
-    scalar,
-)
+from autotune.transforms.graph.emit import Array, Emitter
+from autotune.transforms.graph.nodes import constant, kind, made_by, operand, rank, scalar
 from autotune.transforms.graph.shapes import sizes
 from autotune.transforms.graph.sweep import substitute, sweep
 
@@ -35,13 +27,12 @@ def one_hot_gather(model: ir.Model, settings: Settings, /) -> Outcome:
 
 
 def _rewrite(node: ir.Node, emit: Emitter) -> bool:
-    if kind(node) != "MatMul" or not is_weight(node.inputs[1]) or rank(node.inputs[1]) != 2:
+    if kind(node) != "MatMul" or rank(node.inputs[1]) != 2:
         return False
     cast = made_by(operand(node), "Cast")
     hot = made_by(operand(cast or node), "OneHot", "Equal")
-    if hot is None:
+    if hot is None or (weight := constant(node.inputs[1])) is None:
         return False
-    weight = array(node.inputs[1])
     # The product spreads one infinity or NaN over every row, which a lookup would not.
     if weight.dtype.kind != "f" or not np.isfinite(weight).all():
         return False

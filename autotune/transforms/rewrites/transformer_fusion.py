@@ -7,16 +7,19 @@ normalizations, so those are fused with them, as the runtime would at load.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Collection
 
 import onnx
 import onnx_ir as ir
 
 from autotune.model.load import weight_bytes
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.graph.nodes import RUNTIME_DOMAIN
+from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, operand, optional, same_shape
 from autotune.transforms.graph.normalize import adopt, quiet
 from autotune.transforms.graph.proved import proved_copy
-from autotune.transforms.rewrites.fusion_guards import guard_fusions
+from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.sweep import sweep
 
 # For each setting: the operators it makes, and those of which the model needs one to match.
 _FUSIONS = {
@@ -62,7 +65,7 @@ def transformer_fusion(model: ir.Model, settings: Settings, /) -> Outcome:
         return Outcome(declined=f"no pattern of the runtime matches for {', '.join(chosen)}")
     result.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
     adopt(model, result)
-    guard_fusions(model, {str(node.name) for _, node in made})
+    _guard_fusions(model, {str(node.name) for _, node in made})
     sites = tuple(str(node.name) for _, node in made)
     return Outcome(sites, by_setting=Counter(setting for setting, _ in made))
 
@@ -85,3 +88,43 @@ def _fuse(proto: onnx.ModelProto, chosen: list[str]) -> onnx.ModelProto:
     fuser.optimize(options)
     fused: onnx.ModelProto = fuser.model
     return fused
+
+
+def _guard_fusions(model: ir.Model, fused: Collection[str]) -> None:
+    """Expand the inputs of these fused nodes, wherever the graph does not prove their axes equal.
+
+    The fusions take two axes for equal where they only broadcast, which fused operators do not.
+    """
+    masks: dict[tuple[object, ...], ir.Value] = {}
+
+    def step(node: ir.Node, emit: Emitter) -> bool:
+        if node.name not in fused:
+            return False
+        if node.op_type.startswith("Skip"):
+            return _guard_residual(node, emit)
+        return node.op_type == "Attention" and _guard_mask(node, emit, masks)
+
+    sweep(model, "broadcast", step, "")
+
+
+def _guard_residual(node: ir.Node, emit: Emitter) -> bool:
+    x, skip = operand(node), operand(node, 1)
+    if same_shape(x, skip):
+        return False
+    x = emit.op("Expand", x, emit.op("Shape", skip))
+    node.replace_input_with(0, x)
+    node.replace_input_with(1, emit.op("Expand", skip, emit.op("Shape", x)))
+    return True
+
+
+def _guard_mask(node: ir.Node, emit: Emitter, made: dict[tuple[object, ...], ir.Value]) -> bool:
+    mask, rows = optional(node, 3), (sizes(node.inputs[0]) or [None])[:2]
+    shape = sizes(mask) or []
+    # With a past, the mask is longer than the input.
+    if len(shape) != 2 or optional(node, 4) is not None or (shape == rows and None not in rows):
+        return False
+    key = (node.graph, mask, *rows) if None not in rows else (node,)
+    if key not in made:
+        made[key] = emit.op("Expand", mask, emit.op("Shape", node.inputs[0], end=2))
+    node.replace_input_with(3, made[key])
+    return True
