@@ -10,6 +10,8 @@ import onnx
 import onnxruntime as ort
 import optuna
 
+from autotune.evaluate.setup import make_evaluator
+from autotune.study.prepare.baseline import read_inputs
 from tests.cases import CASES, write
 from tests.nets import WIDTH, Net, tensor
 
@@ -90,3 +92,10 @@ def one_hot_model(words=2048):
 def one_hot_feeds(count=6, words=2048):
     rng = np.random.default_rng(0)
     return [{"ids": rng.integers(0, words, (1, 64))} for _ in range(count)]
+
+
+def evaluator_of(processes, spec, folder=None):
+    """Run the reference and the baseline, as a study does before its first trial."""
+    builds = read_inputs(processes, spec, folder)[0]
+    with processes.host_worker() as host:
+        return make_evaluator(builds, spec, host, searches=True)

@@ -6,11 +6,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from autotune.builder.processes import Candidate
-from autotune.evaluate.evaluator import Bench
+from autotune.builder.cache import Candidate
+from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.measure.child import ChildError
 from autotune.measure.stats import Interval
-from autotune.objective.metrics import HOLD_WHEN_EMULATED, Amounts
+from autotune.objective.metrics import Amounts
 from autotune.objective.objective import MIN_GAIN, Objective, slower_feeds
 from autotune.objective.resource_limits import over_resource_limit
 from autotune.report.quality import quality
@@ -43,29 +43,26 @@ class Validation(BaseModel):
         return cls.model_validate({"verdict": "wrong", "summary": summary, "failed": check} | known)
 
 
-def judge(bench: Bench, candidate: Candidate, objective: Objective) -> Validation:
+def compare(evaluator: TargetEvaluator, candidate: Candidate, objective: Objective) -> Validation:
     """Hold a candidate to the whole limit, and time it only if it is right."""
-    with bench.processes.worker() as worker:
-        result = bench.check(candidate, worker)
+    result, conditions = evaluator.check(candidate), evaluator.conditions
     if result.errors is None:
         return Validation.wrong("structure", result.reason, placement=result.placement)
     try:
-        breach = bench.limits.breach(result.errors)
-        vetting = None if breach else bench.checker.vet(candidate, bench.limits)
-        checked = quality(bench, candidate, result.errors, vetting)
-        if breach := vetting.breach(bench.limits) if vetting else breach:
+        breach = conditions.limits.breach(result.errors)
+        check = None if breach else evaluator.final_check(candidate)
+        checked = quality(conditions, candidate, result.errors, check)
+        if breach := check.breach(conditions.limits) if check else breach:
             checked = checked.model_copy(update={"status": "provisional", "caveats": (breach,)})
             return Validation.wrong("numerics", breach, quality=checked, placement=result.placement)
-        readings = bench.final_timer(vetting, PROCESS_PAIRS).fresh(
-            bench.opponent, candidate, PROCESS_PAIRS
-        )
+        readings = evaluator.confirm(candidate, check, PROCESS_PAIRS)
     except ChildError as error:
         return Validation.wrong("numerics", f"it does not run: {plain_error(str(error))}")
-    if reason := over_resource_limit(bench.resource_limits, readings):
+    if reason := over_resource_limit(conditions.resource_limits, readings):
         return Validation.wrong("limit", reason, quality=checked, placement=result.placement)
     right = Validation(verdict="tie", summary="", quality=checked, placement=result.placement)
-    emulator = bench.processes.target.emulator
-    if not bench.baseline.runs or (emulator and objective.metric not in HOLD_WHEN_EMULATED):
+    emulator = conditions.placement.emulator
+    if not conditions.baseline.runs or not conditions.measures(objective.metric):
         why = f"times on {emulator} mean nothing" if emulator else "the baseline does not run"
         return right.model_copy(update={"summary": f"The candidate is right; {why}."})
     gain, latency = objective.interval(readings), Objective.named("latency", objective.criterion)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 
-from autotune.builder.processes import CHAMPION
+from autotune.builder.cache import CHAMPION
 from autotune.bundle.contents import SESSION
 from autotune.measure.worker import bind, open_session, register
 

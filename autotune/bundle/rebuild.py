@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import tempfile
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
+from autotune.builder.cache import CHAMPION, BuildCache, Candidate
 from autotune.builder.child.build_jobs import Built, build_recipe
-from autotune.builder.processes import CHAMPION, Candidate
+from autotune.builder.processes import start_builder
 from autotune.bundle.contents import LOCK, RECIPE, SESSION, SOURCE, Lock, read, read_recipe
 from autotune.bundle.write import ReplayFailed
-from autotune.evaluate.evaluator import Bench
+from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.measure.child import ChildError
 from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile
@@ -19,19 +19,19 @@ from autotune.targets.plan import Plan
 from autotune.targets.readback import plain_error
 
 
-def rebuild(bench: Bench, bundle: Path) -> Candidate:
+def rebuild(builds: BuildCache, bundle: Path) -> Candidate:
     """Apply the recipe in a fresh folder and a fresh process, which has no stage cached."""
     lock, recipe = read(Lock, bundle / LOCK), read_recipe(bundle / RECIPE)
-    processes, model, source = bench.processes, bench.model, bundle / SOURCE / lock.model.name
+    processes, model, source = builds.processes, builds.model, bundle / SOURCE / lock.model.name
     if source.is_file():
         model = replace(model, file=ModelFile.read(source, lock.model.weights))
     built = Built(model.file)
     if recipe.changes_graph:
         folder = Path(tempfile.mkdtemp(dir=processes.scratch))
         ranges = bundle / CALIBRATION if recipe.calibration else None
-        with closing(processes.new_builder(folder)) as builder:
+        with start_builder(folder, processes.target, processes.clock) as builder:
             built = builder.run(
-                processes.limit, build_recipe, model, recipe, folder / CHAMPION, ranges
+                processes.clock.timeout, build_recipe, model, recipe, folder / CHAMPION, ranges
             )
     return Candidate(recipe, built, read(Plan, bundle / SESSION))
 
@@ -45,18 +45,18 @@ def as_shipped(rebuilt: Candidate, bundle: Path) -> Candidate:
     return replace(rebuilt, built=replace(rebuilt.built, file=file))
 
 
-def replay_staged(bench: Bench, staged: Path) -> None:
+def replay_staged(evaluator: TargetEvaluator, staged: Path) -> None:
     """Require that the recipe gives the same bytes, and that the champion loads and is right."""
     lock = read(Lock, staged / LOCK)
     try:
-        rebuilt = rebuild(bench, staged)
+        rebuilt = rebuild(evaluator.builds, staged)
         champion = as_shipped(rebuilt, staged)
         if (rebuilt.file.sha256, champion.file.sha256) != (lock.built, lock.champion.sha256):
             raise ReplayFailed("the recipe built other bytes than the champion's")
-        with bench.processes.worker() as worker:
+        with evaluator.builds.processes.worker() as worker:
             worker.open(champion.file, champion.plan.data())
-            errors = bench.checker.search(champion, worker)
+            errors = evaluator.checker.search(champion, worker)
     except ChildError as error:
         raise ReplayFailed(plain_error(str(error))) from None
-    if breach := bench.limits.breach(errors):
+    if breach := evaluator.conditions.limits.breach(errors):
         raise ReplayFailed(f"loaded from the bundle, the champion is wrong: {breach}")

@@ -9,15 +9,18 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from autotune.builder.cache import BuildCache
 from autotune.builder.child.model_jobs import read_facts
-from autotune.builder.processes import Processes, temporary_processes
-from autotune.bundle.compare import Validation, judge
+from autotune.builder.processes import open_processes
+from autotune.bundle.compare import Validation, compare
 from autotune.bundle.contents import BUNDLE, LOCK, REPORT, SOURCE, Lock, read
 from autotune.bundle.manifest import MANIFEST, Problem, check_manifest
 from autotune.bundle.rebuild import as_shipped, rebuild
 from autotune.bundle.write import evaluator_of
 from autotune.errors import InputError, quoted
-from autotune.evaluate.evaluator import Bench
+from autotune.evaluate.evaluator import TargetEvaluator
+from autotune.evaluate.records import Conditions
+from autotune.evaluate.setup import make_evaluator
 from autotune.measure.child import ChildError
 from autotune.model.gather import gather_feeds
 from autotune.model.samples import INPUTS_MANIFEST
@@ -95,24 +98,25 @@ def replay_bundle(path: Path, settings: Mapping[str, Any], *, validate_only: boo
     if "model" not in given and not source.is_file():
         raise InputError(f"The bundle was written without {lock.model.name}. Give it with --model.")
     spec = Spec.parse({"model": source} | locked)
-    with temporary_processes(Target.of(spec)) as processes:
+    with open_processes(Target.of(spec)) as processes:
         model = processes.run(read_facts, spec.model)
         if model.file.sha256 != lock.model.sha256:
             raise InputError(
                 f"{spec.model} is not the model of this bundle. To apply its recipe to another "
                 "model, use `autotune build`."
             )
-        with processes.host_worker() as worker:
-            bench = Bench(processes, worker, spec, model, gather_feeds(spec, model), searches=False)
-        found = _replay(bench, bundle, lock, read(Report, bundle / REPORT))
-    found.notices += (*_other_evidence(spec, lock, bench), *bench.notices)
+        builds = BuildCache(processes, model, gather_feeds(spec, model))
+        with processes.host_worker() as host:
+            evaluator = make_evaluator(builds, spec, host, searches=False)
+        found = _replay(evaluator, bundle, lock, read(Report, bundle / REPORT))
+    found.notices += (*_other_evidence(spec, lock, builds), *evaluator.conditions.notices)
     return found
 
 
-def _other_evidence(spec: Spec, lock: Lock, bench: Bench) -> Iterator[str]:
+def _other_evidence(spec: Spec, lock: Lock, builds: BuildCache) -> Iterator[str]:
     """Say where quality was judged on something else than in the study."""
     own = spec.inputs and (spec.inputs / INPUTS_MANIFEST).is_file()
-    if not own and bench.feeds.sha256 != lock.feeds:
+    if not own and builds.feeds.sha256 != lock.feeds:
         yield "These are other feeds than the study's."
     task = Task.of(spec)
     if lock.evaluator and task is None:
@@ -121,26 +125,27 @@ def _other_evidence(spec: Spec, lock: Lock, bench: Bench) -> Iterator[str]:
         yield f"This is another evaluator than the study's {lock.evaluator.name}."
 
 
-def _replay(bench: Bench, bundle: Path, lock: Lock, report: Report) -> Replay:
-    differences = _differences(bench.processes, lock)
+def _replay(evaluator: TargetEvaluator, bundle: Path, lock: Lock, report: Report) -> Replay:
+    differences = _differences(evaluator.conditions, lock)
     try:
-        rebuilt = rebuild(bench, bundle)
+        rebuilt = rebuild(evaluator.builds, bundle)
     except ChildError as error:
         summary = f"The recipe no longer builds: {plain_error(str(error))}."
         return Replay(passed=False, summary=summary, differences=differences)
     same = rebuilt.file.sha256 == lock.built
     champion = as_shipped(rebuilt, bundle)
-    if not bench.processes.target.emulated:
+    if evaluator.conditions.measures("latency"):
         champion = replace(champion, plan=replace(champion.plan, environment={}))
-    validation = judge(bench, champion, Objective.named(report.objective.name, report.criterion))
+    validation = compare(
+        evaluator, champion, Objective.named(report.objective.name, report.criterion)
+    )
     passed, summary = _outcome(report, validation)
     notices = []
     if not same and not differences:
         passed, summary = False, "The recipe built other bytes, with the same tools and processor."
     elif not same:
         # The shipped file is what was judged; a recipe that is now wrong must not hide behind it.
-        with bench.processes.worker() as worker:
-            reason = bench.check(rebuilt, worker).reason
+        reason = evaluator.check(rebuilt).reason
         notices.append("With other tools or another processor, the recipe built other bytes.")
         if reason:
             passed, summary = False, f"Rebuilt here, the champion is wrong: {reason}."
@@ -164,8 +169,8 @@ def _outcome(report: Report, validation: Validation) -> tuple[bool, str]:
     return validation.verdict == "tie", f"The recorded gain was not found here. {today}"
 
 
-def _differences(processes: Processes, lock: Lock) -> tuple[str, ...]:
+def _differences(conditions: Conditions, lock: Lock) -> tuple[str, ...]:
     then = lock.toolchain | {"processor": lock.processor}
-    now = processes.toolchain | installed_versions(then) | {"processor": processes.hardware}
+    now = conditions.toolchain | installed_versions(then) | {"processor": conditions.processor}
     changed = (name for name in then | now if then.get(name) != now.get(name))
     return tuple(f"{n}: {then.get(n, 'none')} then, {now.get(n, 'none')} now" for n in changed)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from autotune.builder.cache import BuildCache, Candidate
 from autotune.builder.child.build_jobs import Built
 from autotune.builder.child.model_jobs import find_flaw, read_facts
-from autotune.builder.processes import Candidate, temporary_processes
-from autotune.bundle.compare import Validation, judge
-from autotune.evaluate.evaluator import Bench
+from autotune.builder.processes import open_processes
+from autotune.bundle.compare import Validation, compare
+from autotune.evaluate.setup import make_evaluator
 from autotune.model.facts import ModelFacts, Port
 from autotune.model.gather import gather_feeds
 from autotune.objective.objective import objectives_of
@@ -20,22 +21,25 @@ from autotune.targets.target import Target
 def validate_models(spec: Spec, candidate: Path) -> Validation:
     """Judge a candidate against the spec's model: structure, interface, numerics, then time."""
     objective = objectives_of(spec)[0]
-    with temporary_processes(Target.of(spec)) as processes:
+    with open_processes(Target.of(spec)) as processes:
         model, other = processes.run(read_facts, spec.model), processes.run(read_facts, candidate)
         feeds = gather_feeds(spec, model)
         if flaw := processes.run(find_flaw, candidate):
             return Validation.wrong("structure", flaw)
         if change := _interface_change(model, other, frozen=spec.freeze_shapes):
             return Validation.wrong("interface", change)
-        with processes.host_worker() as worker:
-            bench = Bench(processes, worker, spec, model, feeds, searches=False)
+        with processes.host_worker() as host:
+            builds = BuildCache(processes, model, feeds)
+            evaluator = make_evaluator(builds, spec, host, searches=False)
         lossy = (other.quantized, other.float16) != (model.quantized, model.float16)
         built = Built(other.file, inputs=other.inputs * spec.freeze_shapes)
         contender = Candidate(Recipe(lossy=lossy), built, processes.target.plan())
-        notices = [*feeds.notices, *bench.notices]
-        if bench.baseline.unfit:
-            notices.append(f"The baseline itself will not do: {bench.baseline.unfit}.")
-        return judge(bench, contender, objective).model_copy(update={"notices": tuple(notices)})
+        notices = [*feeds.notices, *evaluator.conditions.notices]
+        if unfit := evaluator.conditions.baseline.unfit:
+            notices.append(f"The baseline itself cannot be used: {unfit}.")
+        return compare(evaluator, contender, objective).model_copy(
+            update={"notices": tuple(notices)}
+        )
 
 
 def _interface_change(model: ModelFacts, other: ModelFacts, *, frozen: bool) -> str:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from autotune.builder.processes import CHAMPION, Candidate
+from autotune.builder.cache import CHAMPION, Candidate
 from autotune.bundle.contents import (
     BUNDLE,
     HANDOFF,
@@ -30,7 +30,8 @@ from autotune.bundle.contents import (
 from autotune.bundle.loader import loader_source
 from autotune.bundle.manifest import Problem, check_manifest, write_manifest
 from autotune.errors import AutotuneError, InputError
-from autotune.evaluate.evaluator import Bench
+from autotune.evaluate.evaluator import TargetEvaluator
+from autotune.evaluate.records import FinalCheck
 from autotune.evaluate.workload import Workload
 from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile, file_hash
@@ -89,33 +90,35 @@ def write_reports(staged: Path, report: Report) -> None:
 
 
 def write_champion(
-    staged: Path, champion: Candidate, bench: Bench, spec: Spec, workload: Workload
+    staged: Path, champion: Candidate, check: FinalCheck | None, evaluator: TargetEvaluator
 ) -> None:
     """Write the champion, and all that it takes to load it and to make it again."""
-    original = bench.model.file
+    spec, builds, conditions = evaluator.spec, evaluator.builds, evaluator.conditions
+    original, feeds = builds.model.file, builds.feeds
     _copy(champion.file, staged / CHAMPION)
     if "model" not in spec.leave_out:
         _copy(original, staged / SOURCE / original.path.name)
     libraries = {
-        f"{_LIBRARIES}/{each.path.name}": each for each in bench.processes.target.libraries
+        f"{_LIBRARIES}/{each.path.name}": each for each in builds.processes.target.libraries
     }
     for name, library in libraries.items():
         _copy(library, staged / name)
-    samples = workload.reweighted(choose_samples(bench.feeds, workload.representatives()))
-    write_samples(staged, bench.feeds, samples, with_data="inputs" not in spec.leave_out)
+    workload = Workload.of(feeds.weights, check.seconds if check else ())
+    samples = workload.reweighted(choose_samples(feeds, workload.representatives()))
+    write_samples(staged, feeds, samples, with_data="inputs" not in spec.leave_out)
     if champion.built.ranges:
         shutil.copyfile(champion.built.ranges, staged / CALIBRATION)
     lock = Lock(
         model=Files(name=original.path.name, weights=original.weights, sha256=original.sha256),
         champion=Files(name=CHAMPION, weights=champion.file.weights, sha256=champion.file.sha256),
         built=champion.built.file.sha256,
-        feeds=bench.feeds.sha256,
-        made_up_feeds=bench.feeds.made_up,
+        feeds=feeds.sha256,
+        made_up_feeds=feeds.made_up,
         evaluator=evaluator_of(spec),
         libraries={name: library.sha256 for name, library in libraries.items()},
         settings=spec.model_dump(mode="json", include=LOCKED),
-        toolchain=bench.processes.toolchain | replay_plugins(spec, champion.recipe),
-        processor=bench.processes.hardware,
+        toolchain=conditions.toolchain | replay_plugins(spec, champion.recipe),
+        processor=conditions.processor,
     )
     (staged / LOCK).write_bytes(json_bytes(lock.model_dump(mode="json")))
     (staged / SESSION).write_bytes(json_bytes(champion.plan.data() | {"libraries": [*libraries]}))

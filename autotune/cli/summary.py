@@ -59,7 +59,6 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
     if text := ", ".join(costs).replace("→", "->"):
         yield "Costs", text
     yield from (("Warning", warning) for warning in report.warnings)
-    yield from (("Sizes", note) for note in report.notices if note.startswith("Guessed --shape"))
     for index, change in enumerate(report.changes):
         yield "" if index else "Changes", _change(change)
     if report.precision and report.precision.quantized_nodes:

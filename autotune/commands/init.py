@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from autotune.builder.child.model_jobs import read_facts
-from autotune.builder.processes import temporary_processes
+from autotune.builder.processes import open_processes
 from autotune.errors import InputError
 from autotune.model.facts import ModelFacts
 from autotune.study.study_file import find_model
@@ -48,7 +48,7 @@ def write_template(source: Path | str, destination: Path) -> None:
     if destination.exists():
         raise InputError(f"{destination} exists. Choose another name with --out.")
     path = find_model(source, Path.cwd())
-    with temporary_processes(Target.named("cpu", {}, None)) as processes:
+    with open_processes(Target.named("cpu", {}, None)) as processes:
         model = processes.run(read_facts, path)
     folder = destination.absolute().parent.resolve()
     written = Path(source).as_posix().replace("hf:/", "hf://", 1)

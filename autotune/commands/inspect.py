@@ -10,17 +10,18 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from autotune.builder.cache import BuildCache, Candidate
 from autotune.builder.child.model_jobs import read_facts
-from autotune.builder.processes import Candidate, Processes, temporary_processes
+from autotune.builder.processes import open_processes
 from autotune.commands.suggested_budget import suggest_budget
 from autotune.configs.exchange import check_document
 from autotune.errors import InputError
-from autotune.evaluate.check import Checker
-from autotune.evaluate.placement import Placer
+from autotune.evaluate.placement import placer_for
+from autotune.evaluate.reference import Reference
 from autotune.measure.child import ChildError
 from autotune.model.facts import Layer, ModelFacts, Port
-from autotune.model.feeds import Feed, Feeds
 from autotune.model.gather import gather_feeds
+from autotune.objective.rules import Rules
 from autotune.space.assemble import check_names
 from autotune.space.catalog import Catalog, read_catalog
 from autotune.space.recipe import FREEZE
@@ -91,7 +92,7 @@ def inspect(spec: Spec, *, quick: bool = False) -> Inspection:
     check_document(target)
     catalog = read_catalog(target.name, spec.space)
     check_names(catalog, spec)
-    with temporary_processes(target) as processes:
+    with open_processes(target) as processes:
         processes.builder.ready()
         start = time.monotonic()
         model = processes.run(read_facts, spec.model)
@@ -107,15 +108,15 @@ def inspect(spec: Spec, *, quick: bool = False) -> Inspection:
             largest_layers=model.largest_layers,
         )
         try:
-            feeds = gather_feeds(spec, model)
-            found.notices = feeds.notices
+            builds = BuildCache(processes, model, gather_feeds(spec, model))
+            found.notices = builds.feeds.notices
             # After a failure the long way is taken, on which the reference tells whose fault it is.
             with suppress(ChildError):
                 if quick and not processes.target.emulated and _can_skip_knobs(spec, model):
-                    _measure(processes, model, feeds, read, found)
+                    _measure(builds, read, found)
             if found.run_seconds is None:
-                _find_knobs(processes, spec, catalog, model, feeds, found)
-                _measure(processes, model, feeds, read, found)
+                _find_knobs(builds, spec, catalog, found)
+                _measure(builds, read, found)
         except ChildError as error:
             found.problem = f"The model does not run on {target.name}: {plain_error(str(error))}."
         except InputError as error:
@@ -134,29 +135,23 @@ def _can_skip_knobs(spec: Spec, model: ModelFacts) -> bool:
     return large and not (spec.set or spec.allow or spec.space or spec.freeze_shapes)
 
 
-def _find_knobs(
-    processes: Processes,
-    spec: Spec,
-    catalog: Catalog,
-    model: ModelFacts,
-    feeds: Feeds,
-    found: Inspection,
-) -> None:
+def _find_knobs(builds: BuildCache, spec: Spec, catalog: Catalog, found: Inspection) -> None:
+    processes, model, feeds = builds.processes, builds.model, builds.feeds
     with processes.host_worker() as worker:
-        random = Checker(processes, worker, spec, model, feeds).random_outputs
-    space = probe(processes, spec, catalog, model, feeds, random).space
+        noisy = Reference(processes, worker, model, feeds).random
+    random = [name for name in noisy if not Rules.of(spec, model).skips(name)]
+    space = probe(builds, spec, catalog, random).space
     found.knobs, found.notices = _knobs(space), (*feeds.notices, *space.notices)
     if processes.target.offloads and any(knob.transform == FREEZE for knob in space.knobs):
-        frozen = processes.build(model, space.recipe({FREEZE: True}, {}))
-        found.frozen_placement = _place(processes, model, frozen, feeds.typical, found)
+        frozen = builds.build(space.recipe({FREEZE: True}, {}))
+        found.frozen_placement = _place(builds, frozen, found)
 
 
-def _measure(
-    processes: Processes, model: ModelFacts, feeds: Feeds, read: float, found: Inspection
-) -> None:
+def _measure(builds: BuildCache, read: float, found: Inspection) -> None:
     """Place, profile and time a default session. `read` is what reading the model took."""
-    default, feed = processes.original(model, processes.target.plan()), feeds.typical
-    found.placement = _place(processes, model, default, feed, found)
+    processes, model, feeds = builds.processes, builds.model, builds.feeds
+    default, feed = builds.original(), feeds.typical
+    found.placement = _place(builds, default, found)
     if processes.target.emulated:
         return
     plan, start = default.plan.data(), time.monotonic()
@@ -181,10 +176,9 @@ def _measure(
     )
 
 
-def _place(
-    processes: Processes, model: ModelFacts, candidate: Candidate, feed: Feed, found: Inspection
-) -> Placement:
-    placer = Placer(processes, model.file, feed)
+def _place(builds: BuildCache, candidate: Candidate, found: Inspection) -> Placement:
+    processes, model, feed = builds.processes, builds.model, builds.feeds.typical
+    placer = placer_for(processes, model.file, feed)
     if not processes.target.offloads:
         return placer.of(candidate)
     with processes.worker() as worker:

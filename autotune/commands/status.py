@@ -24,7 +24,7 @@ from autotune.store.membership import Membership
 from autotune.store.ranking import leader
 from autotune.store.store import Store
 from autotune.study.gates import ORDER, Gate, passed
-from autotune.study.state import ACTIVITY, IDENTITY, MODEL, REPORT, SEARCHED, dropped
+from autotune.study.state import ACTIVITY, IDENTITY, MODEL, REPORT, dropped, stage_of
 
 
 class Leader(BaseModel):
@@ -64,7 +64,7 @@ def status(folder: Path | str) -> Status:
     with Store.open(folder, read_only=True) as store:
         trials, report, activity = store.trials(), store.get(REPORT), store.get(ACTIVITY)
         out, notices = dropped(store), store.located.notices()
-        model, unpublished = store.spec.model, store.get(SEARCHED)
+        model, stage = store.spec.model, stage_of(store)
         members, now = Membership(store).others().values(), store.connection.now()
         running = activity if any(member.folder for member in members) else None
         # Hashing files would disturb the timing of a study that runs.
@@ -72,10 +72,9 @@ def status(folder: Path | str) -> Status:
         missing = tuple(path for path in paths if path and not path.exists())
         changed = () if running or missing else _changed(store)
         done = {} if changed else passed(store, None if running else folder)
-    current = report and sum(report.trials.values()) == len(trials) and not unpublished
     best = leader(trial for trial in trials if trial.number not in out)
     return Status(
-        state="running" if running else "finished" if current else "interrupted",
+        state="running" if running else "finished" if stage == "done" else "interrupted",
         stage=running.stage if running else None,
         seconds_left=round(max(0, running.ends - now), 1) if running else None,
         workers=sum(not member.folder for member in members),

@@ -12,7 +12,7 @@ from autotune.builder.ranges import FeedFile
 from autotune.evaluate.reference import Reference
 from autotune.measure.child import ChildError
 from autotune.measure.client import WorkerClient
-from autotune.model.feeds import Feed, Feeds
+from autotune.model.feeds import Feed
 from autotune.model.stress import nudged
 from autotune.objective.errors import Errors
 from autotune.objective.limits import Limits
@@ -26,7 +26,6 @@ def find_amplification(
     processes: Processes,
     worker: WorkerClient,
     reference: Reference,
-    feeds: Feeds,
     rules: Rules,
     limits: Limits,
     baseline: Errors | None,
@@ -35,7 +34,7 @@ def find_amplification(
 
     `baseline` has the errors of a default session on the CPU that is about to be blamed.
     """
-    feed, noise = _noisiest(worker, reference, feeds, rules, limits, every=bool(baseline))
+    feed, noise = _noisiest(worker, reference, rules, limits, every=bool(baseline))
     breaks = bool(limits.breach(noise))
     if not (breaks or baseline):
         return None
@@ -58,7 +57,6 @@ def find_amplification(
 def _noisiest(
     worker: WorkerClient,
     reference: Reference,
-    feeds: Feeds,
     rules: Rules,
     limits: Limits,
     *,
@@ -66,7 +64,7 @@ def _noisiest(
 ) -> tuple[Feed, Errors]:
     """Give the first feed on which the last bit breaks the limits, or else the worst one."""
     known, seen = reference.scale(rules), []
-    own = zip(feeds.search, reference.outputs, strict=True)
+    own = zip(reference.feeds.search, reference.outputs, strict=True)
     for feed, expected in sorted(own, key=lambda each: each[0].size)[: None if every else _FEEDS]:
         tracker, moved = known.pooling(), nudged(feed)
         if moved.digest() != feed.digest():

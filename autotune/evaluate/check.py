@@ -6,35 +6,33 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
-from autotune.builder.processes import Candidate, Processes
+from autotune.builder.cache import Candidate
+from autotune.builder.processes import Processes
 from autotune.evaluate.long_run import STEPS, LongRun
 from autotune.evaluate.records import REVISION, FinalCheck, Findings
 from autotune.evaluate.reference import Reference
 from autotune.evaluate.stress_test import StressTest
 from autotune.measure.client import WorkerClient
 from autotune.model.facts import ModelFacts
-from autotune.model.feeds import Feeds
 from autotune.model.resize import batched, free_axes
-from autotune.model.state import find_state, named_state
+from autotune.model.state import Feedback
 from autotune.model.stream import Stream
 from autotune.model.stress import EXTREME, Stress, stress_inputs
 from autotune.objective.errors import Errors, ErrorTracker
 from autotune.objective.limits import Limits
 from autotune.objective.rules import Rules
-from autotune.spec import Spec
 
 T = TypeVar("T")
-NOISE_HELD = "The model is random. Outputs are compared with its noise held fixed on both sides."
 # The label of a lossy trial's loss over a long run.
 DRIFT = "error on its own state"
 
 # Of the budget: for a trial on an emulator, and so many times that for the held-out feeds.
-_RATION = 0.02
-_HELD_OUT_RATIONS = 7
+_SLOW_SHARE = 0.02
+_HELD_OUT_TRIALS = 7
 # Of the budget: for the stress inputs, and for each side of a long run. Neither gets less than
 # the floor, in seconds.
 _STRESS_SHARE = 0.05
@@ -51,37 +49,60 @@ _ROUNDING = 1e-3
 _REPEAT_SECONDS = 0.02
 
 
+def compare(
+    reference: Reference,
+    rules: Rules,
+    worker: WorkerClient,
+    seconds: float,
+    hopeless: float = math.inf,
+) -> Errors:
+    """Compare a worker's model on the search feeds, until the error is `hopeless` or time is up."""
+    tracker, known = (
+        ErrorTracker(rules),
+        zip(reference.feeds.search, reference.outputs, strict=True),
+    )
+    for count, (feed, expected) in enumerate(_for_seconds(known, seconds), 1):
+        tracker.add(feed, expected, worker.run(feed))
+        if count % _LOOK_EVERY == 0 and tracker.errors().error > hopeless:
+            break
+    return tracker.errors()
+
+
+@dataclass(frozen=True)
+class CheckTimes:
+    """The seconds that a trial's check, the stress inputs and each side of a long run may take."""
+
+    trial: float
+    stress: float
+    long_run: float
+
+    @classmethod
+    def of(cls, budget: float, *, slow: bool) -> CheckTimes:
+        """Share out a budget. An emulator is `slow`: there even real feeds are left out."""
+        trial = _SLOW_SHARE * budget if slow else math.inf
+        stress, long_run = (max(_FLOOR, s * budget) for s in (_STRESS_SHARE, _LONG_RUN_SHARE))
+        return cls(trial, min(trial, stress), min(trial, long_run))
+
+    @property
+    def every_feed(self) -> bool:
+        """Whether there is time to run every feed."""
+        return math.isinf(self.trial)
+
+
+@dataclass
 class Checker:
-    """Compares candidates with the reference.
+    """Compares candidates with the reference. `own_rounding` is as the target's `Placer` has it."""
 
-    An emulator can take seconds a run, so there a check ends once it has used its ration of the
-    budget, and the report counts the feeds that it saw.
-    """
-
-    def __init__(
-        self,
-        processes: Processes,
-        worker: WorkerClient,
-        spec: Spec,
-        model: ModelFacts,
-        feeds: Feeds,
-    ) -> None:
-        self._processes = processes
-        self._model = model
-        self._feeds = feeds
-        self._ration = _RATION * spec.budget if processes.target.emulated else math.inf
-        named = named_state(spec.state, model)
-        self.reference = Reference(processes, worker, model, feeds)
-        self.seconds_a_feed = self.reference.seconds_a_feed
-        self.noise_held = bool(self.reference.held)
-        random, own = self.reference.random, Rules.of(spec, model)
-        self.random_outputs = tuple(name for name in random if not own.skips(name))
-        self.rules = Rules.of(spec, model, random)
-        self.state = find_state(model, feeds, self.reference.outputs, named)
-        self._stress_seconds = min(self._ration, max(_FLOOR, _STRESS_SHARE * spec.budget))
-        self._long_seconds = min(self._ration, max(_FLOOR, _LONG_RUN_SHARE * spec.budget))
-        self._long_runs: dict[bool, LongRun] = {}
-        self._failed: Stress | None = None
+    processes: Processes
+    model: ModelFacts
+    reference: Reference
+    rules: Rules
+    limits: Limits
+    state: tuple[Feedback, ...]
+    times: CheckTimes
+    own_rounding: bool
+    _long_runs: dict[bool, LongRun] = field(default_factory=dict)
+    _failed: Stress | None = None
 
     def search(
         self,
@@ -95,107 +116,106 @@ class Checker:
 
         The check ends early once the error is `hopeless`. With `drift` it adds a quick long run.
         """
-        if not self.noise_held:
-            return self._compare(worker, hopeless, drift=drift)
-        worker.run(self._feeds.search[0])
-        with self._processes.worker() as steady:
-            steady.open(self.reference.comparable(candidate), candidate.plan.data())
-            return self._compare(steady, hopeless, drift=drift)
+        with self.reference.comparable_in(worker, candidate) as checked:
+            errors = compare(self.reference, self.rules, checked, self.times.trial, hopeless)
+            if not drift or errors.fault or errors.error > hopeless:
+                return errors
+            later = self._long_run(final=False).errors(checked)[1]
+        loss = 1.0 if later.fault else min(later.error, 1.0)
+        return replace(errors, losses=errors.losses | {DRIFT: loss})
 
     @property
     def sees_drift(self) -> bool:
         """Whether the model surely has state, and is fast enough for a long run in every trial."""
         sure = self.state and not any(pair.guessed for pair in self.state)
-        quick = (
-            STEPS * self.seconds_a_feed < _QUICK_LONG_RUN and not self._processes.target.emulated
-        )
+        quick = STEPS * self.reference.seconds_a_feed < _QUICK_LONG_RUN and self.times.every_feed
         return bool(sure and quick)
 
-    def vetting_seconds(self, feed_seconds: float) -> float:
-        """Estimate what the runs of `vet` take, for a candidate with this time a feed."""
-        both, count = self.seconds_a_feed + feed_seconds, len(self._feeds.weights)
-        own = min(count * feed_seconds, _HELD_OUT_RATIONS * self._ration + feed_seconds)
-        stress = min(_STRESS_FEEDS * both, self._stress_seconds + both)
+    def final_check_seconds(self, feed_seconds: float) -> float:
+        """Estimate what the runs of `final_check` take, for a candidate with this time a feed."""
+        both, count = (
+            self.reference.seconds_a_feed + feed_seconds,
+            len(self.reference.feeds.weights),
+        )
+        own = min(count * feed_seconds, _HELD_OUT_TRIALS * self.times.trial + feed_seconds)
+        stress = min(_STRESS_FEEDS * both, self.times.stress + both)
         steps = self._long_run(final=True).needed if self.state else 0
-        long_run = min(steps * both, 2 * self._long_seconds)
-        return count * self.seconds_a_feed + own + stress + long_run
+        long_run = min(steps * both, 2 * self.times.long_run)
+        return count * self.reference.seconds_a_feed + own + stress + long_run
 
-    def vet(self, candidate: Candidate, limits: Limits) -> FinalCheck:
+    def final_check(self, candidate: Candidate) -> FinalCheck:
         """Check a finalist on the held-out feeds, on stress inputs, and on its own state."""
         self._failed = None
-        with self._processes.worker() as worker:
+        with self.processes.worker() as worker:
             held_out, seconds = self._held_out(candidate, worker)
             errors = held_out.errors()
-            vetting = FinalCheck(errors, Errors(), (), seconds=seconds, revision=REVISION)
-            if limits.breach(errors):
-                return vetting
-            test = self._stress_test(candidate, limits, held_out)
-            stressed = test.run(worker, self._stress_inputs(candidate), self._stress_seconds)
+            check = FinalCheck(errors, Errors(), (), seconds=seconds, revision=REVISION)
+            if self.limits.breach(errors):
+                return check
+            test = self._stress_test(candidate, held_out)
+            stressed = test.run(worker, self._stress_inputs(candidate), self.times.stress)
             findings, state, self._failed = stressed.findings, None, stressed.failed
             if self.state and not findings.failure:
-                state, more = self._long_run(final=True).judge(worker, limits)
+                state, more = self._long_run(final=True).judge(worker, self.limits)
                 findings += more
         if not stressed.shapes and self._needs_other_sizes(candidate):
             findings += Findings(
                 doubts=("it has free axes, and could be checked at one size only",)
             )
         return replace(
-            vetting,
+            check,
             other_sizes=stressed.tracker.errors(),
             shapes=tuple(stressed.shapes),
             stress=dict(stressed.passed),
             state=state,
             findings=findings,
+            failed_under_stress=stressed.failed is not None,
         )
 
-    @property
-    def failed_under_stress(self) -> bool:
-        """Whether a stress input is what put the last finalist out."""
-        return self._failed is not None
-
-    def survives(self, candidate: Candidate, limits: Limits) -> bool:
+    def survives(self, candidate: Candidate) -> bool:
         """Try another candidate on the stress input that the last finalist failed on."""
         assert self._failed is not None
-        with self._processes.worker() as worker:
+        with self.processes.worker() as worker:
             worker.open(self.reference.comparable(candidate), candidate.plan.data())
-            test = self._stress_test(candidate, limits, ErrorTracker(self.rules))
+            test = self._stress_test(candidate, ErrorTracker(self.rules))
             return test.run(worker, [self._failed], math.inf).failed is None
 
     def _held_out(
         self, candidate: Candidate, worker: WorkerClient
     ) -> tuple[ErrorTracker, tuple[tuple[float, float], ...]]:
         """Open a candidate and compare it. Also give both sides' seconds on every feed."""
-        tracker, feeds, reference, own = ErrorTracker(self.rules), self._feeds, self.reference, {}
-        file, emulated = reference.comparable(candidate), self._processes.target.emulated
+        tracker, feeds, reference, own = (
+            ErrorTracker(self.rules),
+            self.reference.feeds,
+            self.reference,
+            {},
+        )
+        file, timed = reference.comparable(candidate), self.times.every_feed
         # These times only group the feeds, so the two sides can work at once.
-        with ThreadPoolExecutor(1) as aside, self._processes.host_worker() as other:
+        with ThreadPoolExecutor(1) as aside, self.processes.host_worker() as other:
             opened = aside.submit(reference.open, other)
             worker.open(file, candidate.plan.data())
             opened.result()
             # The search feeds go first, and one of them twice, since a session's first run is slow.
-            for feed in () if emulated else (feeds.typical, *feeds.search):
+            for feed in (feeds.typical, *feeds.search) if timed else ():
                 due = aside.submit(reference.run, other, feed, _REPEAT_SECONDS)
                 own[feed] = worker.timed_run(feed, _REPEAT_SECONDS)[1]
                 due.result()
-            for feed in _rationed(feeds.held_out, _HELD_OUT_RATIONS * self._ration):
+            for feed in _for_seconds(feeds.held_out, _HELD_OUT_TRIALS * self.times.trial):
                 due = aside.submit(reference.run, other, feed, _REPEAT_SECONDS)
                 actual, own[feed] = worker.timed_run(feed, _REPEAT_SECONDS)
                 tracker.add(feed, due.result(), actual)
-        every = () if emulated else feeds.weights
+        every = feeds.weights if timed else ()
         return tracker, tuple((round(reference.seconds[f], 7), round(own[f], 7)) for f in every)
 
-    def _stress_test(
-        self, candidate: Candidate, limits: Limits, held_out: ErrorTracker
-    ) -> StressTest:
+    def _stress_test(self, candidate: Candidate, held_out: ErrorTracker) -> StressTest:
         errors = held_out.errors()
-        rounds = (
-            candidate.recipe.lossy or self._processes.target.offloads or errors.error > _ROUNDING
-        )
+        rounds = candidate.recipe.lossy or self.own_rounding or errors.error > _ROUNDING
         known = held_out if errors.feeds else self.reference.scale(self.rules)
-        return StressTest(self.reference, limits, known, exact=not rounds)
+        return StressTest(self.reference, self.limits, known, exact=not rounds)
 
     def _stress_inputs(self, candidate: Candidate) -> list[Stress]:
-        feeds, model = self._feeds, self._model
+        feeds, model = self.reference.feeds, self.model
         found = stress_inputs(feeds, candidate.built.inputs or model.inputs)
         if (batch := candidate.plan.batch) > 1:
             served = partial(batched, feeds.typical, model.inputs, batch)
@@ -205,38 +225,28 @@ class Checker:
         return [each for each in found if not (own and each.kind in EXTREME)]
 
     def _needs_other_sizes(self, candidate: Candidate) -> bool:
-        free = free_axes(self._feeds.typical, candidate.built.inputs or self._model.inputs)
-        rebuilt = candidate.built.file.sha256 != self._model.file.sha256
-        return bool(free) and rebuilt and len({feed.shape for feed in self._feeds.weights}) == 1
+        free = free_axes(self.reference.feeds.typical, candidate.built.inputs or self.model.inputs)
+        rebuilt = candidate.built.file.sha256 != self.model.file.sha256
+        return (
+            bool(free)
+            and rebuilt
+            and len({feed.shape for feed in self.reference.feeds.weights}) == 1
+        )
 
     def _long_run(self, *, final: bool) -> LongRun:
         """Give the long run of finalists, or the shorter one of trials, which sees search feeds."""
         if final not in self._long_runs:
-            feeds, reference = self._feeds, self.reference
+            feeds, reference = self.reference.feeds, self.reference
             among = [*feeds.held_out, *feeds.search] if final else feeds.search
             stream = Stream(self.state, feeds, reference.outputs, among)
-            seconds = self._long_seconds if final else _QUICK_LONG_RUN
+            seconds = self.times.long_run if final else _QUICK_LONG_RUN
             self._long_runs[final] = LongRun(
                 reference, self.rules, self.state, stream, seconds, extended=final
             )
         return self._long_runs[final]
 
-    def _compare(self, worker: WorkerClient, hopeless: float, *, drift: bool) -> Errors:
-        tracker = ErrorTracker(self.rules)
-        known = zip(self._feeds.search, self.reference.outputs, strict=True)
-        for count, (feed, expected) in enumerate(_rationed(known, self._ration), 1):
-            tracker.add(feed, expected, worker.run(feed))
-            if count % _LOOK_EVERY == 0 and tracker.errors().error > hopeless:
-                return tracker.errors()
-        errors = tracker.errors()
-        if drift and not errors.fault:
-            later = self._long_run(final=False).errors(worker)[1]
-            loss = 1.0 if later.fault else min(later.error, 1.0)
-            return replace(errors, losses=errors.losses | {DRIFT: loss})
-        return errors
 
-
-def _rationed(items: Iterable[T], seconds: float) -> Iterator[T]:
+def _for_seconds(items: Iterable[T], seconds: float) -> Iterator[T]:
     end = time.monotonic() + seconds
     for item in items:
         yield item

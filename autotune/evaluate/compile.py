@@ -6,15 +6,18 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from autotune.builder.processes import CHAMPION, Candidate, Processes
+from autotune.builder.cache import CHAMPION, Candidate
+from autotune.builder.processes import Processes
 from autotune.measure.child import Refused
 from autotune.model.facts import ModelFile
 from autotune.targets.observation import compiling
 
 
-def compile_context(processes: Processes, candidate: Candidate, *, embedded: bool) -> Candidate:
-    """Compile into the lab's `contexts`, unless it is there: two compiles can differ in bytes."""
-    folder = processes.contexts / candidate.fingerprint
+def compile_context(
+    processes: Processes, store: Path, candidate: Candidate, embedded: bool
+) -> Candidate:
+    """Compile into the folder `store`, unless it is there: two compiles can differ in bytes."""
+    folder = store / candidate.fingerprint
     if not folder.is_dir():
         draft = folder.with_suffix(".new")
         shutil.rmtree(draft, ignore_errors=True)
@@ -30,12 +33,12 @@ def compile_context(processes: Processes, candidate: Candidate, *, embedded: boo
         with processes.worker() as worker:
             worker.open(_read(draft), candidate.plan.data())
         draft.rename(folder)
-    return stored_context(processes, candidate)
+    return stored_context(store, candidate)
 
 
-def stored_context(processes: Processes, candidate: Candidate) -> Candidate:
+def stored_context(store: Path, candidate: Candidate) -> Candidate:
     """Give a candidate its compiled model, if there is one."""
-    folder = processes.contexts / candidate.fingerprint
+    folder = store / candidate.fingerprint
     return replace(candidate, compiled=_read(folder) if (folder / CHAMPION).is_file() else None)
 
 

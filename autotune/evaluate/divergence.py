@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autotune.builder.cache import Candidate
 from autotune.builder.child.value_jobs import FLOAT16_MAX, expose_values
-from autotune.builder.processes import Candidate, Processes
+from autotune.builder.processes import Processes
 from autotune.model.feeds import Arrays, Feed
 from autotune.objective.errors import Errors, ErrorTracker
 

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 
-from autotune.builder.processes import Candidate, Processes
+from autotune.builder.cache import Candidate
+from autotune.builder.processes import Processes
 from autotune.evaluate.placement import Placer
 from autotune.measure.client import WorkerClient
 from autotune.model.facts import Port
@@ -18,7 +19,7 @@ _CHEAP_RUN = 0.1
 
 
 class Loaded:
-    """Hands the timed feeds to a worker that has opened a candidate. An emulator gets none."""
+    """Hands the timed feeds to a worker that has opened a candidate."""
 
     def __init__(
         self,
@@ -71,15 +72,14 @@ class Loader:
     """Makes candidates ready to be timed. With a `placer`, their offload is counted too."""
 
     def __init__(self, processes: Processes, inputs: Sequence[Port], placer: Placer | None) -> None:
-        self._processes = processes
+        self.processes = processes
         self._inputs = inputs
         self._placer = placer
 
     def hold(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
         """Hand the feeds to a worker that has the candidate open."""
         offload = self._placer.of(candidate).offload if self._placer else 1.0
-        timed = () if self._processes.target.emulated else feeds
-        return Loaded(worker, candidate, timed, self._inputs, offload)
+        return Loaded(worker, candidate, feeds, self._inputs, offload)
 
     def open(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
         """Open the candidate in a worker, and hand it the feeds."""
@@ -92,7 +92,7 @@ class Loader:
     ) -> Iterator[list[Loaded]]:
         """Open each candidate in a new process, in order."""
         with ExitStack() as stack:
-            workers = [stack.enter_context(self._processes.worker()) for _ in candidates]
+            workers = [stack.enter_context(self.processes.worker()) for _ in candidates]
             for worker in workers:
                 worker.ready()
             yield [self.open(*pair, feeds) for pair in zip(workers, candidates, strict=True)]
@@ -100,5 +100,5 @@ class Loader:
     def fresh_next(
         self, draws: Iterator[Sequence[Feed]], candidates: Sequence[Candidate]
     ) -> AbstractContextManager[list[Loaded]]:
-        """Do the same on the next draw of a workload."""
+        """Do the same on the next draw of feeds."""
         return self.fresh(next(draws), candidates)

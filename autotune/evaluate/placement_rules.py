@@ -1,8 +1,8 @@
-"""Letting a candidate onto the target: compiling it, and judging where its nodes went."""
+"""Judging where a candidate's nodes went, before any of it is run."""
 
 from __future__ import annotations
 
-from autotune.builder.processes import Candidate
+from autotune.builder.cache import Candidate
 from autotune.errors import InputError
 from autotune.evaluate.placement import Placer
 from autotune.measure.client import WorkerClient
@@ -15,11 +15,11 @@ from autotune.targets.target import Target
 
 
 class PlacementRules:
-    """The rules of placement. `bar` is the leader's gain over the `opponent`."""
+    """The rules of placement. `bar` is the best gain so far, over the `opponent`."""
 
     def __init__(self, target: Target, spec: Spec, placer: Placer) -> None:
         self._target = target
-        self._placer = placer
+        self.placer = placer
         self._whole = spec.require_offload
         self._metrics = [objective.metric for objective in objectives_of(spec)]
         if (self._whole or "offload" in self._metrics) and not target.offloads:
@@ -33,10 +33,10 @@ class PlacementRules:
         Where placement is likely to reject a candidate, a quick probe comes first.
         """
         if (self._whole or self._metrics[0] == "offload") and self._target.profile.probe:
-            placement = self._placer.probe(candidate, worker)
+            placement = self.placer.probe(candidate, worker)
             if reason := self.objection(placement) or self._behind(placement, opponent, bar):
                 return 0.0, placement, reason
-        seconds, placement = self._placer.open(candidate, worker)
+        seconds, placement = self.placer.open(candidate, worker)
         reason = self.objection(placement) or self._behind(placement, opponent, bar)
         return seconds, placement, reason
 
@@ -51,9 +51,11 @@ class PlacementRules:
 
     def _behind(self, placement: Placement, opponent: Candidate, bar: float) -> str:
         if bar and self._metrics == ["offload"]:
-            gain = left_over(self._placer.of(opponent).offload) / left_over(placement.offload)
+            gain = left_over(self.placer.of(opponent).offload) / left_over(placement.offload)
             if gain * MIN_GAIN < bar:
-                return f"with {percent(placement.offload)} on the target it is behind the leader"
+                return (
+                    f"with {percent(placement.offload)} on the target it is behind the best trial"
+                )
         return ""
 
 

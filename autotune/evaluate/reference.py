@@ -10,8 +10,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from autotune.builder.cache import Candidate
 from autotune.builder.child.model_jobs import save_with_fixed_noise
-from autotune.builder.processes import Candidate, Processes
+from autotune.builder.processes import Processes
 from autotune.errors import InputError, Unavailable
 from autotune.measure.child import ChildError, Refused
 from autotune.measure.client import WorkerClient
@@ -40,7 +41,7 @@ class Reference:
     ) -> None:
         self._processes = processes
         self._model = model
-        self._feeds = feeds
+        self.feeds = feeds
         self.source = self.file = model.file
         self.held = 0
         self.optimized = False
@@ -75,7 +76,7 @@ class Reference:
     def scale(self, rules: Rules) -> ErrorTracker:
         """Give a tally that knows how large the outputs usually are, and has no error yet."""
         tracker = ErrorTracker(rules)
-        for feed, outputs in zip(self._feeds.search[:_SCALE_FEEDS], self.outputs, strict=False):
+        for feed, outputs in zip(self.feeds.search[:_SCALE_FEEDS], self.outputs, strict=False):
             tracker.add(feed, outputs, outputs)
         return tracker
 
@@ -91,7 +92,7 @@ class Reference:
         try:
             outputs, seconds = worker.timed_run(feed, patience)
         except ChildError as error:
-            advice = " Give real feeds with --inputs, or sizes with --shape." * self._feeds.made_up
+            advice = " Give real feeds with --inputs, or sizes with --shape." * self.feeds.made_up
             raise InputError(
                 f"The model cannot run {feed.name} ({feed.shape}).{advice} "
                 f"The runtime says: {plain_error(str(error))}."
@@ -99,13 +100,24 @@ class Reference:
         self.seconds[feed] = min(seconds, self.seconds.get(feed, seconds))
         return outputs
 
+    @contextmanager
+    def comparable_in(self, worker: WorkerClient, candidate: Candidate) -> Iterator[WorkerClient]:
+        """Give a worker whose outputs should equal the reference's. Noise needs another."""
+        if not self.held:
+            yield worker
+            return
+        worker.run(self.feeds.search[0])
+        with self._processes.worker() as fixed:
+            fixed.open(self.comparable(candidate), candidate.plan.data())
+            yield fixed
+
     def comparable(self, candidate: Candidate) -> ModelFile:
         """Give the form of a candidate whose outputs should equal the reference's."""
         if not self.held:
             return candidate.file
         if candidate.built.file.sha256 == self._model.file.sha256:
             return self.file
-        file, count = self._steady(candidate.built.file, "steady_candidate")
+        file, count = self._with_fixed_noise(candidate.built.file, "fixed_noise_candidate")
         if count != self.held:
             # All nodes read one table, so two that were merged would pass unseen.
             raise Refused(f"it has {count} random nodes, and the original {self.held}", "")
@@ -113,7 +125,7 @@ class Reference:
 
     def _hold(self, worker: WorkerClient) -> None:
         try:
-            self.file, count = self._steady(self._model.file, "steady_original")
+            self.file, count = self._with_fixed_noise(self._model.file, "fixed_noise_original")
             if count:
                 self._observe(worker)
             self.held = count
@@ -125,7 +137,7 @@ class Reference:
         if not self.held:
             self.file = self._model.file
 
-    def _steady(self, file: ModelFile, name: str) -> tuple[ModelFile, int]:
+    def _with_fixed_noise(self, file: ModelFile, name: str) -> tuple[ModelFile, int]:
         folder = self._processes.scratch / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)
@@ -133,7 +145,7 @@ class Reference:
 
     def _observe(self, worker: WorkerClient) -> None:
         self.open(worker)
-        feeds, start = self._feeds.search, time.monotonic()
+        feeds, start = self.feeds.search, time.monotonic()
         self.outputs = [self.run(worker, feed) for feed in feeds]
         self.seconds_a_feed = (time.monotonic() - start) / len(feeds)
         # Noise may be scaled to nothing on one feed, or lie in a branch that it does not take.

@@ -5,7 +5,8 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
-from autotune.builder.processes import Candidate, Processes
+from autotune.builder.cache import Candidate
+from autotune.builder.processes import Processes
 from autotune.errors import InputError
 from autotune.measure.child import ChildError
 from autotune.objective.task import Task
@@ -38,6 +39,8 @@ class Scorer:
 
     def _score(self, candidate: Candidate) -> float:
         # Apart from the timed process, where the evaluator's imports and threads would count.
-        with self._processes.worker(self._processes.limit + _LIMIT_FACTOR * self.seconds) as worker:
+        with self._processes.worker(
+            self._processes.clock.timeout + _LIMIT_FACTOR * self.seconds
+        ) as worker:
             worker.open(candidate.file, candidate.plan.data())
             return worker.evaluate(self._task.file, self._task.function, self._folder)

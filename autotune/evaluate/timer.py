@@ -42,7 +42,7 @@ class Timer(Generic[C]):
     `load` puts each of several candidates into a fresh process, in the order given.
     `round_seconds` is what an AB and a BA pair take together. A reading has at least
     `min_runs` runs a side, and with `bursts` it measures throughput too. Without slots, as on an
-    emulator, a reading has only footprints. All timing is done in a `turn`.
+    emulator, a reading has only footprints. All timing is done under the `lock`.
     """
 
     load: Callable[[Sequence[C]], AbstractContextManager[Sequence[Side]]]
@@ -50,7 +50,7 @@ class Timer(Generic[C]):
     round_seconds: float
     min_runs: int = 0
     bursts: bool = False
-    turn: Callable[[], AbstractContextManager[None]] = nullcontext
+    lock: Callable[[], AbstractContextManager[None]] = nullcontext
 
     @property
     def rounds(self) -> int:
@@ -69,7 +69,7 @@ class Timer(Generic[C]):
 
     def read(self, baseline: Side, candidate: Side, bar: float = 0.0) -> Reading:
         """Time two loaded sides. A candidate whose speed-up is clearly below `bar` stops early."""
-        with self.turn():
+        with self.lock():
             return self._read(baseline, candidate, bar)
 
     def _read(self, baseline: Side, candidate: Side, bar: float) -> Reading:
@@ -90,7 +90,7 @@ class Timer(Generic[C]):
         readings = []
         for index in range(count):
             order = -1 if index % 2 else 1
-            with self.turn(), self.load([baseline, candidate][::order]) as sides:
+            with self.lock(), self.load([baseline, candidate][::order]) as sides:
                 first, second = sides[::order]
                 readings.append(self.read(first, second))
         return tuple(readings)

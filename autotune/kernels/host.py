@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from autotune.builder.processes import Processes, temporary_processes
+from autotune.builder.processes import Processes, open_processes
 from autotune.errors import InputError
 from autotune.kernels.cache import Host
 from autotune.spec import positive
@@ -17,7 +17,7 @@ def kernel_processes(ep: str, threads: int | None) -> Iterator[tuple[Processes, 
     """Yield a lab for a target, and the host that its worker reports."""
     count = None if threads is None else positive("threads", threads)
     target = Target.named(ep.lower(), {}, count)
-    with temporary_processes(target) as processes:
+    with open_processes(target) as processes:
         if processes.target.emulated:
             raise InputError(
                 f"Here {ep} runs on {processes.target.emulator}, whose times mean nothing."

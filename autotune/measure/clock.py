@@ -1,4 +1,4 @@
-"""The moment by which waiting must end."""
+"""A command's time: its budget, the deadline of the current step, and when a request has hung."""
 
 from __future__ import annotations
 
@@ -7,25 +7,39 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+# Until the baseline has been measured, nothing tells a slow model from a hung one.
+_FIRST_TIMEOUT = 900.0
+
 
 class OutOfTime(Exception):
-    """The deadline passed. Unlike a time limit, this says nothing against the candidate."""
+    """The deadline passed. Unlike a time-out, this says nothing against the candidate."""
 
 
 class Clock:
-    """Shared by all the children of one command, so that no wait outlasts its stage."""
+    """Shared by all that one command does. The `budget` counts from `start`, a monotonic time.
 
-    def __init__(self) -> None:
-        self._end = math.inf
-        self._postponed = 0.0
+    `timeout` is the seconds after which one build, load or run counts as hung.
+    """
 
-    def postpone(self, seconds: float) -> None:
-        """Move this deadline, and those around it, by time that does not count."""
-        self._postponed += seconds
+    def __init__(self, budget: float = math.inf, start: float | None = None) -> None:
+        self.budget = budget
+        self.timeout = _FIRST_TIMEOUT
+        self._start = time.monotonic() if start is None else start
+        self._deadline = math.inf
+
+    @property
+    def spent(self) -> float:
+        """The seconds since the command began."""
+        return time.monotonic() - self._start
+
+    @property
+    def left(self) -> float:
+        """The seconds left of the budget."""
+        return self.budget - self.spent
 
     def remaining(self) -> float:
-        """Return the seconds left, which may be negative."""
-        return self._end + self._postponed - time.monotonic()
+        """Return the seconds until the deadline, which may be negative."""
+        return self._deadline - self.spent
 
     def check(self) -> None:
         """Raise `OutOfTime` if the deadline has passed."""
@@ -35,9 +49,16 @@ class Clock:
     @contextmanager
     def within(self, seconds: float) -> Iterator[None]:
         """Bring the deadline forward for the length of a block."""
-        outer = self._end
-        self._end = min(outer, time.monotonic() - self._postponed + seconds)
+        outer = self._deadline
+        self._deadline = min(outer, self.spent + seconds)
         try:
             yield
         finally:
-            self._end = outer
+            self._deadline = outer
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let a block, such as a wait for the user, take no time."""
+        spent = self.spent
+        yield
+        self._start = time.monotonic() - spent

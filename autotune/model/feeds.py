@@ -71,6 +71,8 @@ class Feeds:
     made_up: bool
     sha256: str
     notices: tuple[str, ...]
+    # Those of the notices that name a size which was guessed.
+    guesses: tuple[str, ...] = ()
 
     @cached_property
     def typical(self) -> Feed:

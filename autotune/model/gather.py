@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
 from autotune.errors import InputError
 from autotune.model.facts import ModelFacts
@@ -16,6 +17,7 @@ from autotune.spec import Spec
 # quantization errors vary a lot, so only a lossy study pays for the larger number.
 _SEARCH_FEEDS_STRICT = 8
 _SEARCH_FEEDS_LOSSY = 24
+_MADE_UP = "No --inputs or --dataset: the feeds are made up, so quality is only provisional."
 _NUMPY_TYPE = re.compile(r"(u?int|float)(8|16|32|64)|complex\d+|bool|str")
 
 
@@ -35,6 +37,7 @@ def gather_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
             )
     reader, made_up = FeedReader(facts), not (spec.inputs or spec.dataset)
     seen: set[str] = set()
+    guesses: list[str] = []
     weights: dict[str, int] = {}
     if spec.inputs and (spec.inputs / INPUTS_MANIFEST).is_file():
         samples = read_samples(spec.inputs, reader)
@@ -51,8 +54,9 @@ def gather_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
         if spec.shape:
             notices.append("The shapes in --dataset win over --shape.")
     else:
-        feeds, notices = make_up(facts, spec)
-    return divide(
+        feeds, guesses = make_up(facts, spec)
+        notices = [_MADE_UP, *guesses]
+    divided = divide(
         feeds,
         search_limit=_SEARCH_FEEDS_STRICT if spec.quality == "strict" else _SEARCH_FEEDS_LOSSY,
         seed=spec.seed,
@@ -61,3 +65,4 @@ def gather_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
         seen=seen,
         weights=weights,
     )
+    return replace(divided, guesses=tuple(guesses))

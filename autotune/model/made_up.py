@@ -57,8 +57,7 @@ def make_up(facts: ModelFacts, spec: Spec) -> tuple[list[Feed], list[str]]:
         StoredFeed(f"made-up feed {index}", partial(draw, rng.bit_generator.state), "", cache)
         for index in range(_COUNT)
     ]
-    made_up = "No --inputs or --dataset: the feeds are made up, so quality is only provisional."
-    return feeds, [made_up, *sizes.guesses]
+    return feeds, sizes.guesses
 
 
 def _length(facts: ModelFacts, shapes: Mapping[str, Shape]) -> int:

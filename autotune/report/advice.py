@@ -7,14 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from autotune.evaluate.divergence import grossly_wrong
-from autotune.evaluate.evaluator import Bench
 from autotune.objective.limits import SEARCH_SHARE
 from autotune.report.history import NOT_REACHED
 from autotune.report.quality import LOSSY_HELD_OUT
+from autotune.report.record import Record
 from autotune.report.schema import Failure, Report
-from autotune.spec import Spec
-from autotune.store.records import Trial
 from autotune.targets.placement import NONE_GIVEN, Placement, percent
+from autotune.targets.profile import Profile, profiles
 
 _FREEZE = "Give --freeze-shapes: the model has free axes, which most compilers refuse."
 _OTHERWISE = "Check the provider's options and version against these log lines."
@@ -23,27 +22,26 @@ _UNSUPPORTED = "Export the model without what the provider refuses in these line
 _SPREAD = 1.25
 
 
-def failures(bench: Bench, spec: Spec, trials: Sequence[Trial]) -> tuple[Failure, ...]:
+def failures(record: Record) -> tuple[Failure, ...]:
     """Group what did not compile or run by its reason, the baseline first."""
-    baseline, found = bench.baseline, []
-    if not any(placement.partitions for placement in _placements(bench, trials)):
+    baseline, found = record.conditions.baseline, []
+    if not any(placement.partitions for placement in _placements(record)):
         reason = f"the baseline: {baseline.unfit}"
-        found.append(_failure(bench, spec, reason, (), baseline.log, baseline.placement))
+        found.append(_failure(record, reason, (), baseline.log, baseline.placement))
     alike = defaultdict(list)
-    for trial in trials:
+    for trial in record.trials:
         result = trial.result
         unplaced = result.placement and not result.placement.partitions
-        if unplaced or result.reason.startswith("failed"):
+        if unplaced or result.failed_in:
             alike[result.reason].append(trial)
     for reason, own in alike.items():
         numbers, result = tuple(trial.number for trial in own), own[0].result
-        found.append(_failure(bench, spec, reason, numbers, result.log, result.placement))
+        found.append(_failure(record, reason, numbers, result.log, result.placement))
     return tuple(found)
 
 
 def _failure(
-    bench: Bench,
-    spec: Spec,
+    record: Record,
     reason: str,
     trials: tuple[int, ...],
     log: Sequence[str],
@@ -51,50 +49,54 @@ def _failure(
 ) -> Failure:
     said = [gap.reason for gap in placement.gap if gap.reason != NONE_GIVEN] if placement else []
     lines = tuple(dict.fromkeys([*said[:3], *log]))
-    known = bench.processes.target.profile.advise([reason, *lines], frozen=spec.freeze_shapes)
-    if placement and _has_free_axes(bench) and not spec.freeze_shapes:
+    known = _profile(record).advise([reason, *lines], frozen=record.spec.freeze_shapes)
+    if placement and _has_free_axes(record) and not record.spec.freeze_shapes:
         known.insert(0, _FREEZE)
     say = known[0] if known else _UNSUPPORTED if said else _OTHERWISE if lines else ""
     return Failure(reason=reason, trials=trials, advice=say, log=lines)
 
 
-def advice(report: Report, spec: Spec, bench: Bench, trials: Sequence[Trial]) -> Iterator[str]:
+def advice(report: Report, record: Record) -> Iterator[str]:
     """Suggest what to try next, the likeliest help first."""
-    target, failed = bench.processes.target, report.verdict == "failed"
-    if target.offloads:
-        yield from _rounding(report, bench, trials)
+    conditions, failed = record.conditions, report.verdict == "failed"
+    if conditions.offloads:
+        yield from _rounding(report, record)
         if failed:
             said = dict.fromkeys(failure.advice for failure in report.failures)
             yield from filter(None, said)
-        tried = _placements(bench, trials) if failed else [report.placement]
+        tried = _placements(record) if failed else [report.placement]
         if (best := max(tried, key=lambda each: each.offload, default=None)) and best.gap:
-            yield from _gap(best, spec, bench)
-    if target.profile.context and report.verdict == "tie" and report.placement.partitions:
+            yield from _gap(best, record)
+    if _profile(record).context and report.verdict == "tie" and report.placement.partitions:
         yield "To compile it ahead all the same: autotune build MODEL --recipe BUNDLE."
-    if target.emulated and not failed:
+    if not conditions.measures("latency") and not failed:
         yield "For times, run this study on the hardware with --runner."
     if report.verdict == "unconfirmed":
         yield "Resume the study with a larger --budget."
     elif "budget" in report.stop_reasons and any(u.reason == NOT_REACHED for u in report.untried):
         yield "The budget left some knobs untried: `autotune resume` goes on with them."
-    if bench.feeds.made_up:
+    if conditions.made_up_feeds:
         yield "Give real feeds with --inputs, so that quality is checked on your own data."
-    elif report.quality.doubts and _too_few_held_out(report, bench) and not failed:
+    elif report.quality.doubts and _too_few_held_out(report, record) and not failed:
         yield f"Give {2 * LOSSY_HELD_OUT} or more distinct feeds, so that enough are held out."
-    if spec.quality == "strict" and spec.searches and not (failed or bench.model.quantized):
-        yield "If the task bears a small error, --quality close adds quantization."
+    if (
+        record.spec.quality == "strict"
+        and record.spec.searches
+        and not (failed or record.conditions.model.quantized)
+    ):
+        yield "If the task tolerates a small error, --quality close adds quantization."
 
 
-def _too_few_held_out(report: Report, bench: Bench) -> bool:
+def _too_few_held_out(report: Report, record: Record) -> bool:
     rounds = report.precision and report.precision.quantized_nodes
-    needed = LOSSY_HELD_OUT if rounds or bench.processes.target.offloads else 1
-    return len(bench.feeds.held_out) < needed
+    needed = LOSSY_HELD_OUT if rounds or record.conditions.offloads else 1
+    return record.conditions.held_out_feeds < needed
 
 
-def _rounding(report: Report, bench: Bench, trials: Sequence[Trial]) -> Iterator[str]:
+def _rounding(report: Report, record: Record) -> Iterator[str]:
     """Name the limit that the closest model on the target would pass."""
-    baseline = bench.baseline
-    seen = [(t.result.errors, t.result.placement) for t in trials]
+    baseline = record.conditions.baseline
+    seen = [(t.result.errors, t.result.placement) for t in record.trials]
     errors = [
         errors.error
         for errors, placement in (*seen, (baseline.errors, baseline.placement))
@@ -103,19 +105,19 @@ def _rounding(report: Report, bench: Bench, trials: Sequence[Trial]) -> Iterator
         if placement.offload > report.placement.offload or report.verdict == "failed"
         if placement.partitions
     ]
-    if errors and min(errors) > SEARCH_SHARE * bench.limits.error:
+    if errors and min(errors) > SEARCH_SHARE * record.conditions.limits.error:
         needed = min(errors) / SEARCH_SHARE * _SPREAD
         unit = 10 ** math.floor(math.log10(needed))
         yield (
-            f"On {bench.processes.target.name} the rounding is more than the limit of "
-            f"{bench.limits.error:.3g} allows: "
-            f" the closest model had an error of {min(errors):.2g}. "
+            f"On {record.placement.target} the rounding is more than the limit of "
+            f"{record.conditions.limits.error:.3g} allows: "
+            f"the closest model had an error of {min(errors):.2g}. "
             f"--quality {math.ceil(needed / unit) * unit:.1g} would pass."
         )
 
 
-def _gap(placement: Placement, spec: Spec, bench: Bench) -> Iterator[str]:
-    if _has_free_axes(bench) and not spec.freeze_shapes:
+def _gap(placement: Placement, record: Record) -> Iterator[str]:
+    if _has_free_axes(record) and not record.spec.freeze_shapes:
         yield "--freeze-shapes may move more onto the target."
     top = placement.gap[0]
     yield (
@@ -124,10 +126,19 @@ def _gap(placement: Placement, spec: Spec, bench: Bench) -> Iterator[str]:
     )
 
 
-def _placements(bench: Bench, trials: Sequence[Trial]) -> list[Placement]:
-    return [*filter(None, [bench.baseline.placement, *(t.result.placement for t in trials)])]
+def _placements(record: Record) -> list[Placement]:
+    return [
+        *filter(
+            None,
+            [record.conditions.baseline.placement, *(t.result.placement for t in record.trials)],
+        )
+    ]
 
 
-def _has_free_axes(bench: Bench) -> bool:
-    shapes = (port.shape for port in bench.model.inputs)
+def _has_free_axes(record: Record) -> bool:
+    shapes = (port.shape for port in record.conditions.model.inputs)
     return any(shape is None or not all(isinstance(a, int) for a in shape) for shape in shapes)
+
+
+def _profile(record: Record) -> Profile:
+    return profiles()[record.placement.target]

@@ -1,17 +1,14 @@
-"""Putting a study's outcome into a report."""
+"""Putting a study's record into a report."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from datetime import UTC, datetime
 from statistics import median
 
-from autotune.builder.processes import Candidate
-from autotune.evaluate.evaluator import Bench
+from autotune.evaluate.records import MAX_GROWTH, MAX_LOOKS, Finalist
 from autotune.measure.stats import NO_CHANGE, Interval
-from autotune.objective.metrics import HOLD_WHEN_EMULATED
 from autotune.objective.objective import Objective, objectives_of
 from autotune.report.advice import advice, failures
 from autotune.report.command import command_line
@@ -19,6 +16,7 @@ from autotune.report.costs import costs
 from autotune.report.history import history, importance, untried, worth_in_search
 from autotune.report.precision import precision
 from autotune.report.quality import quality
+from autotune.report.record import Record
 from autotune.report.schema import (
     Amplifier,
     Change,
@@ -28,145 +26,138 @@ from autotune.report.schema import (
     Point,
     Report,
 )
-from autotune.report.summary import Outcome, summary
+from autotune.report.summary import summary
 from autotune.space.precision import QUANTIZE
-from autotune.spec import Spec
 from autotune.store.ranking import front
-from autotune.store.store import Store
-from autotune.study.budget import MAX_GROWTH
-from autotune.study.finalize.validate import MAX_LOOKS
-from autotune.study.state import (
-    DIAGNOSIS,
-    FINALISTS,
-    IDENTITY,
-    PROBED,
-    Finalist,
-    require_study_plugins,
-)
 
 
-def write_report(store: Store, bench: Bench, outcome: Outcome) -> Report:
-    """Assemble the report from the study's record."""
-    identity, finalists = store.get(IDENTITY), store.get(FINALISTS) or []
-    assert identity is not None
-    probed = store.get(PROBED)
-    decision, objectives = outcome.decision, objectives_of(store.spec)
-    champion, latency = decision.finalist, Objective.named("latency", store.spec.criterion)
-    confirmed = champion or next((f for f in reversed(finalists) if f.confirmation), None)
-    limited = [Objective.named(resource_limit.metric) for resource_limit in bench.resource_limits]
-    confirmation = _confirmation(decision.objective, [*objectives, *limited, latency], confirmed)
-    errors = champion.errors if champion else bench.baseline.errors
-    looks, trials = finalists.index(champion) if champion else 0, store.trials()
-    diagnosis, compiled = store.get(DIAGNOSIS), champion and champion.compiled
-    shipped, worth = outcome.champion, _worth(store, champion)
-    timed_under = champion.cpu_notice if champion else bench.cpu_notice
-    warnings = tuple(filter(None, [bench.amplification_notice, timed_under]))
+def assemble(record: Record) -> Report:
+    """Make the report. It depends on nothing but the record."""
+    spec, outcome, conditions, trials = (
+        record.spec,
+        record.outcome,
+        record.conditions,
+        record.trials,
+    )
+    finalist, finalists, champion = record.finalist, record.finalists, outcome.champion
+    objectives, latency = objectives_of(spec), Objective.named("latency", spec.criterion)
+    confirmed = finalist or next((f for f in reversed(finalists) if f.confirmation), None)
+    limited = [Objective.named(limit.metric) for limit in conditions.resource_limits]
+    confirmation = _confirmation(record.objective, [*objectives, *limited, latency], confirmed)
+    errors = finalist.errors if finalist else conditions.baseline.errors
+    looks, worth = finalists.index(finalist) if finalist else 0, _worth(record)
+    cpus = finalist.cpu_notice if finalist else conditions.cpu_notice
+    warnings = (*conditions.guessed_sizes, *filter(None, [conditions.amplification_notice, cpus]))
     report = Report(
-        verdict=decision.verdict,
-        summary=summary(outcome, bench, confirmation, trials),
-        speedup=_interval(latency, bench, outcome),
-        objective=_gain(decision.objective, bench, outcome),
-        objectives=tuple(_gain(objective, bench, outcome) for objective in objectives),
+        verdict=outcome.verdict,
+        summary=summary(record, confirmation),
+        speedup=_interval(latency, record),
+        objective=_gain(record.objective, record),
+        objectives=tuple(_gain(objective, record) for objective in objectives),
         criterion=latency.criterion,
         quality=quality(
-            bench, shipped or bench.default, errors, outcome.vetting, looks * (looks >= MAX_LOOKS)
+            conditions, champion, errors, record.final_check, looks * (looks >= MAX_LOOKS)
         ),
-        costs=shipped and costs(bench, shipped, champion.confirmation if champion else ()),
-        amplification=_amplifier(bench),
-        placement=outcome.placement(bench),
-        baseline_placement=bench.baseline.placement,
-        context=store.spec.context if compiled and store.spec.context != "off" else None,
-        divergence=diagnosis.divergence if diagnosis else None,
-        failures=failures(bench, store.spec, trials),
-        stop_reasons=tuple(outcome.stop_reasons),
-        changes=_changes(store, outcome, worth),
-        precision=precision(probed.space if probed else None, outcome.champion),
+        costs=champion and costs(conditions, champion, finalist.confirmation if finalist else ()),
+        amplification=_amplifier(record),
+        placement=record.placement,
+        baseline_placement=conditions.baseline.placement,
+        context=spec.context if finalist and finalist.compiled and spec.context != "off" else None,
+        divergence=record.divergence,
+        failures=failures(record),
+        stop_reasons=outcome.stop_reasons,
+        changes=_changes(record, worth),
+        precision=precision(record.space, champion),
         confirmation=confirmation,
-        front=_front(store),
+        front=_front(record),
         disqualified=tuple(
             Disqualified(trial=f.trial, reason=f.breach) for f in finalists if f.breach
         ),
-        baseline_fault=bench.baseline.unfit,
+        baseline_fault=conditions.baseline.unfit,
         trials=Counter(trial.result.status for trial in trials),
-        history=history(trials, store.spec.objective),
+        history=history(trials, spec.objective),
         worth=worth,
         importance=importance(worth),
-        untried=untried(probed.space, trials) if probed else (),
-        holds=_holds(store.spec, bench, outcome.champion) if outcome.champion else (),
-        model=bench.model.file.path.name,
-        model_sha256=identity.model,
-        champion_sha256=outcome.champion.file.sha256 if outcome.champion else None,
-        processor=identity.processor,
-        threads=bench.processes.target.threads,
-        toolchain=bench.processes.toolchain | require_study_plugins(store),
-        notices=(*dict.fromkeys([*outcome.notices, *warnings, *_notices(bench, outcome)]),),
+        untried=untried(record.space, trials) if record.space else (),
+        hotspots=outcome.hotspots,
+        config=outcome.config,
+        holds=_holds(record),
+        model=conditions.model.file.path.name,
+        model_sha256=conditions.model.file.sha256,
+        champion_sha256=champion.file.sha256 if champion else None,
+        processor=conditions.processor,
+        threads=spec.threads,
+        toolchain=conditions.toolchain | outcome.plugins,
+        notices=(*dict.fromkeys([*outcome.notices, *warnings, *_notices(record)]),),
         warnings=warnings,
-        seconds=0,
-        date=datetime.now(UTC).isoformat(timespec="seconds"),
-        command=command_line(store.spec),
+        seconds=outcome.seconds,
+        date=outcome.date,
+        command=command_line(spec),
     )
-    return report.model_copy(update={"advice": tuple(advice(report, store.spec, bench, trials))})
+    return report.model_copy(update={"advice": tuple(advice(report, record))})
 
 
-def _notices(bench: Bench, outcome: Outcome) -> Iterator[str]:
-    if (finalist := outcome.decision.finalist) is None or outcome.champion is None:
+def _notices(record: Record) -> Iterator[str]:
+    finalist, champion, model = record.finalist, record.outcome.champion, record.conditions.model
+    if finalist is None or champion is None:
         return
     if finalist.uncompiled:
         yield f"It is not compiled ahead: {finalist.uncompiled}."
     for knob, reason in finalist.removed.items():
         yield f"{knob} was taken out of #{finalist.trial}: {reason}."
-    grown = outcome.champion.file.size > MAX_GROWTH * bench.model.file.size
-    if grown and len(outcome.champion.built.changes) > 1 and not finalist.worth:
+    grown = champion.file.size > MAX_GROWTH * model.file.size
+    if grown and len(champion.built.changes) > 1 and not finalist.worth:
         yield "There was no time to measure whether each setting is worth the larger file."
-    if (opset := outcome.champion.built.opset) and opset != bench.model.opset:
-        yield f"The graph was upgraded from opset {bench.model.opset} to {opset}."
+    if (opset := champion.built.opset) and opset != model.opset:
+        yield f"The graph was upgraded from opset {model.opset} to {opset}."
 
 
-def _amplifier(bench: Bench) -> Amplifier | None:
-    if (found := bench.amplification) is None:
+def _amplifier(record: Record) -> Amplifier | None:
+    if (found := record.conditions.amplification) is None:
         return None
     return Amplifier(
         node=found.node, op_type=found.op_type, error=found.error, kept_nodes=len(found.kept)
     )
 
 
-def _worth(store: Store, champion: Finalist | None) -> dict[str, float]:
+def _worth(record: Record) -> dict[str, float]:
     """Give each knob's worth: from the champion without it, or else from pairs of trials."""
-    probed, trials = store.get(PROBED), store.trials()
-    if probed is None or store.spec.objective[0] == "offload":
+    space, trials, champion = record.space, record.trials, record.finalist
+    if space is None or record.spec.objective[0] == "offload":
         return {}
     tried = dict.fromkeys(name for trial in trials if trial.gains for name in trial.recipe.knobs)
-    found = {name: worth_in_search(probed.space, trials, [name]) for name in tried}
+    found = {name: worth_in_search(space, trials, [name]) for name in tried}
     if champion:
         found |= {k: v for k, v in champion.worth.items() if k in champion.recipe.knobs}
         for name in champion.recipe.knobs if champion.confirmation else ():
             rest = {k: v for k, v in champion.recipe.knobs.items() if k != name}
-            if not probed.space.changed(rest):  # Then its worth is the result itself.
-                found[name] = objectives_of(store.spec)[0].gain(champion.confirmation)
+            if not space.changed(rest):  # Then its worth is the result itself.
+                found[name] = objectives_of(record.spec)[0].gain(champion.confirmation)
     return dict(sorted(((k, v) for k, v in found.items() if v), key=lambda item: -item[1]))
 
 
-def _holds(spec: Spec, bench: Bench, champion: Candidate) -> tuple[str, ...]:
+def _holds(record: Record) -> tuple[str, ...]:
     """A champion that is the original file cannot be left out."""
-    kept = {"model"} if champion.file.sha256 == bench.model.file.sha256 else set()
-    own = ["model"] if bench.feeds.made_up else ["model", "inputs"]
-    return tuple(part for part in own if part in kept or part not in spec.leave_out)
+    if (champion := record.outcome.champion) is None:
+        return ()
+    kept = {"model"} if champion.file.sha256 == record.conditions.model.file.sha256 else set()
+    own = ["model"] if record.conditions.made_up_feeds else ["model", "inputs"]
+    return tuple(part for part in own if part in kept or part not in record.spec.leave_out)
 
 
-def _interval(objective: Objective, bench: Bench, outcome: Outcome) -> Interval | None:
+def _interval(objective: Objective, record: Record) -> Interval | None:
     """Give the champion's gain: never the search's figure, and exactly 1 for the original."""
-    finalist = outcome.decision.finalist
-    if not bench.baseline.runs or outcome.champion is None:
-        return None
-    if bench.processes.target.emulated and objective.metric not in HOLD_WHEN_EMULATED:
+    conditions, finalist = record.conditions, record.finalist
+    comparable = conditions.baseline.runs and conditions.measures(objective.metric)
+    if not comparable or record.outcome.champion is None:
         return None
     if finalist is None:
         return NO_CHANGE
     return objective.interval(finalist.confirmation) if finalist.confirmation else None
 
 
-def _gain(objective: Objective, bench: Bench, outcome: Outcome) -> Gain:
-    interval = _interval(objective, bench, outcome)
+def _gain(objective: Objective, record: Record) -> Gain:
+    interval = _interval(objective, record)
     return Gain(name=objective.name, **(asdict(interval) if interval else {}))
 
 
@@ -189,20 +180,19 @@ def _confirmation(
     )
 
 
-def _front(store: Store) -> tuple[Point, ...]:
-    names = store.spec.objective
+def _front(record: Record) -> tuple[Point, ...]:
+    names = record.spec.objective
     return tuple(
         Point(trial=t.number, gains=dict(zip(names, t.gains, strict=True)), knobs=t.recipe.knobs)
-        for t in (front(store.trials()) if len(names) > 1 else ())
+        for t in (front(record.trials) if len(names) > 1 else ())
         if max(t.gains) > 1  # The baseline beats any other.
     )
 
 
-def _changes(store: Store, outcome: Outcome, worth: Mapping[str, float]) -> tuple[Change, ...]:
-    probed, finalist = store.get(PROBED), outcome.decision.finalist
-    if not (probed and finalist and outcome.champion):
+def _changes(record: Record, worth: Mapping[str, float]) -> tuple[Change, ...]:
+    if not (record.space and record.finalist and record.outcome.champion):
         return ()
-    values, counts = finalist.recipe.knobs, outcome.champion.built.changes
+    values, counts = record.finalist.recipe.knobs, record.outcome.champion.built.changes
     return tuple(
         Change(
             knob=knob.name,
@@ -211,6 +201,6 @@ def _changes(store: Store, outcome: Outcome, worth: Mapping[str, float]) -> tupl
             worth=worth.get(knob.name),
             why=knob.why,
         )
-        for knob in probed.space.knobs
+        for knob in record.space.knobs
         if knob.name in values and (knob.transform != QUANTIZE or QUANTIZE in counts)
     )

@@ -3,42 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from statistics import fmean
 
-from autotune.builder.processes import Candidate
-from autotune.evaluate.evaluator import Bench
-from autotune.objective.metrics import Footprint, Reading
+from autotune.builder.cache import Candidate
+from autotune.evaluate.records import Conditions
+from autotune.objective.metrics import Reading, pooled
 from autotune.report.schema import Cost, Costs
 
 
-def costs(bench: Bench, champion: Candidate, readings: Sequence[Reading]) -> Costs:
+def costs(conditions: Conditions, champion: Candidate, readings: Sequence[Reading]) -> Costs:
     """Take memory and load times from a confirmation's `readings`, where there are any."""
-    model, built, installed = bench.model, champion.built, bench.processes.runtime.version
-    measured = not bench.processes.target.emulated
-    earlier = [reading.baseline for reading in readings] or [bench.footprint]
-    before = _cost(
-        model.file.size,
-        earlier * (measured and bench.baseline.runs),
-        model.opset,
-        model.oldest_runtime or installed,
+    model, built, installed = conditions.model, champion.built, conditions.toolchain["onnxruntime"]
+    own = [*readings] or [Reading((), conditions.footprint, conditions.footprint)]
+    (memory,), (load,) = pooled("memory", own), pooled("compile", own)
+    known = conditions.measures("memory") and conditions.baseline.runs
+    before = Cost(
+        size=model.file.size,
+        memory=round(memory.baseline) if known else None,
+        load_seconds=load.baseline if known else None,
+        opset=model.opset,
+        oldest_runtime=model.oldest_runtime or installed,
     )
-    if champion is bench.default:
+    if champion.fingerprint == conditions.fingerprint and not champion.compiled:
         return Costs(before=before, after=before)
     oldest = (built.oldest_runtime or installed) if built.opset else before.oldest_runtime
-    after = _cost(
-        champion.file.size,
-        [reading.candidate for reading in readings] * measured,
-        built.opset or model.opset,
-        installed if champion.compiled else oldest,
+    known = conditions.measures("memory") and bool(readings)
+    after = Cost(
+        size=champion.file.size,
+        memory=round(memory.candidate) if known else None,
+        load_seconds=load.candidate if known else None,
+        opset=built.opset or model.opset,
+        oldest_runtime=installed if champion.compiled else oldest,
     )
     return Costs(before=before, after=after)
-
-
-def _cost(size: int, footprints: Sequence[Footprint], opset: int, runtime: str) -> Cost:
-    return Cost(
-        size=size,
-        memory=round(fmean(each.memory for each in footprints)) if footprints else None,
-        load_seconds=fmean(each.compile for each in footprints) if footprints else None,
-        opset=opset,
-        oldest_runtime=runtime,
-    )

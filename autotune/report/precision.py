@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from autotune.builder.processes import Candidate
+from autotune.builder.cache import Candidate
 from autotune.report.schema import FloatNode, Precision
 from autotune.space.precision import OFF, QUANTIZE
 from autotune.space.space import Space

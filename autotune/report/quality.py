@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from autotune.builder.processes import Candidate
-from autotune.evaluate.evaluator import Bench
-from autotune.evaluate.records import REVISION, FinalCheck, Findings
+from autotune.builder.cache import Candidate
+from autotune.evaluate.records import REVISION, Conditions, FinalCheck, Findings
 from autotune.objective.errors import Errors
 from autotune.report.schema import Agreement, Loss, Quality, TaskScore
 from autotune.space.caveats import caveats as remaining_assumptions
@@ -16,56 +15,58 @@ _ROUNDING = 1e-3
 
 
 def quality(
-    bench: Bench,
-    champion: Candidate,
+    conditions: Conditions,
+    champion: Candidate | None,
     searched: Errors | None,
-    vetting: FinalCheck | None,
+    check: FinalCheck | None,
     reused: int = 0,
 ) -> Quality:
-    """Combine the champion's errors on the search feeds with those of its vetting.
+    """Combine the champion's errors on the search feeds with those of its final check.
 
     `reused` counts the earlier looks at the held-out feeds, if they were too many.
     """
     # A target's own rounding varies between feeds as that of a lossy recipe does.
-    rounds = bench.processes.target.offloads and bool(searched and searched.error > _ROUNDING)
-    lossy, findings = champion.recipe.lossy or rounds, vetting.findings if vetting else Findings()
-    parts = [searched, *((vetting.held_out, vetting.other_sizes) if vetting else ())]
+    rounds = conditions.offloads and bool(searched and searched.error > _ROUNDING)
+    lossy, findings = (
+        bool(champion and champion.recipe.lossy) or rounds,
+        check.findings if check else Findings(),
+    )
+    parts = [searched, *((check.held_out, check.other_sizes) if check else ())]
     errors = [part for part in parts if part]
-    caveats = _caveats(bench, vetting, lossy=lossy)
+    caveats = _caveats(conditions, check, lossy=lossy)
     if lossy and reused:
         caveats += (f"the held-out feeds had been used {reused} times before",)
     score = None
-    if bench.scorer:
+    if (baseline := conditions.score) is not None:
         own = searched.score if searched else None
-        baseline = bench.scorer.baseline
         score = TaskScore(baseline=baseline, champion=baseline if own is None else own)
     assumptions = (
-        *remaining_assumptions(champion.recipe, champion.built.changes),
+        *(remaining_assumptions(champion.recipe, champion.built.changes) if champion else ()),
         *findings.caveats,
     )
     return Quality(
         status="provisional" if caveats else "verified",
         caveats=caveats + assumptions,
-        limit=bench.limits.error,
+        limit=conditions.limits.error,
         error=max(
             (each.error for each in errors if each.error_at or not each.losses), default=None
         ),
         losses=tuple(
             Loss(measure=label, loss=max(e.losses.get(label, 0) for e in errors), limit=limit)
-            for label, limit in bench.limits.losses.items()
+            for label, limit in conditions.limits.losses.items()
             if errors
         ),
-        ignored=tuple(sorted(bench.checker.rules.ignored)),
+        ignored=conditions.ignored_outputs,
         score=score,
         search_feeds=searched.feeds if searched else 0,
-        held_out_feeds=vetting.held_out.feeds if vetting else 0,
-        other_shapes=vetting.shapes if vetting else (),
+        held_out_feeds=check.held_out.feeds if check else 0,
+        other_shapes=check.shapes if check else (),
         assumptions=assumptions,
-        unchecked=tuple(_unchecked(bench, findings)),
-        agreement=_agreement([searched, vetting.held_out if vetting else None]),
-        stress=vetting.stress if vetting else {},
-        state=vetting.state if vetting else None,
-        reference="default" if bench.checker.reference.optimized else "unoptimized",
+        unchecked=tuple(_unchecked(conditions, findings)),
+        agreement=_agreement([searched, check.held_out if check else None]),
+        stress=check.stress if check else {},
+        state=check.state if check else None,
+        reference="default" if conditions.optimized_reference else "unoptimized",
     )
 
 
@@ -81,33 +82,33 @@ def _agreement(parts: Sequence[Errors | None]) -> tuple[Agreement, ...]:
     )
 
 
-def _unchecked(bench: Bench, findings: Findings) -> Iterator[str]:
+def _unchecked(conditions: Conditions, findings: Findings) -> Iterator[str]:
     yield from findings.unchecked
-    yield from (f"the output '{name}'" for name in sorted(bench.checker.rules.ignored))
-    if bench.model.operators.keys() & {"If", "Loop"}:
+    yield from (f"the output '{name}'" for name in conditions.ignored_outputs)
+    if conditions.model.operators.keys() & {"If", "Loop"}:
         yield "branches that no feed takes"
-    if not bench.scorer:
+    if conditions.score is None:
         yield "accuracy on your task, which needs --evaluator"
     yield "speed on other processors and thread counts"
 
 
-def _caveats(bench: Bench, vetting: FinalCheck | None, *, lossy: bool) -> tuple[str, ...]:
-    caveats = ["the feeds are made up"] * bench.feeds.made_up
-    if random := bench.checker.random_outputs:
+def _caveats(conditions: Conditions, check: FinalCheck | None, *, lossy: bool) -> tuple[str, ...]:
+    caveats = ["the feeds are made up"] * conditions.made_up_feeds
+    if random := conditions.random_outputs:
         caveats.append(f"random outputs could not be checked: {', '.join(random)}")
-    if bench.baseline.errors and not bench.baseline.errors.values:
+    if conditions.baseline.errors and not conditions.baseline.errors.values:
         caveats.append("the search feeds gave no finite values to compare")
-    if not bench.feeds.held_out:
+    if not conditions.held_out_feeds:
         caveats.append("no feed was held out")
-    elif vetting is None:
+    elif check is None:
         caveats.append("it was not checked on the held-out feeds")
-    elif not vetting.held_out.values:
+    elif not check.held_out.values:
         caveats.append("the held-out feeds gave no values to compare")
-    elif lossy and vetting.held_out.feeds < LOSSY_HELD_OUT:
+    elif lossy and check.held_out.feeds < LOSSY_HELD_OUT:
         caveats.append(f"a lossy recipe needs {LOSSY_HELD_OUT} held-out feeds")
-    if vetting and vetting.revision < REVISION:
+    if check and check.revision < REVISION:
         caveats.append("an earlier release checked and timed it; resume to do that again")
-    caveats += vetting.findings.doubts if vetting else ()
-    if vetting and (breach := vetting.breach(bench.limits)):
+    caveats += check.findings.doubts if check else ()
+    if check and (breach := check.breach(conditions.limits)):
         caveats.append(f"the default session itself breaks the limit: {breach}")
     return tuple(caveats)

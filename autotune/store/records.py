@@ -5,13 +5,25 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from autotune.measure.child import ChildError, Crashed
 from autotune.objective.errors import Errors
 from autotune.objective.metrics import Reading
 from autotune.space.recipe import Recipe
 from autotune.targets.placement import Placement
+from autotune.targets.readback import plain_error
 
 # `interrupted` says nothing about the recipe, which may run again; the rest are final.
 Status = Literal["running", "measured", "rejected", "crashed", "interrupted"]
+# The origin of a trial whose recipe the user gave.
+GIVEN = "given"
+# The step in which a trial raised an error, crashed or hung.
+Step = Literal["build", "target", "timing", "evaluator"]
+_STEPS: dict[Step, str] = {
+    "build": "failed in the build",
+    "target": "failed on the target",
+    "timing": "failed while it was timed",
+    "evaluator": "failed in the evaluator",
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,20 @@ class Result:
     feed_seconds: float = 0.0
     placement: Placement | None = None
     log: tuple[str, ...] = ()
+    failed_in: Step | None = None
+
+    def __post_init__(self) -> None:
+        """Release 0.1.0 stored the step only as the beginning of the reason."""
+        if self.failed_in is None:
+            steps = (step for step, words in _STEPS.items() if self.reason.startswith(words))
+            object.__setattr__(self, "failed_in", next(steps, None))
+
+    @classmethod
+    def failed(cls, error: ChildError, step: Step, fingerprint: str = "") -> Result:
+        """Make the result of a trial whose child process gave an error."""
+        status: Status = "crashed" if isinstance(error, Crashed) else "rejected"
+        reason = f"{_STEPS[step]}: {plain_error(str(error))}"
+        return cls(status, reason, fingerprint, failed_in=step)
 
 
 @dataclass(frozen=True)
@@ -45,7 +71,7 @@ class Trial:
     origin: str
     result: Result
     gains: tuple[float, ...] = ()
-    # The member of the crew that ran it.
+    # The member that ran it.
     owner: str = ""
 
     @property

@@ -1,41 +1,36 @@
-"""What the stages of a running study share."""
+"""What the search and the final stages share."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
-from autotune.builder.processes import Candidate
-from autotune.evaluate.evaluator import Bench
+from autotune.evaluate.protocol import Evaluator
+from autotune.evaluate.records import Conditions
 from autotune.kernels.study_calibration import KernelCalibration
+from autotune.measure.clock import Clock
 from autotune.objective.metrics import Reading
 from autotune.objective.objective import Objective
-from autotune.space.recipe import Recipe
 from autotune.space.space import Space
 from autotune.spec import Spec
-from autotune.store.membership import Membership
-from autotune.store.store import Store
-from autotune.study.announcer import Announcer
-from autotune.study.budget import Budget
+from autotune.study.progress import Progress
+
+E_co = TypeVar("E_co", bound=Evaluator, covariant=True)
 
 
 @dataclass(frozen=True)
-class Context:
+class Study(Generic[E_co]):
     """A study that is ready to run trials."""
 
     spec: Spec
-    store: Store
-    membership: Membership
-    bench: Bench
     objectives: tuple[Objective, ...]
     space: Space
-    seeds: KernelCalibration
-    budget: Budget
-    announcer: Announcer
-
-    def build(self, recipe: Recipe) -> Candidate:
-        """Build a recipe of this study's model."""
-        return self.bench.processes.build(self.bench.model, recipe)
+    kernels: KernelCalibration
+    conditions: Conditions
+    evaluator: E_co
+    clock: Clock
+    progress: Progress
 
     def gains(self, readings: Sequence[Reading]) -> tuple[float, ...]:
         """Give the gain on each objective."""

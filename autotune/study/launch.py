@@ -1,14 +1,13 @@
-"""Starting, resuming and exporting: each opens a study's folder, store and lab for a `Run`."""
+"""Starting, resuming and exporting: each opens a folder, a store and processes for a `Run`."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from autotune.builder.processes import Processes
+from autotune.builder.processes import open_processes
 from autotune.bundle.contents import read_recipe
 from autotune.configs.exchange import check_document
 from autotune.disk import cache_folder, is_full
@@ -22,6 +21,7 @@ from autotune.errors import (
     resume_command,
 )
 from autotune.measure.client import Unreachable
+from autotune.measure.clock import Clock
 from autotune.objective.objective import objectives_of
 from autotune.objective.resource_limits import read_resource_limits
 from autotune.objective.task import Task
@@ -33,12 +33,11 @@ from autotune.store.address import Address, database_at, holds_study
 from autotune.store.membership import Membership
 from autotune.store.store import ABSOLUTE, SPEC, Store
 from autotune.study import folder as folders
-from autotune.study.budget import Budget
 from autotune.study.prepare.warm_start import winning_knobs
 from autotune.study.progress import Progress
 from autotune.study.run import Run
 from autotune.study.search.chosen_sampler import make_sampler
-from autotune.study.state import GIVEN, HINTS, SEARCHED, require_study_plugins
+from autotune.study.state import GIVEN, HINTS, SEARCHED, STAGE, require_study_plugins, stage_of
 from autotune.study.study_file import relocated
 from autotune.targets.target import Target
 
@@ -58,17 +57,24 @@ def start(spec: Spec, progress: Progress, started: float, absolute: Sequence[str
     folder = folders.choose(spec)
     with folders.tentative(folder), folders.hold(folder):
         folders.require_unused(folder)
-        keep = False
+        keep, clock = False, Clock(spec.budget, started)
         try:
-            with _resumable(folder), Processes(folder / folders.SCRATCH, target) as processes:
-                attributes = HINTS.entry(hints) | GIVEN.entry(recipe) | ABSOLUTE.entry([*absolute])
+            with (
+                _resumable(folder),
+                open_processes(target, clock, folder / folders.SCRATCH) as processes,
+            ):
+                attributes = (
+                    STAGE.entry("prepare")
+                    | HINTS.entry(hints)
+                    | GIVEN.entry(recipe)
+                    | ABSOLUTE.entry([*absolute])
+                )
                 Store.create(folder, spec, attributes)
                 keep = True
                 with Store.open(folder, spec.storage) as store:
                     _announce(folder, store, progress, shared=bool(spec.storage))
                     try:
-                        budget = Budget(spec.budget, started)
-                        return Run(folder, store, processes, budget, progress).to_the_end()
+                        return Run(folder, store, processes, progress).tune()
                     except Exception as error:
                         may_pass = isinstance(
                             error, Unavailable | Unreachable | OSError | MemoryError
@@ -97,14 +103,14 @@ def resume_study(
         Membership(store).require_vacant(folder)
         if url:
             address.point(folder)
-        if spec.trials != before.trials:
+        if spec.trials != before.trials and stage_of(store) == "finalize":
+            store.put(STAGE, "search")
             store.put(SEARCHED, None)
         store.put(ABSOLUTE, sorted({*(store.get(ABSOLUTE) or ()), *absolute_paths(given)}))
         store.put(SPEC, spec.model_copy(update={"budget": before.budget}))
-        with Processes(folder / folders.SCRATCH, Target.of(spec)) as processes:
-            return Run(
-                folder, store, processes, Budget(spec.budget, started), progress
-            ).to_the_end()
+        clock = Clock(spec.budget, started)
+        with open_processes(Target.of(spec), clock, folder / folders.SCRATCH) as processes:
+            return Run(folder, store, processes, progress).tune()
 
 
 def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Report:
@@ -117,9 +123,9 @@ def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Re
         require_study_plugins(store)
         spec = store.spec
         progress.note(*store.located.notices())
-        with Processes(folder / folders.SCRATCH, Target.of(spec)) as processes:
-            budget = Budget(spec.budget, time.monotonic())
-            return Run(folder, store, processes, budget, progress).export(number, out)
+        clock = Clock(spec.budget)
+        with open_processes(Target.of(spec), clock, folder / folders.SCRATCH) as processes:
+            return Run(folder, store, processes, progress).export(number, out)
 
 
 def _check_settings(spec: Spec, target: Target) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
 from autotune.store.records import Trial
@@ -10,12 +11,17 @@ from autotune.targets.placement import percent
 
 
 class Progress:
-    """Writes plain lines to standard error, which suits logs and notebooks."""
+    """Writes plain lines to standard error, which suits logs and notebooks.
+
+    It keeps the `notices` for the report, and tells its `listeners` of each stage.
+    """
 
     def __init__(self, *, quiet: bool = False) -> None:
         self._quiet = quiet
         # An offload reads better as a share than as a gain.
         self.by_offload = False
+        self.notices: list[str] = []
+        self.listeners: list[Callable[[str], None]] = []
 
     def say(self, line: str) -> None:
         """Show a line that stays."""
@@ -28,6 +34,11 @@ class Progress:
         for notice in notices:
             self.say(f"Note: {notice}")
 
+    def notice(self, *notices: str) -> None:
+        """Show notices that also belong in the report."""
+        self.notices += notices
+        self.note(*notices)
+
     def ask(self, question: str) -> str | None:
         """Wait for a line from the user, even when quiet. None means that input has ended."""
         print(question, end="", file=sys.stderr, flush=True)
@@ -38,6 +49,8 @@ class Progress:
 
     def stage(self, name: str, seconds_left: float) -> None:
         """Announce the next stage."""
+        for listener in self.listeners:
+            listener(name)
         self.say(f"[{duration_text(seconds_left)} left] {name}")
 
     def trial(self, trial: Trial, leader: Trial | None, seconds_left: float) -> None:
@@ -57,7 +70,7 @@ class Progress:
 
     def describe_leader(self, leader: Trial | None) -> str:
         """Name the leader with its figure from the search, which is not yet a result."""
-        return f"leader #{leader.number} ~{self._figures(leader)}" if leader else "no leader yet"
+        return f"best #{leader.number} ~{self._figures(leader)}" if leader else "no best trial yet"
 
     def _figures(self, trial: Trial) -> str:
         figures = [f"{gain:.2f}x" for gain in trial.gains]

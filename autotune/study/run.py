@@ -1,195 +1,323 @@
-"""One command on a study, from top to bottom. A resume takes the same way as a first run."""
+"""One command on a study, from top to bottom. A resume takes the same way as a first run.
+
+Stages take values and return values. This file alone stores them, and skips what is stored.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.builder.processes import Processes
 from autotune.bundle import write as bundle
+from autotune.bundle.contents import BUNDLE
+from autotune.bundle.handoff import write_handoff
 from autotune.errors import AutotuneError, InputError
-from autotune.evaluate.evaluator import Bench
+from autotune.evaluate.evaluator import OtherBytes, TargetEvaluator
+from autotune.evaluate.records import REVISION, Finalist
+from autotune.evaluate.setup import make_evaluator
+from autotune.kernels.study_calibration import KernelCalibration
+from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
 from autotune.objective.objective import objectives_of
+from autotune.report.record import Outcome
 from autotune.report.schema import Report, StopReason
+from autotune.space.from_plugins import study_plugins
 from autotune.space.recipe import KEEP
+from autotune.space.space import Space
 from autotune.store.membership import Membership
 from autotune.store.ranking import best
+from autotune.store.records import Trial
 from autotune.store.store import Store
-from autotune.study.announcer import Announcer
-from autotune.study.budget import GRACE_SHARE, Budget
-from autotune.study.context import Context
-from autotune.study.finalize.ablate import Ablated
-from autotune.study.finalize.publish import Publisher
-from autotune.study.finalize.select import Finals
-from autotune.study.finalize.validate import Examiner, still_builds
-from autotune.study.finalize.verdict import decide, had_its_chance
-from autotune.study.gates import passed
-from autotune.study.prepare.stages import INHERITED, Preparation
+from autotune.study import budget, gates, state
+from autotune.study.context import Study
+from autotune.study.finalize.publish import profile, publication_notices, publish
+from autotune.study.finalize.select import finalize
+from autotune.study.finalize.validate import finalize_as_it_is, revalidate
+from autotune.study.finalize.verdict import Decision, decide, searched_enough
+from autotune.study.prepare import space as spaces
+from autotune.study.prepare.baseline import baseline_notices, read_inputs
+from autotune.study.prepare.quantization import quantizes
 from autotune.study.progress import Progress
+from autotune.study.search.diagnosis import diagnose
 from autotune.study.search.initial_recipes import weights_in_reach
-from autotune.study.search.loop import Search
-from autotune.study.state import (
-    EARLIER_RECIPES,
-    FINALISTS,
-    GIVEN,
-    IDENTITY,
-    MODEL,
-    REPORT,
-    SEARCHED,
-    WORKER_REQUIREMENTS,
-    EarlierRecipes,
-    Identity,
-    Searched,
-    WorkerRequirements,
-)
+from autotune.study.search.loop import Search, sampler_for
 
 
 class Run:
     """Takes a study as far as one budget allows."""
 
     def __init__(
-        self, folder: Path, store: Store, processes: Processes, budget: Budget, progress: Progress
+        self, folder: Path, store: Store, processes: Processes, progress: Progress
     ) -> None:
         self._folder = folder
         self._store = store
-        self._objectives = objectives_of(store.spec)
+        self._spec = store.spec
         self._processes = processes
+        self._clock = processes.clock
+        self._progress = progress
         self._membership = Membership(store)
-        self._budget = budget
-        self._announcer = Announcer(progress, store, budget, self._membership)
 
-    def to_the_end(self) -> Report:
-        """Prepare, search, confirm and publish."""
-        store, spec = self._store, self._store.spec
-        with self._in_charge() as prepared:
-            self._identify(prepared.identity)
-            store.put(
-                WORKER_REQUIREMENTS,
-                WorkerRequirements(self._processes.runtime.cores, prepared.bench.baseline.runs),
-            )
-            store.put(MODEL, prepared.bench.model)
-            self._forget_rebuilt_finalists(prepared.bench)
+    def tune(self) -> Report:
+        """Measure the baseline, find the space, search, finalize, decide and publish."""
+        store, spec = self._store, self._spec
+        with self._baseline(may_begin_again=True) as evaluator:
             reasons: list[StopReason] = ["budget"] if spec.searches else []
             finished = False
             if spec.searches:
                 with suppress(OutOfTime), self._within_budget():
-                    study = prepared.study(self._budget, self._membership)
-                    Examiner(study).update()
+                    study = self._prepare(evaluator)
                     reasons = self._search(study)
-                    Finals(study).run()
-                    finished = had_its_chance(store.trials(), reasons)
+                    self._record(finalize(study, store.trials(), self._finalists))
+                    finished = searched_enough(store.trials(), reasons)
             else:
-                self._build(prepared.study(self._budget, self._membership))
+                self._build(self._prepare(evaluator))
             # A resume that adds no evidence takes none away, however short it is.
-            finished = finished or "performance" in passed(store)
-            finalists, baseline = store.get(FINALISTS) or [], prepared.bench.baseline
-            decision = decide(
-                finalists, self._objectives, baseline, finished=finished, given=not spec.searches
-            )
-            publisher = self._publisher(prepared.bench)
-            report = publisher.publish(decision, reasons, self._folder, own=True)
-            store.put(REPORT, report)
-            store.put(SEARCHED, None)
+            finished = finished or "performance" in gates.passed(store)
+            judged = self._finalists, objectives_of(spec), evaluator.conditions.baseline
+            decision = decide(*judged, finished=finished, given=not spec.searches)
+            report = self._publish(evaluator, decision, reasons, self._folder)
             if decision.finalist and spec.searches:
-                prepared.remember(decision.finalist.recipe)
+                spaces.remember_champion(evaluator, decision.finalist.recipe)
             if file := spec.save_calibration:
-                self._processes.ranges.gathered(report.model_sha256).write(file)
+                evaluator.builds.ranges.gathered(report.model_sha256).write(file)
             return report
 
     def export(self, number: int, out: Path) -> Report:
-        """Vet, confirm and publish one trial as it is, beside the study's own champion."""
+        """Check, confirm and publish one trial as it is, beside the study's own champion."""
         trial = next((t for t in self._store.trials() if t.number == number and t.gains), None)
         if trial is None:
             raise InputError(f"The study has no trial {number} that was right and measured.")
-        with self._in_charge() as prepared:
-            if prepared.identity != self._store.get(IDENTITY):
-                raise InputError("The model, feeds or tools changed since the study. Resume it.")
-            self._forget_rebuilt_finalists(prepared.bench)
-            examiner = Examiner(prepared.study(self._budget, self._membership))
-            examiner.update()
-            finalist = examiner.known(trial) or examiner.vet(trial, Ablated.of(trial))
-            finalist = examiner.confirm(finalist)
+        with self._baseline(may_begin_again=False) as evaluator:
+            study = self._prepare(evaluator)
+            finalist = self._record(finalize_as_it_is(study, trial, self._finalists))[-1]
             if finalist.breach:
                 raise AutotuneError(f"Trial {number} cannot be exported: {finalist.breach}.")
             # The user has chosen this trade-off, so a gain on any one objective is a win.
-            baseline = prepared.bench.baseline
-            each = [decide([finalist], [o], baseline, finished=True) for o in self._objectives]
+            baseline = study.conditions.baseline
+            each = [decide([finalist], [o], baseline, finished=True) for o in study.objectives]
             decision = next((d for d in each if d.verdict == "improved"), each[0])
-            return self._publisher(prepared.bench).publish(decision, (), out, own=False)
+            return self._publish(evaluator, decision, (), out)
 
-    def _search(self, study: Context) -> list[StopReason]:
+    @contextmanager
+    def _baseline(self, *, may_begin_again: bool) -> Iterator[TargetEvaluator]:
+        """Become the coordinator, read the inputs, and run the reference and the baseline."""
+        store, spec, processes, progress = self._store, self._spec, self._processes, self._progress
+        progress.by_offload = spec.objective[0] == "offload"
+        progress.listeners.append(self._show_in_status)
+        with self._membership.joined(self._folder):
+            bundle.recover(self._folder)
+            progress.stage("Running the reference and the baseline", self._clock.left)
+            with processes.host_worker() as host:
+                plugins = state.require_study_plugins(store)
+                builds, identity = read_inputs(processes, spec, plugins, self._folder)
+                earlier = store.get(state.IDENTITY)
+                if not (changed := earlier.changed(identity) if earlier else []):
+                    identity = earlier or identity  # Gates and compiled models go by its hash.
+                elif not may_begin_again:
+                    raise InputError(
+                        "The model, feeds or tools changed since the study. Resume it."
+                    )
+                progress.notice(*builds.feeds.notices)
+                compiled = self._folder / "compiled" / identity.without_plugins().key
+                evaluator = make_evaluator(
+                    builds, spec, host, searches=spec.searches, compiled=compiled
+                )
+            conditions = evaluator.conditions
+            progress.notice(*baseline_notices(spec, conditions))
+            if changed:
+                self._begin_again(changed)
+            store.put(state.IDENTITY, identity)
+            requirements = state.WorkerRequirements(
+                processes.runtime.cores, conditions.baseline.runs
+            )
+            store.put(state.WORKER_REQUIREMENTS, requirements)
+            store.put(state.MODEL, conditions.model)
+            self._forget_rebuilt_finalists(evaluator)
+            yield evaluator
+
+    def _prepare(self, evaluator: TargetEvaluator) -> Study[TargetEvaluator]:
+        """Freeze the space and calibrate the kernels, in a share of the budget."""
+        store, spec, clock, progress = self._store, self._spec, self._clock, self._progress
+        start, share = clock.spent, budget.PREPARATION_SHARE
+        if (probed := store.get(state.PROBED)) is None:
+            probed = spaces.find_space(evaluator, store.get(state.GIVEN), progress)
+            self._add_plugins(probed.space)
+            if quantizes(probed.space) and spec.searches:
+                share = budget.QUANTIZING_PREPARATION_SHARE
+                seconds = start + share * clock.budget - clock.spent
+                probed = spaces.plan_quantization(evaluator, probed, seconds, progress)
+            if store.get(state.EARLIER_RECIPES) is None:
+                store.put(state.EARLIER_RECIPES, spaces.earlier_champions(evaluator).read())
+            store.put(state.PROBED, probed)
+        kernels = store.get(state.KERNEL_CALIBRATION)
+        if spaces.needs_kernel_times(evaluator) and not (kernels and kernels.complete):
+            with clock.within(start + share * clock.budget - clock.spent):
+                kernels = spaces.calibrate_kernels(evaluator, probed, progress)
+            store.put(state.KERNEL_CALIBRATION, kernels)
+        known = spec, objectives_of(spec), probed.space, kernels or KernelCalibration()
+        study = Study(*known, evaluator.conditions, evaluator, clock, progress)
+        self._record(revalidate(study, store.trials(), self._finalists))
+        return study
+
+    def _search(self, study: Study[TargetEvaluator]) -> list[StopReason]:
         """Search, unless a command was cut short after its search: then the open gates are next."""
-        if searched := self._store.get(SEARCHED):
-            self._announcer.progress.say("The search had ended; going on from its first open gate.")
+        store, progress, limit = self._store, self._progress, self._spec.trials
+        if state.stage_of(store) == "finalize" and (searched := store.get(state.SEARCHED)):
+            progress.say("The search had ended; going on from its first open gate.")
             return searched.reasons
-        limit = study.spec.trials
-        if limit and sum(trial.finished for trial in self._store.trials()) >= limit:
-            self._announcer.progress.say(f"The study has its {limit} trials; --trials raises that.")
-        self._announcer.stage(f"Searching {len(study.space.free)} knobs")
-        self._announcer.progress.say(
-            "A trial's + and - are what it has and lacks beside the leader."
-        )
-        reasons = Search(study).lead()
-        self._store.put(SEARCHED, Searched(reasons))
+        if limit and sum(trial.finished for trial in store.trials()) >= limit:
+            progress.say(f"The study has its {limit} trials; --trials raises that.")
+        progress.stage(f"Searching {len(study.space.free)} knobs", self._clock.left)
+        progress.say("+ and - show how a trial differs from the best one so far.")
+        search = self._begin_search(study)
+        reasons = search.coordinate(state.dropped(store), lambda t: self._diagnose(study, t))
+        store.put(state.SEARCHED, state.Searched(reasons))
+        store.put(state.STAGE, "finalize")
         return reasons
 
-    def _build(self, study: Context) -> None:
+    def _build(self, study: Study[TargetEvaluator]) -> None:
         """Take the one recipe that the user gave, as a file or as pins, through the same tests."""
-        recipe = self._store.get(GIVEN) or study.space.recipe(weights_in_reach(study.space), {})
-        self._announcer.stage(f"Building: {recipe}")
-        trial = Search(study).only(recipe)
+        recipe = self._store.get(state.GIVEN) or study.space.recipe(
+            weights_in_reach(study.space), {}
+        )
+        self._progress.stage(f"Building: {recipe}", self._clock.left)
+        trial = self._begin_search(study).only(recipe)
+        self._diagnose(study, [trial])
         if trial.gains:
-            changes = study.build(recipe).built.changes
+            changes = study.evaluator.build(recipe).built.changes
             wanted = dict.fromkeys((*recipe.transforms, *(c.kernel for c in recipe.sites.values())))
             if idle := [name for name in wanted if name not in (*changes, KEEP)]:
-                self._announcer.notice(f"These found nothing to change: {', '.join(idle)}.")
-            examiner = Examiner(study)
-            examiner.update()
-            examiner.confirm(examiner.known(trial) or examiner.vet(trial, Ablated.of(trial)))
+                self._progress.notice(f"These found nothing to change: {', '.join(idle)}.")
+            self._record(finalize_as_it_is(study, trial, self._finalists))
 
-    def _forget_rebuilt_finalists(self, bench: Bench) -> None:
+    def _publish(
+        self,
+        evaluator: TargetEvaluator,
+        decision: Decision,
+        reasons: Sequence[StopReason],
+        to: Path,
+    ) -> Report:
+        """Write a bundle into a folder. Only the study's own passes its gates."""
+        store, progress, own = self._store, self._progress, to == self._folder
+        progress.stage("Replaying and writing the bundle", self._clock.left)
+        finalist = decision.finalist
+        champion = evaluator.shipped(finalist) if finalist else None
+        if not finalist and decision.verdict != "failed":
+            champion, check = evaluator.builds.original(), store.get(state.ORIGINAL)
+            if check is None or check.revision < REVISION:
+                with suppress(OutOfTime, ChildError), self._within_budget():
+                    store.put(state.ORIGINAL, evaluator.final_check(champion))
+        progress.notice(*publication_notices(champion, to))
+        with self._within_budget():
+            hotspots = profile(evaluator, champion, store.get(state.REPORT))
+        outcome = Outcome(
+            verdict=decision.verdict,
+            objective=decision.objective.name,
+            trial=finalist.trial if finalist else None,
+            champion=champion,
+            conditions=evaluator.conditions,
+            stop_reasons=tuple(reasons),
+            notices=tuple(progress.notices),
+            hotspots=hotspots,
+            plugins=state.require_study_plugins(store),
+        )
+        record = state.read_record(store, outcome)
+        if own and record.final_check:
+            gates.seal(store, "correctness")
+            if decision.verdict != "unconfirmed":
+                gates.seal(store, "performance")
+
+        def replayed(lock: str) -> None:
+            if own:
+                store.put(state.REPLAYED, lock)
+                gates.seal(store, "replay")
+
+        outcome, report = publish(evaluator, record, to, replayed)
+        if champion:
+            done = gates.passed(store) if own else {}
+            write_handoff(to, report, {gate: done.get(gate) for gate in gates.ORDER[:-1] if own})
+        if own:
+            if champion:
+                gates.seal(store, "publication", to)
+            store.put(state.OUTCOME, outcome)
+            store.put(state.REPORT, report)
+            store.put(state.STAGE, "done")
+            store.put(state.SEARCHED, None)
+        return report.model_copy(update={"bundle": to / BUNDLE})
+
+    @property
+    def _finalists(self) -> list[Finalist]:
+        return self._store.get(state.FINALISTS) or []
+
+    def _record(self, tested: Iterable[Finalist]) -> list[Finalist]:
+        """Store each finalist as soon as it has taken a test."""
+        seen = []
+        for finalist in tested:
+            stored = {each.trial: each for each in self._finalists} | {finalist.trial: finalist}
+            self._store.put(state.FINALISTS, [*stored.values()])
+            if not finalist.breach:
+                gates.seal(self._store, "correctness")
+            elif finalist not in seen:
+                self._progress.say(f"#{finalist.trial} is out: {finalist.breach}")
+            seen.append(finalist)
+        return seen
+
+    def _add_plugins(self, space: Space) -> None:
+        """A plugin joins the identity once it has a knob in the space, so others never count."""
+        if identity := self._store.get(state.IDENTITY):
+            toolchain = identity.toolchain | study_plugins(self._spec, space.knobs)
+            self._store.put(state.IDENTITY, replace(identity, toolchain=toolchain))
+
+    def _begin_search(self, study: Study[TargetEvaluator]) -> Search:
+        store = self._store
+        store.put(state.STAGE, "search")
+        # With the same seed, a resumed sampler would draw its first recipes again.
+        seed = self._spec.seed + len(store.trials())
+        sampler = sampler_for(study, seed, *state.first_recipes(store))
+        return Search(study, sampler, store, self._membership)
+
+    def _diagnose(self, study: Study[TargetEvaluator], trials: Sequence[Trial]) -> None:
+        if self._store.get(state.DIAGNOSIS) is None and (found := diagnose(study, trials)):
+            self._store.put(state.DIAGNOSIS, found)
+
+    def _begin_again(self, changed: Sequence[str]) -> None:
+        """Never mix measurements: under a new identity, old recipes are only hints."""
+        store, membership = self._store, self._membership
+        knobs = [trial.recipe.knobs for trial in best(store.trials(), spaces.EARLIER_RECIPES_TRIED)]
+        retired = bundle.retire(self._folder)
+        membership.close()
+        membership.release("the study began again", everyone=True)
+        given = state.GIVEN.entry(store.get(state.GIVEN))
+        store.begin_again(given | state.EARLIER_RECIPES.entry(state.EarlierRecipes(knobs)))
+        membership.enter()
+        self._progress.notice(
+            f"The {' and '.join(changed)} changed, so the earlier trials no longer count. A new "
+            "study starts from their best recipes."
+            + (f" Their bundle is now {retired.name}." if retired else "")
+        )
+
+    def _forget_rebuilt_finalists(self, evaluator: TargetEvaluator) -> None:
         """Where this release builds a recipe otherwise, the earlier checks do not hold."""
-        finalists = self._store.get(FINALISTS) or []
-        kept = [each for each in finalists if not each.outdated or still_builds(bench, each)]
+        kept = []
+        for finalist in (finalists := self._finalists):
+            with suppress(OtherBytes, ChildError):
+                if not finalist.outdated or evaluator.shipped(finalist):
+                    kept.append(finalist)
         if len(kept) < len(finalists):
             retired = bundle.retire(self._folder)
-            self._store.put(FINALISTS, kept)
-            self._announcer.notice(
+            self._store.put(state.FINALISTS, kept)
+            self._progress.notice(
                 "This release builds the earlier finalist differently, so it is examined again."
                 + (f" The earlier bundle is now {retired.name}." if retired else "")
             )
 
-    def _publisher(self, bench: Bench) -> Publisher:
-        return Publisher(self._store, bench, self._announcer, self._budget, self._within_budget)
-
-    @contextmanager
-    def _in_charge(self) -> Iterator[Preparation]:
-        """Clear up after a command that was killed, and leave nothing running in turn."""
-        with self._membership.joined(self._folder):
-            bundle.recover(self._folder)
-            yield Preparation(
-                self._folder, self._store.spec, self._store, self._processes, self._announcer
-            )
+    def _show_in_status(self, stage: str) -> None:
+        self._membership.require_charge()
+        ends = self._store.connection.now() + self._clock.left
+        self._store.put(state.ACTIVITY, state.Activity(stage, ends))
 
     def _within_budget(self) -> AbstractContextManager[None]:
-        return self._processes.clock.within(self._budget.left + GRACE_SHARE * self._budget.seconds)
-
-    def _identify(self, identity: Identity) -> None:
-        """Never mix measurements: under a new identity, old recipes are only hints."""
-        earlier = self._store.get(IDENTITY)
-        if earlier and earlier != identity:
-            knobs = [trial.recipe.knobs for trial in best(self._store.trials(), INHERITED)]
-            retired = bundle.retire(self._folder)
-            self._membership.close()
-            self._membership.release("the study began again", everyone=True)
-            given = GIVEN.entry(self._store.get(GIVEN))
-            self._store.begin_again(given | EARLIER_RECIPES.entry(EarlierRecipes(knobs)))
-            self._membership.enter()
-            self._announcer.notice(
-                f"The {' and '.join(earlier.changed(identity))} changed, so the earlier trials "
-                "no longer count. A new study starts from their best recipes."
-                + (f" Their bundle is now {retired.name}." if retired else "")
-            )
-        self._store.put(IDENTITY, identity)
+        return self._clock.within(self._clock.left + budget.GRACE_SHARE * self._clock.budget)

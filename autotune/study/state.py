@@ -3,21 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Literal
 
 from autotune.evaluate.divergence import Divergence
-from autotune.evaluate.records import REVISION, FinalCheck
+from autotune.evaluate.records import FinalCheck, Finalist
 from autotune.kernels.study_calibration import KernelCalibration
 from autotune.measure.machine import PACKAGE
 from autotune.model.facts import ModelFacts
-from autotune.objective.errors import Errors
-from autotune.objective.metrics import Reading
-from autotune.plugins.versions import require_plugins
+from autotune.plugins.versions import installed_versions, require_plugins
+from autotune.report.record import Outcome, Record
 from autotune.report.schema import Report, StopReason
 from autotune.space.recipe import Recipe, digest
 from autotune.space.space import Space
 from autotune.spec import Value
 from autotune.store.store import Key, Store
-from autotune.targets.placement import Placement
+
+# The stage that a study has reached. `finalize` includes publishing.
+Stage = Literal["prepare", "search", "finalize", "done"]
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,13 @@ class Identity:
         """A short name for it. A part that a study does not have adds nothing to it."""
         return digest({k: v for k, v in asdict(self).items() if k != "libraries" or v})[:12]
 
+    def without_plugins(self) -> Identity:
+        """Give the part that is known before the space is, which plugins join later."""
+        plugins = installed_versions(self.toolchain)
+        return replace(
+            self, toolchain={k: v for k, v in self.toolchain.items() if k not in plugins}
+        )
+
     def changed(self, other: Identity) -> list[str]:
         """Name the parts that differ. A model's times do not depend on who built its bytes."""
         mine, theirs = (replace(i, toolchain=i.toolchain | {PACKAGE: ""}) for i in (self, other))
@@ -44,7 +53,7 @@ class Identity:
 
 @dataclass(frozen=True)
 class WorkerRequirements:
-    """What a worker must share with the command in charge, beside the identity."""
+    """What a worker must share with the coordinator, beside the identity."""
 
     cores: int
     baseline_runs: bool
@@ -59,38 +68,8 @@ class Probed:
 
 
 @dataclass(frozen=True)
-class Finalist:
-    """A simplified leader that has seen the held-out feeds.
-
-    `errors` are on the search feeds, `worth` is the gain that each knob proved, `breach` the
-    reason that it is out, and `confirmation` its one set of fresh readings.
-    """
-
-    trial: int
-    recipe: Recipe
-    errors: Errors
-    worth: dict[str, float]
-    fingerprint: str = ""
-    vetting: FinalCheck | None = None
-    breach: str = ""
-    confirmation: tuple[Reading, ...] = ()
-    # The hash of the compiled model that was vetted in its place, or why there is none.
-    compiled: str = ""
-    uncompiled: str = ""
-    placement: Placement | None = None
-    # The knobs that were taken out for being wrong, and the limit on CPUs that it was timed under.
-    removed: dict[str, str] = field(default_factory=dict)
-    cpu_notice: str = ""
-
-    @property
-    def outdated(self) -> bool:
-        """Whether it passed the checks of an earlier release only."""
-        return bool(self.vetting and not self.breach and self.vetting.revision < REVISION)
-
-
-@dataclass(frozen=True)
 class Activity:
-    """What the command in charge is doing, and when it must end, on the database's clock."""
+    """What the coordinator is doing, and when it must end, on the database's clock."""
 
     stage: str
     ends: float
@@ -117,6 +96,8 @@ class Searched:
     reasons: list[StopReason]
 
 
+STAGE: Key[Stage] = Key("stage", Stage)  # type: ignore[arg-type]
+OUTCOME = Key("outcome", Outcome)
 IDENTITY = Key("identity", Identity)
 WORKER_REQUIREMENTS = Key("footing", WorkerRequirements)
 MODEL = Key("model", ModelFacts)
@@ -139,6 +120,39 @@ def require_study_plugins(store: Store) -> dict[str, str]:
     """Give today's versions of the plugins that took part in a study, or say which is missing."""
     identity = store.get(IDENTITY)
     return require_plugins(identity.toolchain, "This study") if identity else {}
+
+
+def stage_of(store: Store) -> Stage:
+    """Read a study's stage. Release 0.1.0 did not record it, so there it is worked out."""
+    if stage := store.get(STAGE):
+        return stage
+    if store.get(SEARCHED):
+        return "finalize"
+    report, trials = store.get(REPORT), store.trials()
+    if report and sum(report.trials.values()) == len(trials):
+        return "done"
+    return "search" if trials else "prepare"
+
+
+def read_record(store: Store, outcome: Outcome | None = None) -> Record:
+    """Read all that a report is made of, for an `outcome` or else for the last one published."""
+    outcome = outcome or store.get(OUTCOME)
+    assert outcome is not None
+    probed, diagnosis = store.get(PROBED), store.get(DIAGNOSIS)
+    return Record(
+        spec=store.spec,
+        space=probed.space if probed else None,
+        trials=store.trials(),
+        finalists=store.get(FINALISTS) or [],
+        original=store.get(ORIGINAL),
+        divergence=diagnosis.divergence if diagnosis else None,
+        outcome=outcome,
+    )
+
+
+def first_recipes(store: Store) -> tuple[list[dict[str, Value]], list[dict[str, Value]]]:
+    """Read the knobs of the user's warm starts, and those of earlier studies' best recipes."""
+    return store.get(HINTS) or [], (store.get(EARLIER_RECIPES) or EarlierRecipes()).knobs
 
 
 def dropped(store: Store) -> dict[int, str]:

@@ -1,4 +1,4 @@
-"""`autotune worker`: running trials for a study that another command is in charge of."""
+"""`autotune worker`: running trials for a study that another command coordinates."""
 
 from __future__ import annotations
 
@@ -6,26 +6,29 @@ import random
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from autotune.builder.processes import Processes, temporary_processes
+from autotune.builder.processes import Processes, open_processes
 from autotune.errors import InputError, Unavailable
+from autotune.evaluate.protocol import Evaluator
+from autotune.evaluate.setup import make_evaluator
 from autotune.kernels.study_calibration import KernelCalibration
-from autotune.model.calibration import Calibration
+from autotune.measure.clock import Clock
+from autotune.objective.objective import objectives_of
+from autotune.spec import Spec
 from autotune.store.address import Address, database_at
 from autotune.store.connection import Connection
 from autotune.store.database import NoStudy, WrongPassword
 from autotune.store.membership import Membership
 from autotune.store.store import Store, connected, studies
-from autotune.study.announcer import Announcer
-from autotune.study.budget import Budget
-from autotune.study.prepare.stages import Preparation
+from autotune.study.context import Study
+from autotune.study.prepare.baseline import baseline_notices, read_inputs
+from autotune.study.prepare.space import load_ranges
 from autotune.study.progress import Progress
-from autotune.study.search.loop import Search
+from autotune.study.search.loop import Search, sampler_for
 from autotune.study.state import (
     IDENTITY,
     KERNEL_CALIBRATION,
@@ -34,6 +37,7 @@ from autotune.study.state import (
     SEARCHED,
     WORKER_REQUIREMENTS,
     Identity,
+    first_recipes,
     require_study_plugins,
 )
 from autotune.study.study_file import relocated
@@ -63,7 +67,7 @@ def work(
         progress.say(f"Joining {store.name}")
         _await_search(store, membership, give_up)
         if store.get(PROBED) is None:
-            raise _nobody_leads(store)
+            raise _no_coordinator(store)
         require_study_plugins(store)
         progress.note(*store.located.notices(changes))
         spec = relocated(store.spec, changes)
@@ -71,31 +75,38 @@ def work(
             raise InputError(
                 "A study that builds one recipe, or asks for approval, takes no workers."
             )
-        with temporary_processes(Target.of(spec)) as processes, membership.joined():
-            budget = Budget(membership.seconds_open(), time.monotonic())
-            announcer = Announcer(progress, store, budget, in_charge=None)
-            admit = partial(_require_same, store, processes)
-            prepared = Preparation(processes.scratch, spec, store, processes, announcer, admit)
-            requirements, baseline = store.get(WORKER_REQUIREMENTS), prepared.bench.baseline
-            if requirements and requirements.baseline_runs != baseline.runs:
-                here = baseline.fault or "it runs"
-                raise InputError(f"Here the baseline is not as in {store.name}: {here}.")
-            if spec.load_calibration:
-                processes.ranges.adopt(
-                    Calibration.read(spec.load_calibration, prepared.identity.model)
-                )
-            if store.get(REPORT) is None and not (
-                membership.seconds_open() or membership.has_publisher()
-            ):
-                raise _nobody_leads(store)
-            probed = store.get(PROBED)
-            assert probed is not None
-            study = prepared.context(
-                probed, store.get(KERNEL_CALIBRATION) or KernelCalibration(), budget, membership
+        clock = Clock(membership.seconds_open())
+        with open_processes(Target.of(spec), clock) as processes, membership.joined():
+            study = _study(store, spec, processes, progress)
+            coordinated = membership.seconds_open() or membership.has_publisher()
+            if store.get(REPORT) is None and not coordinated:
+                raise _no_coordinator(store)
+            seed = random.SystemRandom().randrange(2**30)
+            search = Search(
+                study, sampler_for(study, seed, *first_recipes(store)), store, membership
             )
-            search = Search(study, seed=random.SystemRandom().randrange(2**30))
             search.help()
             return WorkerResult(study=store.name, trials=search.own_trials)
+
+
+def _study(store: Store, spec: Spec, processes: Processes, progress: Progress) -> Study[Evaluator]:
+    """Measure the baseline here, and take the rest from the coordinator."""
+    progress.by_offload = spec.objective[0] == "offload"
+    progress.stage("Running the reference and the baseline", processes.clock.left)
+    with processes.host_worker() as host:
+        builds, identity = read_inputs(processes, spec, require_study_plugins(store))
+        _require_same(store, processes, identity)
+        evaluator = make_evaluator(builds, spec, host, searches=True)
+    conditions, required = evaluator.conditions, store.get(WORKER_REQUIREMENTS)
+    progress.note(*builds.feeds.notices, *baseline_notices(spec, conditions))
+    if required and required.baseline_runs != conditions.baseline.runs:
+        here = conditions.baseline.fault or "it runs"
+        raise InputError(f"Here the baseline is not as in {store.name}: {here}.")
+    load_ranges(evaluator)
+    probed, kernels = store.get(PROBED), store.get(KERNEL_CALIBRATION) or KernelCalibration()
+    assert probed is not None
+    known = spec, objectives_of(spec), probed.space, kernels
+    return Study(*known, conditions, evaluator, processes.clock, progress)
 
 
 @contextmanager
@@ -138,7 +149,7 @@ def _only_study(connection: Connection, last_try: bool) -> str:
 
 
 def _await_search(store: Store, membership: Membership, give_up: float) -> None:
-    """Wait while the command in charge prepares, and for a while if there is none."""
+    """Wait while the coordinator prepares, and for a while if there is none."""
     while not membership.seconds_open():
         if store.get(SEARCHED) if membership.has_publisher() else time.monotonic() > give_up:
             return
@@ -177,5 +188,5 @@ def _require_same(store: Store, processes: Processes, own: Identity) -> None:
         raise InputError(f"This worker does not match {store.name}: {'; '.join(differences)}.")
 
 
-def _nobody_leads(store: Store) -> InputError:
+def _no_coordinator(store: Store) -> InputError:
     return InputError(f"No command is in charge of {store.name}. Start `autotune resume` first.")

@@ -8,6 +8,7 @@ import pytest
 import autotune
 from autotune.commands.status import status
 from autotune.commands.trials import inert, read_table, write_csv
+from autotune.evaluate.records import Finalist
 from autotune.objective.errors import Errors
 from autotune.space.knob import Knob
 from autotune.space.recipe import Recipe
@@ -15,7 +16,7 @@ from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.records import Result
 from autotune.store.store import Store
-from autotune.study.state import FINALISTS, PROBED, Finalist, Probed
+from autotune.study.state import FINALISTS, PROBED, Probed
 from tests.support import run, run_json
 
 FORMULA = '=HYPERLINK("x") is wrong'

@@ -4,33 +4,25 @@ from contextlib import contextmanager
 
 import pytest
 
-from autotune.builder.processes import Processes
-from autotune.evaluate.evaluator import Bench
-from autotune.model.census import census
-from autotune.model.gather import gather_feeds
+from autotune.builder.processes import open_processes
 from autotune.objective.metrics import pooled
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.targets.plan import Setting
 from autotune.targets.target import Target
 from tests.nets import ROWS, WIDTH, Net, rows, tensor
-from tests.support import save
+from tests.support import evaluator_of, save
 
 
 @contextmanager
-def bench_of(model, folder, **settings):
+def evaluating(model, folder, **settings):
     spec = Spec.parse({"model": save(model, folder), **settings})
-    facts = census(spec.model)
-    with (
-        Processes(folder / "scratch", Target.named("cpu", {}, 1)) as processes,
-        processes.worker() as worker,
-    ):
-        yield Bench(processes, worker, spec, facts, gather_feeds(spec, facts))
+    with open_processes(Target.named("cpu", {}, 1)) as processes:
+        yield evaluator_of(processes, spec)
 
 
-def trial(bench, *settings):
-    with bench.processes.worker() as worker:
-        return bench.trial(bench.processes.build(bench.model, Recipe(session=settings)), worker, 0)
+def trial(evaluator, *settings):
+    return evaluator.trial(Recipe(session=settings), lambda fingerprint: True, 0)
 
 
 def wide_layer(filters):
@@ -41,8 +33,8 @@ def wide_layer(filters):
 
 def test_tail_memory_and_startup_come_from_fresh_processes(tmp_path):
     weight_bytes = 4 * WIDTH * 20_000
-    with bench_of(wide_layer(20_000), tmp_path, objective="tail,memory,startup") as bench:
-        readings = trial(bench, Setting("option", "enable_cpu_mem_arena", False)).readings
+    with evaluating(wide_layer(20_000), tmp_path, objective="tail,memory,startup") as evaluator:
+        readings = trial(evaluator, Setting("option", "enable_cpu_mem_arena", False)).readings
     assert len(readings) == 2
     assert all(sum(len(pair.candidate) for pair in each.pairs) >= 40 for each in readings)
     (tail,), (median,) = pooled("tail", readings), pooled("latency", readings)
@@ -61,8 +53,8 @@ def test_a_hang_costs_one_trial(tmp_path):
         "    return 1\n"
     )
     settings = {"evaluator": f"{tmp_path / 'score.py'}:score", "trial_timeout": 2}
-    with bench_of(wide_layer(WIDTH), tmp_path, **settings) as bench:
-        hung = trial(bench, Setting("option", "enable_mem_pattern", False))
+    with evaluating(wide_layer(WIDTH), tmp_path, **settings) as evaluator:
+        hung = trial(evaluator, Setting("option", "enable_mem_pattern", False))
         assert (hung.status, hung.readings) == ("crashed", ())
         assert "no answer within" in hung.reason
-        assert trial(bench, Setting("option", "enable_mem_reuse", False)).status == "measured"
+        assert trial(evaluator, Setting("option", "enable_mem_reuse", False)).status == "measured"

@@ -5,12 +5,12 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from autotune.builder.cache import Candidate
 from autotune.builder.child.build_jobs import Built
-from autotune.builder.processes import Candidate
 from autotune.model.facts import ModelFile
 from autotune.report.quality import quality
 from autotune.space.recipe import Recipe
-from tests.evaluate.test_evaluator import bench_of
+from tests.evaluate.test_evaluator import evaluating
 from tests.later_cases import draw, masked, sensitive_phase, text_inputs, texts
 from tests.nets import FLOAT, INT64, Net, tensor
 from tests.support import save, save_feeds
@@ -19,16 +19,19 @@ pytestmark = pytest.mark.slow
 
 
 @contextmanager
-def vetted(make, feeds, folder, lossy=False, **settings):
-    """Vet `make(True)` against `make(False)`, which the feeds cannot tell apart."""
-    with bench_of(
+def checked(make, feeds, folder, lossy=False, **settings):
+    """Check `make(True)` against `make(False)`, which the feeds cannot tell apart."""
+    with evaluating(
         make(False), folder, inputs=save_feeds(feeds[:8], folder / "in"), **settings
-    ) as bench:
+    ) as evaluator:
         file = ModelFile.read(save(make(True), folder / "other"))
-        candidate = Candidate(Recipe(lossy=lossy), Built(file), bench.default.plan)
-        vetting = bench.checker.vet(candidate, bench.limits)
-        assert not bench.limits.breach(vetting.held_out)
-        yield vetting.breach(bench.limits), quality(bench, candidate, None, vetting)
+        candidate = Candidate(Recipe(lossy=lossy), Built(file), evaluator.builds.original().plan)
+        check = evaluator.final_check(candidate)
+        assert not evaluator.conditions.limits.breach(check.held_out)
+        yield (
+            check.breach(evaluator.conditions.limits),
+            quality(evaluator.conditions, candidate, None, check),
+        )
 
 
 def square(wrong):
@@ -89,12 +92,12 @@ PAIRS = draw(lambda source, _: texts(source, [30], "q_", 32) | texts(source, [19
     ],
 )
 def test_a_stress_input_puts_the_finalist_out(tmp_path, make, feeds, words):
-    with vetted(make, feeds, tmp_path) as (breach, _):
+    with checked(make, feeds, tmp_path) as (breach, _):
         assert words in breach
 
 
 def test_extreme_values_are_a_caveat_of_a_lossy_finalist(tmp_path):
-    with vetted(one_pass_variance, floats(1, 64), tmp_path, lossy=True) as (breach, found):
+    with checked(one_pass_variance, floats(1, 64), tmp_path, lossy=True) as (breach, found):
         assert not breach and "far beyond the feeds" in found.assumptions[0]
 
 
@@ -106,7 +109,7 @@ def test_free_axes_that_could_not_be_varied_leave_it_provisional(tmp_path):
         )
         return net.model([tensor("x", ["n"])], [tensor("y", [7])])
 
-    with vetted(make, floats(7), tmp_path) as (breach, found):
+    with checked(make, floats(7), tmp_path) as (breach, found):
         assert (breach, found.status) == ("", "provisional")
         assert found.doubts == ("it has free axes, and could be checked at one size only",)
 
@@ -126,14 +129,14 @@ def drifting(names, growth=1.0002):
 
 
 def test_an_error_that_adds_up_in_the_state_puts_the_finalist_out(tmp_path):
-    with vetted(*drifting(("h", "h_out")), tmp_path) as (breach, found):
+    with checked(*drifting(("h", "h_out")), tmp_path) as (breach, found):
         assert "on its own state" in breach and found.state.steps >= 500
 
 
 def test_state_that_is_only_guessed_leaves_it_provisional(tmp_path):
-    with vetted(*drifting(("b", "q")), tmp_path) as (breach, found):
+    with checked(*drifting(("b", "q")), tmp_path) as (breach, found):
         assert not breach and "--state q=b" in found.doubts[0]
-    with vetted(*drifting(("b", "q")), tmp_path, state="q=b") as (breach, _):
+    with checked(*drifting(("b", "q")), tmp_path, state="q=b") as (breach, _):
         assert "on its own state" in breach
 
 
@@ -149,7 +152,7 @@ def test_a_long_run_that_the_original_cannot_make_leaves_it_provisional(tmp_path
         )
 
     feeds = draw(lambda s, i: {"x": s.normal(1, 1), "past": s.normal(1, 4 + i % 2)})
-    with vetted(make, feeds, tmp_path) as (breach, found):
+    with checked(make, feeds, tmp_path) as (breach, found):
         assert not breach and "of 64 steps: then the original fails" in found.doubts[0]
 
 
@@ -159,17 +162,20 @@ def test_labels_are_counted(tmp_path):
         net.op("Softmax", net.op("Add", "x", net.const(other)), out="y")
         return net.model([tensor("x", [3, 10])], [tensor("y", [3, 10])])
 
-    with vetted(make, floats(3, 10), tmp_path) as (_, found):
+    with checked(make, floats(3, 10), tmp_path) as (_, found):
         assert [*map(str, found.agreement)] == ["12 of 12 labels the same"]
 
 
 def test_the_default_session_is_not_blamed_for_amplified_rounding(tmp_path):
     case = sensitive_phase()
-    with bench_of(
+    with evaluating(
         case.model, tmp_path, inputs=save_feeds(case.feeds[:4], tmp_path / "in")
-    ) as bench:
-        assert not bench.baseline.fault
-        assert (bench.amplification.op_type, len(bench.amplification.kept)) == ("Sin", 7)
+    ) as evaluator:
+        assert not evaluator.conditions.baseline.fault
+        assert (
+            evaluator.conditions.amplification.op_type,
+            len(evaluator.conditions.amplification.kept),
+        ) == ("Sin", 7)
 
 
 def test_rounding_is_followed_from_integer_inputs_and_through_a_second_amplifier(tmp_path):
@@ -181,9 +187,9 @@ def test_rounding_is_followed_from_integer_inputs_and_through_a_second_amplifier
         x = net.op("Sin", net.op("Mul", x, net.const(1e6)))
     net.op("MatMul", x, net.matrix(40, 8), out="y")
     model = net.model([tensor("ids", [1, 40], INT64)], [tensor("y", [1, 64, 8])])
-    with bench_of(model, tmp_path) as bench:
-        assert not bench.baseline.fault
-        assert bench.amplification.last == ("Sin_5", "Sin_9")
+    with evaluating(model, tmp_path) as evaluator:
+        assert not evaluator.conditions.baseline.fault
+        assert evaluator.conditions.amplification.last == ("Sin_5", "Sin_9")
 
 
 def test_a_default_session_that_is_wrong_after_the_amplifier_is_still_blamed(tmp_path):
@@ -195,6 +201,6 @@ def test_a_default_session_that_is_wrong_after_the_amplifier_is_still_blamed(tmp
     model = net.model([tensor("x", [1, 4, 128])], [tensor("y", [1, 4, 128])])
     rows = np.float32([1, 1e-7, 1, 1e-7]).reshape(1, 4, 1)
     feeds = draw(lambda source, _: {"x": source.normal(1, 4, 128) * rows})
-    with bench_of(model, tmp_path, inputs=save_feeds(feeds[:4], tmp_path / "in")) as bench:
-        assert bench.amplification.op_type == "Sin"
-        assert bench.baseline.fault and not bench.checker.reference.optimized
+    with evaluating(model, tmp_path, inputs=save_feeds(feeds[:4], tmp_path / "in")) as evaluator:
+        assert evaluator.conditions.amplification.op_type == "Sin"
+        assert evaluator.conditions.baseline.fault and not evaluator.checker.reference.optimized

@@ -3,7 +3,7 @@
 import psutil
 import pytest
 
-from autotune.builder.processes import temporary_processes
+from autotune.builder.processes import open_processes
 from autotune.kernels.cache import Cache, Host, Profile
 from autotune.kernels.ladders import ladder, measure_crossover
 from autotune.kernels.study_calibration import KernelCalibrator
@@ -25,7 +25,7 @@ def test_a_crash_is_not_cached_and_a_stored_zero_is_measured_again(tmp_path, mon
         ready(timer)
         psutil.Process(timer._workers[1]._child._process.pid).kill()
 
-    with temporary_processes(Target.of(Spec(model="m.onnx", threads=1))) as processes:
+    with open_processes(Target.of(Spec(model="m.onnx", threads=1))) as processes:
         host, site = Host.here(processes.target, processes.runtime), ladder(processes, KERNEL)[0]
         knobs = tuple(knob for knob in read_catalog("cpu").knobs if knob.name == KERNEL)
         space = Space(knobs, {}, {}, {KERNEL: (site,)})

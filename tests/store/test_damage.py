@@ -11,6 +11,7 @@ import pytest
 import autotune
 from autotune.commands.status import status
 from autotune.commands.trials import read_table
+from autotune.evaluate.records import Finalist
 from autotune.objective.errors import Errors
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
@@ -18,7 +19,7 @@ from autotune.store.database import Damaged
 from autotune.store.records import Result
 from autotune.store.store import Store
 from autotune.study.progress import Progress
-from autotune.study.state import FINALISTS, Finalist
+from autotune.study.state import FINALISTS
 from autotune.study.worker import work
 from tests.support import COMMAND
 

@@ -1,23 +1,23 @@
-"""Taking out the settings that do not earn their place in the leader."""
+"""Ablation: taking out of a trial the settings that gain nothing, or that make it wrong."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import replace
 from statistics import median
 
+from autotune.evaluate.protocol import FinalEvaluator
+from autotune.evaluate.records import MAX_GROWTH, Finalist
 from autotune.measure.child import ChildError
-from autotune.objective.errors import Errors
 from autotune.objective.metrics import EXACT
 from autotune.objective.resource_limits import over_resource_limit
 from autotune.report.history import worth_in_search
 from autotune.space.recipe import Recipe
 from autotune.store.records import Result, Trial
-from autotune.study.budget import MAX_GROWTH
-from autotune.study.context import Context
-from autotune.targets.placement import Placement
+from autotune.study.context import Study
 
-# A setting stays if the leader loses more than this without it. Flags have to show more,
+# A setting stays if the trial loses more than this without it. Flags have to show more,
 # because most do nothing and each is one more thing to deploy.
 _GRAPH_LOSS = 0.01
 _FLAG_LOSS = 0.03
@@ -25,127 +25,132 @@ _FLAG_LOSS = 0.03
 _GROWTH_LOSS = 0.02
 # A loss that the search measured counts as proved from here; a smaller one is measured again.
 _CLEAR_LOSS = 0.05
-# A setting that keeps the error down earns its place too, unless the error stays this small a
+# A setting that keeps the error down stays too, unless the error stays this small a
 # share of the limits without it.
 _ERROR_GROWTH = 1.25
 _HARMLESS = 0.1
 
 
-@dataclass
-class Ablated:
-    """The simplest recipe so far, its errors, and what each knob that stayed is worth."""
+def ablate(
+    study: Study[FinalEvaluator], finalist: Finalist, trials: Sequence[Trial], safer_than: float
+) -> Iterator[Finalist]:
+    """Drop knobs one by one, and yield the finalist after each, since time may run out.
 
-    recipe: Recipe
-    errors: Errors
-    placement: Placement | None
-    worth: dict[str, float] = field(default_factory=dict)
-    # The knobs that were taken out for being wrong, each with the reason.
-    removed: dict[str, str] = field(default_factory=dict)
-
-    @classmethod
-    def of(cls, trial: Trial) -> Ablated:
-        """Start from a trial that was right."""
-        assert trial.result.errors is not None
-        return cls(trial.recipe, trial.result.errors, trial.result.placement)
-
-
-def simplify(study: Context, leader: Trial, state: Ablated, *, safer_than: float) -> None:
-    """Drop knobs one by one, updating `state`, which is usable whenever time runs out.
-
-    Each simpler recipe is compared with the unsimplified leader, so small losses cannot add up.
-    None may take `safer_than` of the quality limits, or more.
+    Each simpler recipe is compared with the whole one, so small losses cannot add up. None may
+    take `safer_than` of the quality limits, or more.
     """
-    used = study.bench.limits.used(state.errors)
-    safer_than = min(safer_than, max(used * _ERROR_GROWTH, _HARMLESS))
-    for names, allowed in _attempts(study, leader.recipe, state):
-        simpler = without(study, state.recipe, names)
-        if simpler.key == state.recipe.key:
-            state.recipe = simpler
+    whole, used = finalist.recipe, study.conditions.limits.used
+    safer_than = min(safer_than, max(used(finalist.errors) * _ERROR_GROWTH, _HARMLESS))
+    for names, allowed in _attempts(study, whole):
+        simpler = _without(study, finalist.recipe, names)
+        if simpler.key == finalist.recipe.key:
+            yield (finalist := replace(finalist, recipe=simpler))
             continue
-        kept, result = 1 / (worth_in_search(study.space, study.store.trials(), names) or 1), None
+        kept, result = 1 / (worth_in_search(study.space, trials, names) or 1), None
         if kept > 1 - _CLEAR_LOSS:
-            kept, result = _measure(study, leader.recipe, simpler, allowed)
-        right = result and result.errors and study.bench.limits.used(result.errors) < safer_than
-        if right and kept >= 1 - allowed:
-            assert result and result.errors
-            state.recipe, state.errors, state.placement = simpler, result.errors, result.placement
+            kept, result = _measure(study, whole, simpler, allowed)
+        if result and result.errors and used(result.errors) < safer_than and kept >= 1 - allowed:
+            yield (finalist := _with(finalist, simpler, result))
         elif 0 < kept < 1 and len(names) == 1:
-            state.worth[names[0]] = 1 / kept
+            yield (finalist := replace(finalist, worth=finalist.worth | {names[0]: 1 / kept}))
     # A knob that stayed may have acted only through one that went later.
-    for name in list(state.recipe.knobs):
-        if (simpler := without(study, state.recipe, [name])).key == state.recipe.key:
-            state.recipe = simpler
+    for name in finalist.recipe.knobs:
+        if (simpler := _without(study, finalist.recipe, [name])).key == finalist.recipe.key:
+            yield (finalist := replace(finalist, recipe=simpler))
 
 
-def without(study: Context, recipe: Recipe, names: Sequence[str]) -> Recipe:
-    """Take some knobs out of a recipe."""
+def repair(study: Study[FinalEvaluator], failed: Finalist, reason: str) -> Finalist | None:
+    """Take out the setting that fails on a stress input, if anything is left without it.
+
+    Where quantization is to blame, the search has safer trials to offer instead.
+    """
+    evaluator, own = study.evaluator, failed.recipe.knobs
+    knobs = [k for k in study.space.free if k.name in own and not (k.lossy or k.unless)]
+    graph = [knob.name for knob in knobs if knob.stage == "graph"]
+    # Normalizing the graph may itself be the cause, and only the original file is free of that.
+    for names in (*([knob.name] for knob in knobs), *[graph] * (len(graph) > 1)):
+        with suppress(ChildError):
+            candidate = evaluator.build(_without(study, failed.recipe, names))
+            if not evaluator.survives(candidate):
+                continue
+            if candidate.fingerprint == study.conditions.fingerprint:
+                return None
+            if (result := evaluator.check(candidate)).status == "measured":
+                removed = failed.removed | {", ".join(names): reason}
+                return replace(_with(failed, candidate.recipe, result), worth={}, removed=removed)
+    return None
+
+
+def _with(finalist: Finalist, recipe: Recipe, result: Result) -> Finalist:
+    assert result.errors is not None
+    return replace(finalist, recipe=recipe, errors=result.errors, placement=result.placement)
+
+
+def _without(study: Study[FinalEvaluator], recipe: Recipe, names: Sequence[str]) -> Recipe:
     values = {name: value for name, value in recipe.knobs.items() if name not in names}
-    return study.space.recipe(values, study.seeds.timings)
+    return study.space.recipe(values, study.kernels.timings)
 
 
-def _attempts(study: Context, recipe: Recipe, state: Ablated) -> Iterator[tuple[list[str], float]]:
-    """Put the settings that grow the file first, since there may be no time for the others."""
-    pending = list(_droppable(study, recipe))
-    for attempt in [each for each in pending if each[1] == _GRAPH_LOSS]:
-        if _grows(study, state.recipe, attempt[0]):
-            pending.remove(attempt)
-            yield attempt[0], _GROWTH_LOSS
-    yield from pending
+def _attempts(study: Study[FinalEvaluator], recipe: Recipe) -> Iterator[tuple[list[str], float]]:
+    """Yield knobs to drop, each with the loss allowed.
 
-
-def _grows(study: Context, recipe: Recipe, names: Sequence[str]) -> bool:
-    try:
-        size = study.build(recipe).file.size
-        if size <= MAX_GROWTH * study.bench.model.file.size:
-            return False
-        return size > MAX_GROWTH * study.build(without(study, recipe, names)).file.size
-    except ChildError:
-        return False
-
-
-def _droppable(study: Context, recipe: Recipe) -> Iterator[tuple[list[str], float]]:
-    """Order the attempts by their chance: all flags at once, each flag, then the graph."""
-    knobs = [knob for knob in study.space.free if knob.name in recipe.knobs]
+    What grows the file goes first, since there may be no time for the rest. That is ordered by its
+    chance: all flags at once, each flag, then the graph.
+    """
+    knobs, calibrated = (
+        [k for k in study.space.free if k.name in recipe.knobs],
+        study.kernels.values,
+    )
+    # A calibrated threshold or a margin of safety is a part of its kernel, not a setting beside it.
+    parts = {k.name for k in knobs if k.safer or (k.unless and k.name in calibrated)}
+    graph = [knob for knob in knobs if knob.stage == "graph" and knob.name not in parts]
+    graph.sort(key=lambda knob: knob.first is not None or knob.name in calibrated)
+    others = []
+    for knob in graph:
+        if _grows(study, recipe, knob.name):
+            yield [knob.name], _GROWTH_LOSS
+        else:
+            others.append(knob.name)
     flags = [knob.name for knob in knobs if knob.stage == "session"]
     if len(flags) > 1:
         yield flags, _FLAG_LOSS
     yield from (([name], _FLAG_LOSS) for name in flags)
-    seeded = study.seeds.values
-    # A calibrated threshold or a margin of safety is a part of its kernel, not a setting beside it.
-    parts = {k.name for k in knobs if k.safer or (k.unless and k.name in seeded)}
-    graph = [knob for knob in knobs if knob.stage == "graph" and knob.name not in parts]
-    graph.sort(key=lambda knob: knob.first is not None or knob.name in seeded)
-    yield from (([knob.name], _GRAPH_LOSS) for knob in graph)
+    yield from (([name], _GRAPH_LOSS) for name in others)
+
+
+def _grows(study: Study[FinalEvaluator], recipe: Recipe, name: str) -> bool:
+    with suppress(ChildError):
+        size = study.evaluator.build(recipe).file.size
+        if size > MAX_GROWTH * study.conditions.model.file.size:
+            return (
+                size > MAX_GROWTH * study.evaluator.build(_without(study, recipe, [name])).file.size
+            )
+    return False
 
 
 def _measure(
-    study: Context, leader: Recipe, simpler: Recipe, allowed: float
+    study: Study[FinalEvaluator], whole: Recipe, simpler: Recipe, allowed: float
 ) -> tuple[float, Result | None]:
-    """Return the least share of the leader's gains that a recipe keeps; 0 if it is not right."""
-    bench, enough = study.bench, 1 - allowed
+    """Return the least share of the whole recipe's gains that one keeps; 0 if it is not right."""
+    evaluator, limits, enough = study.evaluator, study.conditions.resource_limits, 1 - allowed
     try:
-        with bench.processes.worker() as worker:
-            full, candidate = study.build(leader), study.build(simpler)
-            result = bench.check(candidate, worker)
+        result = evaluator.check(evaluator.build(simpler))
         if result.status != "measured":
             return 0, None
-        if candidate.fingerprint == full.fingerprint:
+        if result.fingerprint == evaluator.build(whole).fingerprint:
             return 1, result
-        looks = [bench.look(candidate, full)]
-        if (
-            all(objective.metric in EXACT for objective in study.objectives)
-            and not bench.resource_limits
-        ):
-            return min(study.gains(looks[0])), result
+        looks = [evaluator.time(simpler, whole)]
+        first = min(study.gains(looks[0]))
+        if all(objective.metric in EXACT for objective in study.objectives) and not limits:
+            return first, result
         # One process can be off by a tenth, so it takes two out of three to drop a setting, and
         # as many to keep one that grows the file, unless the loss is plain.
-        first = min(study.gains(looks[0]))
         if first >= (1 - 2 * _CLEAR_LOSS if allowed == _GROWTH_LOSS else enough):
-            looks.append(bench.look(candidate, full))
+            looks.append(evaluator.time(simpler, whole))
             if (min(study.gains(looks[1])) >= enough) != (first >= enough):
-                looks.append(bench.look(candidate, full))
+                looks.append(evaluator.time(simpler, whole))
     except ChildError:
         return 0, None
-    if over_resource_limit(bench.resource_limits, looks[0]):
+    if over_resource_limit(limits, looks[0]):
         return 0, None
     return median(min(study.gains(look)) for look in looks), result

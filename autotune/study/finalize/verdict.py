@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autotune.evaluate.evaluator import Baseline
+from autotune.evaluate.records import Baseline, Finalist
 from autotune.objective.objective import Objective, first_won
 from autotune.report.schema import StopReason, Verdict
 from autotune.store.records import Trial
 from autotune.study.search.sampler import QUEUED
-from autotune.study.state import Finalist
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class Decision:
     finalist: Finalist | None = None
 
 
-def had_its_chance(trials: Sequence[Trial], reasons: Sequence[StopReason]) -> bool:
+def searched_enough(trials: Sequence[Trial], reasons: Sequence[StopReason]) -> bool:
     """Tell whether a search went far enough for "nothing is better" to be an answer."""
     judged = [trial for trial in trials if trial.result.status in ("measured", "rejected")]
     measured = [trial for trial in judged if trial.result.status == "measured"]

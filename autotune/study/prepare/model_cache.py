@@ -26,9 +26,10 @@ class _Entry(BaseModel, Generic[T]):
 
 @dataclass(frozen=True)
 class ModelCache(Generic[T]):
-    """One file of the cache. `key` is JSON data, and holds all that the value depends on."""
+    """One file of the cache. `name` and `key`, which has all that its value depends on, name it."""
 
     kind: type[T]
+    name: str
     key: object
 
     def read(self) -> T | None:
@@ -48,4 +49,4 @@ class ModelCache(Generic[T]):
 
     @property
     def _path(self) -> Path:
-        return cache_folder() / "models" / f"{digest([self.kind.__name__, self.key])}.json"
+        return cache_folder() / "models" / f"{digest([self.name, self.key])}.json"

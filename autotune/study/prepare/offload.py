@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 
+from autotune.builder.cache import BuildCache
 from autotune.builder.child.value_jobs import find_overflow
-from autotune.builder.processes import Processes
 from autotune.builder.ranges import FeedFile
-from autotune.evaluate.placement import Placer
+from autotune.evaluate.placement import ProviderPlacer
 from autotune.measure.child import ChildError
-from autotune.model.facts import ModelFacts
-from autotune.model.feeds import Feeds
 from autotune.space.arguments import Arguments
 from autotune.space.evidence import Offload
 from autotune.space.recipe import Recipe
@@ -23,9 +21,7 @@ _OBSERVED_FEEDS = 2
 
 
 def probe_offload(
-    processes: Processes,
-    model: ModelFacts,
-    feeds: Feeds,
+    builds: BuildCache,
     transforms: Arguments,
     rewrites: Sequence[str],
 ) -> Offload:
@@ -33,16 +29,17 @@ def probe_offload(
 
     The gap also has what is left after the `rewrites`, which bring operators of their own.
     """
-    placer, profile = Placer(processes, model.file, feeds.typical), processes.target.profile
+    processes, model, feeds = builds.processes, builds.model, builds.feeds
+    placer, profile = ProviderPlacer(processes, model.file, feeds.typical), processes.target.profile
     gap, keepable = tuple(model.operators), {}
     with suppress(ChildError):
-        candidate = processes.build(model, Recipe(transforms=transforms))
+        candidate = builds.build(Recipe(transforms=transforms))
         gap = tuple(dict.fromkeys(each.op_type for each in placer.of(candidate).gap))
         if (how := profile.keep_on_cpu) and (transforms or not placer.renames):
             keepable["small_partitions"] = _tiny(placer.partitions(candidate), how.by == "operator")
     with suppress(ChildError):
         recipe = Recipe(transforms=transforms | {name: {} for name in rewrites})
-        after = [each.op_type for each in placer.of(processes.build(model, recipe)).gap]
+        after = [each.op_type for each in placer.of(builds.build(recipe)).gap]
         gap = tuple(dict.fromkeys((*gap, *after)))
     if profile.keep_on_cpu and profile.float16:
         some = enumerate(feeds.search[:_OBSERVED_FEEDS])

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from autotune.builder.cache import BuildCache
 from autotune.builder.child.amplification_job import Amplification
 from autotune.builder.child.build_jobs import (
     build_recipe,
@@ -22,7 +23,7 @@ from autotune.measure.child import ChildError
 from autotune.measure.client import WorkerClient
 from autotune.model.binding import bound_shapes
 from autotune.model.facts import ModelFacts
-from autotune.model.feeds import Feed, Feeds
+from autotune.model.feeds import Feed
 from autotune.model.padding import trimmable_masks
 from autotune.objective.rules import Rules
 from autotune.space.arguments import FREEZE, SPLIT, TRIM, Arguments, from_stored, shape_text
@@ -41,7 +42,6 @@ from autotune.targets.plan import Setting
 from autotune.targets.readback import VERBOSE, acting_optimizers, hotspots, plain_error
 
 _PROFILED_RUNS = 3
-_FAILS = "it fails on this model"
 
 
 @dataclass(frozen=True)
@@ -52,15 +52,14 @@ class _Surveyed:
 
 
 def probe(
-    processes: Processes,
+    builds: BuildCache,
     spec: Spec,
     catalog: Catalog,
-    model: ModelFacts,
-    feeds: Feeds,
     random: Sequence[str],
     amplification: Amplification | None = None,
 ) -> Probed:
     """Freeze the space of a model, whose outputs named in `random` cannot be checked."""
+    processes, model, feeds = builds.processes, builds.model, builds.feeds
     knobs = [knob for knob in catalog.knobs if wanted(knob, catalog, spec)]
     graph_knobs = [knob for knob in knobs if knob.stage == "graph"]
     _check_actions(knobs, processes.runtime.options, *processes.run(list_extensions))
@@ -82,23 +81,25 @@ def probe(
             k.transform for k in exact if k.transform and k.transform != FREEZE and not k.needs
         ]
         frozen = {name: own for name, own in arguments.items() if name == FREEZE}
-        offload = probe_offload(processes, model, feeds, frozen, rewrites)
+        offload = probe_offload(builds, frozen, rewrites)
         arguments[SPLIT] = {"operators": list(offload.gap)}
     with processes.worker() as worker:
         keys = worker.known_keys([knob.config for knob in catalog.knobs if knob.config])
         tools = processes.toolchain | study_plugins(spec, graph_knobs)
         where = [tools, processes.hardware, processes.target.plan().data()]
         what = [model.file.sha256, feeds.typical.digest(), random, arguments]
-        earlier = ModelCache(_Surveyed, [where, what, [k.model_dump() for k in graph_knobs]])
+        earlier = ModelCache(
+            _Surveyed, "_Surveyed", [where, what, [k.model_dump() for k in graph_knobs]]
+        )
         if (found := earlier.read()) is None:
             optimizers = _optimizers(processes, worker, model)
             worker.close()
             kept = set(amplification.kept if amplification else ())
-            survey = _survey(processes, graph_knobs, model, feeds.typical, random, arguments, kept)
-            found = _Surveyed(*survey, optimizers)
-            # A failure may be a time limit, which the next study need not meet.
-            failed = any(f.text.startswith(_FAILS) for f in found.survey.findings.values())
-            if not (failed or found.survey.blocked):
+            survey, shares = _survey(processes, model, feeds.typical, random, kept)
+            failed = survey.blocked or _add_transforms(survey, builds, graph_knobs, arguments)
+            found = _Surveyed(survey, shares, optimizers)
+            # A failure may be a time-out, which the next study need not meet.
+            if not failed:
                 earlier.write(found)
     if spec.exclude and not found.survey.blocked:
         names = processes.run(node_names, model.file)
@@ -155,11 +156,9 @@ def _optimizers(processes: Processes, worker: WorkerClient, model: ModelFacts) -
 
 def _survey(
     processes: Processes,
-    knobs: Sequence[Knob],
     model: ModelFacts,
     feed: Feed,
     random: Sequence[str],
-    arguments: Arguments,
     kept: set[str],
 ) -> tuple[Survey, dict[str, float]]:
     if random:
@@ -177,17 +176,16 @@ def _survey(
         survey = processes.run(survey_kernels, model.file, shapes)
     except ChildError as error:
         return Survey(blocked=f"the graph cannot be rewritten: {plain_error(str(error))}"), {}
-    survey.findings.update(_survey_transforms(processes, knobs, model, arguments))
     sites = {site.id for sites in survey.sites.values() for site in sites}
     spots = hotspots(events, by_operator=False, runs=_PROFILED_RUNS)
     return survey, {spot.name: spot.share for spot in spots if spot.name in sites}
 
 
-def _survey_transforms(
-    processes: Processes, knobs: Sequence[Knob], model: ModelFacts, arguments: Arguments
-) -> dict[str, Finding]:
-    """Try each transform after the exact ones of the first trial, which may uncover sites."""
-    findings: dict[str, Finding] = {}
+def _add_transforms(
+    survey: Survey, builds: BuildCache, knobs: Sequence[Knob], arguments: Arguments
+) -> bool:
+    """Try each transform after the exact ones of the first trial, and tell whether any failed."""
+    processes, model, findings, failed = builds.processes, builds.model, survey.findings, False
     earlier = {name: own for name, own in arguments.items() if name == KEEP}
     order = [*processes.run(list_extensions)[0], QUANTIZE]
     for name in sorted({knob.transform for knob in knobs if knob.transform}, key=order.index):
@@ -200,10 +198,11 @@ def _survey_transforms(
             if name == QUANTIZE:
                 findings |= processes.run(survey_quantization, model.file, earlier).findings
             else:
-                survey = processes.run(survey_transform, model.file, name, transforms, switches)
-                findings |= survey.findings
+                found = processes.run(survey_transform, model.file, name, transforms, switches)
+                findings |= found.findings
         except ChildError as error:
-            findings[name] = Finding(False, f"{_FAILS}: {plain_error(str(error))}")
+            findings[name] = Finding(False, f"it fails on this model: {plain_error(str(error))}")
+            failed = True
         if findings[name].holds and any(k.first and not k.lossy for k in own):
             earlier = transforms
-    return findings
+    return failed

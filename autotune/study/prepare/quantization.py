@@ -1,21 +1,19 @@
-"""Preparing quantization: which modes can win here, and which nodes should stay in float."""
+"""Planning quantization: which modes can win here, and which nodes should stay in float."""
 
 from __future__ import annotations
 
 import time
 from dataclasses import replace
-from pathlib import Path
 
 from autotune.builder.child.quantization_jobs import rank_nodes, time_nodes
-from autotune.builder.ranges import FeedFile, RangeStore
-from autotune.evaluate.evaluator import Bench
+from autotune.builder.ranges import FeedFile
+from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
 from autotune.space.evidence import Finding
 from autotune.space.precision import KEEP_FLOAT, OFF, QUANTIZE, Ranking
-from autotune.space.recipe import Recipe, digest
+from autotune.space.recipe import Recipe
 from autotune.space.space import Space
-from autotune.spec import Spec
 from autotune.study.search.initial_recipes import (
     SMALLEST,
     Values,
@@ -43,12 +41,13 @@ _OWN_STOP = 0.85
 
 
 class QuantizationPlanner:
-    """Adds rankings to a space, within the lab's deadline, and drops modes that cannot win."""
+    """Adds rankings to a space, within the deadline, and drops modes that cannot win."""
 
-    def __init__(self, bench: Bench, spec: Spec, space: Space) -> None:
-        self._bench = bench
-        self._processes = bench.processes
-        self._spec = spec
+    def __init__(self, evaluator: TargetEvaluator, space: Space) -> None:
+        self._evaluator = evaluator
+        self._builds = evaluator.builds
+        self._processes = evaluator.builds.processes
+        self._spec = evaluator.spec
         self._space = space
         self._pinned = space.pinned.get(QUANTIZE)
         self._rankings: dict[str, Ranking] = {}
@@ -78,16 +77,17 @@ class QuantizationPlanner:
         form = self._space.adopted(target.profile.first or {QUANTIZE: "dynamic"})
         self._space = replace(self._space, form=form)
         mode = self._pinned or form.get(QUANTIZE, "dynamic")
-        if wants_time(self._spec.aims) and not target.emulated and mode not in self._rankings:
+        timed = self._evaluator.conditions.measures("latency")
+        if wants_time(self._spec.aims) and timed and mode not in self._rankings:
             self._rank(exact_values(self._space) | form | {QUANTIZE: str(mode)}, None)
 
     def _rank_by_time(self) -> None:
         modes = [str(self._pinned)] if self._pinned else list(_FOR_TIME)
         exact = exact_values(self._space)
         forms = [exact | {QUANTIZE: m} | _FOR_TIME[_SAME_KERNELS.get(m, m)] for m in modes]
-        feed = FeedFile.write(self._bench.feeds.typical, self._processes.scratch / "timed.npz")
+        feed = FeedFile.write(self._builds.feeds.typical, self._processes.scratch / "timed.npz")
         recipes, seconds = tuple(map(self._recipe, forms)), self._left(_TIMING_SHARE)
-        file, limit = self._bench.model.file, self._processes.limit + seconds
+        file, limit = self._builds.model.file, self._processes.clock.timeout + seconds
         with self._processes.timing_lock.take():
             savings = self._processes.builder.run(
                 limit, time_nodes, file, recipes, feed, self._spec.threads, seconds
@@ -103,7 +103,7 @@ class QuantizationPlanner:
             losers = ", ".join(mode for mode in modes if mode in self._hopeless)
             self._notes.append(f"Timed node by node, these cannot be faster here: {losers}.")
         hopeful = [i for i, share in enumerate(shares) if share >= _WORTHWHILE or self._pinned]
-        # Nodes in subgraphs cannot be timed alone, so there the first mode gets the benefit.
+        # Nodes in subgraphs cannot be timed alone, so there the first mode is ranked anyway.
         hopeful = hopeful or [i for i, untimed in enumerate(savings.untimed) if untimed][:1]
         # Fixed ranges cost far more accuracy, so they go first only where they save much more.
         hopeful.sort(key=lambda i: -shares[i] / (1.5 if modes[i].startswith("static") else 1))
@@ -117,22 +117,22 @@ class QuantizationPlanner:
                     return
 
     def _rank(self, values: Values, saved: dict[str, float] | None) -> None:
-        bench, processes, start = self._bench, self._processes, time.monotonic()
+        builds, processes, start = self._builds, self._processes, time.monotonic()
         recipe = self._recipe(values)
-        ranges = processes.calibrate(bench.model, recipe)
-        search = enumerate(bench.feeds.search)
+        ranges = builds.ranges_of(recipe)
+        search = enumerate(builds.feeds.search)
         feeds = tuple(FeedFile.write(f, processes.scratch / f"ranking_{i}.npz") for i, f in search)
         seconds = self._left(_OWN_STOP)
         ranked = processes.builder.run(
-            processes.limit + seconds,
+            processes.clock.timeout + seconds,
             rank_nodes,
-            source=bench.model.file,
+            source=builds.model.file,
             recipe=recipe,
             ranges=ranges,
             saved=saved,
             feeds=feeds,
-            rules=bench.checker.rules,
-            limits=bench.limits.for_search(),
+            rules=self._evaluator.checker.rules,
+            limits=self._evaluator.conditions.limits.for_search(),
             threads=self._spec.threads,
             seconds=seconds,
         )
@@ -179,12 +179,6 @@ class QuantizationPlanner:
             rankings=self._rankings,
             precision_notes=tuple(self._notes),
         )
-
-
-def open_ranges(bench: Bench, folder: Path) -> None:
-    """Keep ranges in the study's folder, so that a resume builds the same bytes."""
-    own = folder / "ranges" / digest([bench.model.file.sha256, bench.feeds.sha256])[:12]
-    bench.processes.ranges = RangeStore(own, bench.processes.scratch, bench.feeds.calibration)
 
 
 def quantizes(space: Space) -> bool:

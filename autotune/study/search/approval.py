@@ -1,13 +1,13 @@
-"""`--approve`: showing each proposal, and waiting for the user's word."""
+"""`--approve`: showing each proposal, and waiting for the user's answer."""
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator
 
+from autotune.evaluate.protocol import Evaluator
 from autotune.space.recipe import Recipe, show
 from autotune.store.records import Trial
-from autotune.study.context import Context
+from autotune.study.context import Study
 
 _QUESTION = "Try it? [y]es, [n]o, yes to [a]ll, [q]uit searching: "
 
@@ -15,7 +15,7 @@ _QUESTION = "Try it? [y]es, [n]o, yes to [a]ll, [q]uit searching: "
 class Approval:
     """Asks until the user says yes to all. The budget stands still meanwhile."""
 
-    def __init__(self, study: Context) -> None:
+    def __init__(self, study: Study[Evaluator]) -> None:
         self._study = study
         self._asks = study.spec.approve
         self.stopped = False
@@ -24,20 +24,19 @@ class Approval:
         """Tell whether a recipe may be tried."""
         if not self._asks:
             return True
-        study, start, answer = self._study, time.monotonic(), "?"
-        question = "\n".join([*self._describe(recipe, leader), _QUESTION])
-        while answer not in "ynaq":
-            reply = study.announcer.progress.ask(question)
-            answer, question = "q" if reply is None else reply.strip().lower()[:1] or "?", _QUESTION
-        waited = time.monotonic() - start
-        study.budget.pauses.append(waited)
-        study.bench.processes.clock.postpone(waited)
+        answer, question = "?", "\n".join([*self._describe(recipe, leader), _QUESTION])
+        with self._study.clock.paused():
+            while answer not in "ynaq":
+                reply = self._study.progress.ask(question)
+                answer = "q" if reply is None else reply.strip().lower()[:1] or "?"
+                question = _QUESTION
         self._asks, self.stopped = answer != "a", answer == "q"
         return answer in "ya"
 
     def _describe(self, recipe: Recipe, leader: Trial | None) -> Iterator[str]:
         space, now = self._study.space, leader.recipe.knobs if leader else {}
-        yield f"\nProposal, against {f'the leader #{leader.number}' if leader else 'the defaults'}:"
+        against = f"the best trial #{leader.number}" if leader else "the defaults"
+        yield f"\nProposal, against {against}:"
         for knob in space.knobs:
             value = recipe.knobs.get(knob.name, knob.default)
             if value != now.get(knob.name, knob.default):

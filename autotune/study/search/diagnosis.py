@@ -6,32 +6,27 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from autotune.evaluate.divergence import find_divergence, grossly_wrong
+from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
 from autotune.space.recipe import Recipe
 from autotune.store.records import Trial
-from autotune.study.context import Context
-from autotune.study.state import DIAGNOSIS, Diagnosis
+from autotune.study.context import Study
+from autotune.study.state import Diagnosis
 
 _SHARE = 0.2
 
 
-def diagnose(study: Context, trials: Sequence[Trial]) -> None:
-    """Look at the baseline or a trial, unless there is none to look at or that was done."""
-    bench = study.bench
-    if not bench.processes.target.offloads or study.store.get(DIAGNOSIS) is not None:
-        return
-    wrong = [("the baseline", Recipe())] * grossly_wrong(bench.baseline.errors)
+def diagnose(study: Study[TargetEvaluator], trials: Sequence[Trial]) -> Diagnosis | None:
+    """Look at the baseline or a trial, if one of them is grossly wrong on a provider."""
+    wrong = [("the baseline", Recipe())] * grossly_wrong(study.conditions.baseline.errors)
     exact = (trial for trial in trials if not trial.recipe.lossy)
     wrong += [(f"trial {t.number}", t.recipe) for t in exact if grossly_wrong(t.result.errors)]
-    if not wrong:
-        return
-    study.announcer.progress.say("Looking for the node at which the outputs go wrong")
-    found, (whose, recipe) = None, wrong[0]
-    with (
-        suppress(ChildError, OutOfTime),
-        bench.processes.clock.within(_SHARE * study.budget.seconds),
-    ):
-        found = find_divergence(bench.processes, study.build(recipe), bench.feeds.typical, whose)
-    study.store.put(DIAGNOSIS, Diagnosis(found))
-    study.announcer.progress.say(found.text if found else "No one node was found to be the cause.")
+    if not (wrong and study.conditions.offloads):
+        return None
+    study.progress.say("Looking for the node at which the outputs go wrong")
+    found, (whose, recipe), builds = None, wrong[0], study.evaluator.builds
+    with suppress(ChildError, OutOfTime), study.clock.within(_SHARE * study.clock.budget):
+        found = find_divergence(builds.processes, builds.build(recipe), builds.feeds.typical, whose)
+    study.progress.say(found.text if found else "No one node was found to be the cause.")
+    return Diagnosis(found)

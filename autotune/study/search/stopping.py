@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Sequence
 from statistics import median
 
+from autotune.evaluate.protocol import Evaluator
 from autotune.measure.child import ChildError
-from autotune.objective.metrics import HOLD_WHEN_EMULATED
 from autotune.report.schema import StopReason
 from autotune.store.records import Trial
-from autotune.study.context import Context
+from autotune.study.context import Study
 
-# A new leader by less than this is no progress, as far as --patience goes.
+# A new best trial by less than this is no progress, as far as --patience goes.
 _PROGRESS = 1.01
 
 
 class StopRules:
     """Follows one command's trials."""
 
-    def __init__(self, study: Context) -> None:
+    def __init__(self, study: Study[Evaluator]) -> None:
         self._study = study
         self._metrics = [objective.metric for objective in study.objectives]
         self._idle = 0
@@ -30,7 +30,7 @@ class StopRules:
         self._durations.append(seconds)
 
     def finished(self, trial: Trial, before: Trial | None, now: Trial | None) -> None:
-        """Note a trial, with the leaders before and after it."""
+        """Note a trial, with the best ones before and after it."""
         old_gains = before.gains if before else [0] * len(trial.gains)
         gained = any(a > b * _PROGRESS for a, b in zip(trial.gains, old_gains, strict=False))
         self._idle = 0 if gained and now and now.number == trial.number else self._idle + 1
@@ -42,22 +42,21 @@ class StopRules:
 
     def fired(self, trials: Sequence[Trial], best: Trial | None) -> list[StopReason]:
         """Name the rules that say to stop."""
-        spec, bench = self._study.spec, self._study.bench
+        spec, conditions = self._study.spec, self._study.conditions
         # A trial that is cut short is time wasted.
-        spent = bench.processes.clock.remaining() <= median(self._durations or [0])
-        winnable = any(metric in HOLD_WHEN_EMULATED for metric in self._metrics)
-        wanted = winnable or spec.trials or bench.baseline.unfit
+        spent = self._study.clock.remaining() <= median(self._durations or [0])
+        winnable = any(map(conditions.measures, self._metrics))
         fired: dict[StopReason, object] = {
             "goal": not spent and self._reaches_goal(best),
             "trials": self.has_its_trials(trials),
             "patience": spec.patience and self._idle >= spec.patience,
             "budget": spent,
-            "untimed": bench.processes.target.emulated and not wanted,
+            "untimed": not (winnable or spec.trials or conditions.baseline.unfit),
         }
         return [reason for reason, holds in fired.items() if holds]
 
     def _reaches_goal(self, best: Trial | None) -> bool:
-        study, goal, baseline = self._study, self._study.spec.goal, self._study.bench.baseline
+        study, goal, baseline = self._study, self._study.spec.goal, self._study.conditions.baseline
         if self._metrics[0] == "offload" and (goal or len(self._metrics) == 1):
             placed = [best.result.placement] if best else []
             placed += [] if baseline.unfit else [baseline.placement]
@@ -68,7 +67,7 @@ class StopRules:
             return False
         if best.number not in self._retimed:
             try:
-                readings = study.bench.look(study.build(best.recipe))
+                readings = study.evaluator.time(best.recipe)
                 self._retimed[best.number] = study.gains(readings)[0]
             except ChildError:
                 self._retimed[best.number] = 0

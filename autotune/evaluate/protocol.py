@@ -1,0 +1,65 @@
+"""What the search and the final stages ask of whatever evaluates their recipes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from autotune.builder.cache import Candidate
+from autotune.evaluate.records import FinalCheck, Finalist
+from autotune.objective.metrics import Reading
+from autotune.space.recipe import Recipe
+from autotune.store.records import Result
+
+Readings = tuple[Reading, ...]
+
+
+@dataclass(frozen=True)
+class Durations:
+    """The seconds that a build, a reading in fresh processes and the final check should take."""
+
+    build: float = 0.0
+    reading: float = 0.0
+    final_check: float = 0.0
+
+
+class Evaluator(Protocol):
+    """All that the search needs. A step that fails outside a trial raises `ChildError`."""
+
+    def trial(self, recipe: Recipe, claim: Callable[[str], bool], bar: float) -> Result | None:
+        """Build a recipe and, if `claim` takes its fingerprint, check and time it.
+
+        Timing may end early once the gain is clearly below `bar`.
+        """
+
+    def time(self, recipe: Recipe, against: Recipe | None = None) -> Readings:
+        """Take the fewest readings in fresh processes, by default against the baseline."""
+
+    def durations(self, like: Result | None) -> Durations:
+        """Estimate the final steps for a trial with this result."""
+
+
+class FinalEvaluator(Evaluator, Protocol):
+    """What the stages after the search need as well."""
+
+    def build(self, recipe: Recipe) -> Candidate:
+        """Build a recipe."""
+
+    def check(self, candidate: Candidate) -> Result:
+        """Hold a candidate to the limits of a trial."""
+
+    def compile(self, finalist: Finalist) -> Finalist:
+        """Compile a finalist ahead, where the target can, or note why that was not done."""
+
+    def shipped(self, finalist: Finalist) -> Candidate:
+        """Give a finalist as it is tested and published: the very same bytes each time."""
+
+    def final_check(self, candidate: Candidate) -> FinalCheck:
+        """Check it on the held-out feeds, on stress inputs and on its own state."""
+
+    def survives(self, candidate: Candidate) -> bool:
+        """Try it on the stress input that the last final check failed on."""
+
+    def confirm(self, candidate: Candidate, check: FinalCheck | None, count: int) -> Readings:
+        """Take `count` readings in fresh processes, which together stand for all feeds."""

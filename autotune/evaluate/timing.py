@@ -1,0 +1,135 @@
+"""How candidates are measured against the baseline: by paired times, or on an emulator without."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from dataclasses import replace
+from functools import partial
+
+from autotune.builder.cache import Candidate
+from autotune.evaluate.loaded import Loader
+from autotune.evaluate.placement import Placer
+from autotune.evaluate.protocol import Readings
+from autotune.evaluate.records import FinalCheck
+from autotune.evaluate.reference import Reference
+from autotune.evaluate.timer import MIN_PROCESS_PAIRS, Timer
+from autotune.evaluate.workload import Workload
+from autotune.measure.client import WorkerClient
+from autotune.model.feeds import Feed
+from autotune.objective.objective import Objective
+from autotune.targets.readback import Hotspot, hotspots
+
+_PROFILED_RUNS = 5
+_HOTSPOTS = 8
+
+
+class Timing:
+    """Measures what needs no clock: sizes, placement and compile time. That holds on an emulator.
+
+    `opponent` is the baseline, or a session on the CPU if that does not run. The `worker` has it
+    open, and keeps it for all trials.
+    """
+
+    def __init__(
+        self,
+        loader: Loader,
+        opponent: Candidate,
+        worker: WorkerClient,
+        objectives: tuple[Objective, ...],
+        feeds: tuple[Feed, ...] = (),
+    ) -> None:
+        self.opponent = opponent
+        self._loader = loader
+        self._objectives = objectives
+        self._feeds = feeds
+        self._standing = loader.hold(worker, opponent, feeds)
+        self._timer: Timer[Candidate] = Timer(partial(loader.fresh, feeds), (), 0.0)
+        self.footprint = self._standing.footprint()
+
+    def trial(self, candidate: Candidate, worker: WorkerClient, bar: float) -> Readings:
+        """Measure a candidate that a worker has open. `bar` is the best gain so far."""
+        if any(objective.fresh_pairs for objective in self._objectives):
+            worker.close()
+            return self.fresh(candidate)
+        if not self._standing.worker.alive:  # A deadline or a hang has ended it.
+            self._standing.worker.close()
+            self._standing = self._loader.open(
+                self._loader.processes.worker(), self.opponent, self._feeds
+            )
+        self._prepare(candidate, worker)
+        loaded = self._loader.hold(worker, candidate, self._feeds)
+        by_latency = [objective.metric for objective in self._objectives] == ["latency"]
+        return (self._timer.read(self._standing, loaded, bar * by_latency),)
+
+    def fresh(self, candidate: Candidate, opponent: Candidate | None = None) -> Readings:
+        """Take the fewest readings in fresh processes."""
+        count = max(1, *(objective.fresh_pairs for objective in self._objectives))
+        return self._timer.fresh(opponent or self.opponent, candidate, count)
+
+    def final_timer(
+        self, check: FinalCheck | None = None, count: int = MIN_PROCESS_PAIRS
+    ) -> Timer[Candidate]:
+        """Make the timer of a confirmation, whose `count` readings together stand for all feeds."""
+        return self._timer
+
+    def hotspots(self, candidate: Candidate) -> tuple[Hotspot, ...]:
+        """Give the operators that take the most time."""
+        return ()
+
+    def _prepare(self, candidate: Candidate, worker: WorkerClient) -> None:
+        pass
+
+
+class PairedTiming(Timing):
+    """Also times both sides, in alternating blocks on a sample of the feeds."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        opponent: Candidate,
+        worker: WorkerClient,
+        objectives: tuple[Objective, ...],
+        reference: Reference,
+        placer: Placer,
+    ) -> None:
+        workload = Workload.for_search(reference.feeds, reference.seconds)
+        super().__init__(loader, opponent, worker, objectives, workload.draws(1)[0])
+        self._reference = reference
+        self._placer = placer
+        slots, start = workload.slots(self._standing.warm_seconds), time.monotonic()
+        for index, slot in enumerate(slots):
+            self._standing.block(index, slot.runs, slot.warm_up)
+        self._timer = replace(
+            self._timer,
+            slots=slots,
+            round_seconds=4 * (time.monotonic() - start) / len(slots),
+            min_runs=max(objective.min_runs for objective in objectives),
+            bursts=any(objective.metric == "throughput" for objective in objectives),
+            lock=loader.processes.timing_lock.take,
+        )
+
+    def final_timer(
+        self, check: FinalCheck | None = None, count: int = MIN_PROCESS_PAIRS
+    ) -> Timer[Candidate]:
+        reference = self._reference
+        workload = Workload.of(reference.feeds.weights, check.seconds if check else ())
+        draws = workload.draws(count)
+        # The reference's single runs, scaled to the baseline's warm ones.
+        scale = sum(self._standing.warm_seconds) / sum(map(reference.estimate, self._feeds))
+        seconds = [scale * reference.estimate(feed) for feed in draws[0]]
+        return replace(
+            self._timer,
+            load=partial(self._loader.fresh_next, itertools.cycle(draws)),
+            slots=workload.slots(seconds),
+            round_seconds=max(self._timer.round_seconds, 4 * sum(seconds) / len(seconds)),
+        )
+
+    def hotspots(self, candidate: Candidate) -> tuple[Hotspot, ...]:
+        feed = self._reference.feeds.typical
+        with self._loader.processes.worker() as worker:
+            events = worker.profile(candidate.file, candidate.plan.data(), feed, _PROFILED_RUNS)
+        return tuple(hotspots(events, by_operator=True, runs=_PROFILED_RUNS)[:_HOTSPOTS])
+
+    def _prepare(self, candidate: Candidate, worker: WorkerClient) -> None:
+        self._placer.make_timeable(candidate, worker)
