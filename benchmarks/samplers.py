@@ -26,7 +26,7 @@ from autotune.objective.errors import Errors
 from autotune.objective.limits import SEARCH_SHARE
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
-from autotune.store.ranking import leader
+from autotune.store.ranking import best_trial
 from autotune.store.records import Result, Trial
 from autotune.study.search.initial_recipes import initial_recipes
 from autotune.study.search.sampler import Sampler
@@ -113,7 +113,7 @@ def play(table: Table, strategy: Strategy, seed: int) -> list[float]:
     noise, shares = random.Random(seed), []
     for recipe, origin in strategy(table, trials, seed):
         trials.append(table.trial(len(trials), recipe, origin, noise))
-        top = leader(trials)
+        top = best_trial(trials)
         shares.append(max(table.rows[top.recipe.key[:8]][0] if top else 1, 1) / table.best)
         if len(trials) == table.allowance:
             break

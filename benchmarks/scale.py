@@ -34,7 +34,7 @@ from autotune.space.knob import Knob, RuntimeSetting
 from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.membership import Membership
-from autotune.store.ranking import leader
+from autotune.store.ranking import best_trial
 from autotune.store.records import Result
 from autotune.store.store import Store
 from autotune.study.search.sampler import Sampler
@@ -117,8 +117,8 @@ def trials(folder: Path, storage: str | None) -> None:
             start = time.perf_counter()
             recipe, values = space.recipe({n: rng.random() < 0.3 for n in names}, {}), {}
             if number >= TRIALS - LAST - 1:
-                membership.free_abandoned()
-                leader(so_far := store.trials())
+                membership.release_abandoned()
+                best_trial(so_far := store.trials())
                 membership.open(60)
                 membership.others()
                 proposal = sampler.propose(so_far, Clock())

@@ -13,7 +13,7 @@ from typing import ParamSpec, TypeVar
 
 from autotune.builder.child import main
 from autotune.errors import InputError
-from autotune.measure.child import Child, Refused
+from autotune.measure.child import Child, RequestFailed
 from autotune.measure.clock import Clock
 
 P = ParamSpec("P")
@@ -49,7 +49,7 @@ class Builder:
         request = {"module": job.__module__, "job": job.__name__, "arguments": data}
         try:
             reply, _ = self._child.ask(request, None, limit)
-        except Refused as error:
+        except RequestFailed as error:
             if error.kind == InputError.__name__:
                 raise InputError(str(error)) from None
             raise

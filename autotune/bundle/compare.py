@@ -49,10 +49,10 @@ def compare(evaluator: TargetEvaluator, candidate: Candidate, objective: Objecti
     if result.errors is None:
         return Validation.wrong("structure", result.reason, placement=result.placement)
     try:
-        breach = conditions.limits.breach(result.errors)
+        breach = conditions.limits.violation(result.errors)
         check = None if breach else evaluator.final_check(candidate)
         checked = quality(conditions, candidate, result.errors, check)
-        if breach := check.breach(conditions.limits) if check else breach:
+        if breach := check.violation(conditions.limits) if check else breach:
             checked = checked.model_copy(update={"status": "provisional", "caveats": (breach,)})
             return Validation.wrong("numerics", breach, quality=checked, placement=result.placement)
         readings = evaluator.confirm(candidate, check, PROCESS_PAIRS)

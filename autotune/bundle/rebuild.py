@@ -58,5 +58,5 @@ def replay_staged(evaluator: TargetEvaluator, staged: Path) -> None:
             errors = evaluator.checker.search(champion, worker)
     except ChildError as error:
         raise ReplayFailed(plain_error(str(error))) from None
-    if breach := evaluator.conditions.limits.breach(errors):
+    if breach := evaluator.conditions.limits.violation(errors):
         raise ReplayFailed(f"loaded from the bundle, the champion is wrong: {breach}")

@@ -22,7 +22,7 @@ from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.evaluate.records import Conditions
 from autotune.evaluate.setup import make_evaluator
 from autotune.measure.child import ChildError
-from autotune.model.gather import gather_feeds
+from autotune.model.gather import load_feeds
 from autotune.model.samples import INPUTS_MANIFEST
 from autotune.objective.objective import Objective
 from autotune.objective.task import Task
@@ -105,7 +105,7 @@ def replay_bundle(path: Path, settings: Mapping[str, Any], *, validate_only: boo
                 f"{spec.model} is not the model of this bundle. To apply its recipe to another "
                 "model, use `autotune build`."
             )
-        builds = BuildCache(processes, model, gather_feeds(spec, model))
+        builds = BuildCache(processes, model, load_feeds(spec, model))
         with processes.host_worker() as host:
             evaluator = make_evaluator(builds, spec, host, searches=False)
         found = _replay(evaluator, bundle, lock, read(Report, bundle / REPORT))

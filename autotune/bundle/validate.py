@@ -6,12 +6,12 @@ from pathlib import Path
 
 from autotune.builder.cache import BuildCache, Candidate
 from autotune.builder.child.build_jobs import Built
-from autotune.builder.child.model_jobs import find_flaw, read_facts
+from autotune.builder.child.model_jobs import find_structure_error, read_facts
 from autotune.builder.processes import open_processes
 from autotune.bundle.compare import Validation, compare
 from autotune.evaluate.setup import make_evaluator
 from autotune.model.facts import ModelFacts, Port
-from autotune.model.gather import gather_feeds
+from autotune.model.gather import load_feeds
 from autotune.objective.objective import objectives_of
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
@@ -23,8 +23,8 @@ def validate_models(spec: Spec, candidate: Path) -> Validation:
     objective = objectives_of(spec)[0]
     with open_processes(Target.of(spec)) as processes:
         model, other = processes.run(read_facts, spec.model), processes.run(read_facts, candidate)
-        feeds = gather_feeds(spec, model)
-        if flaw := processes.run(find_flaw, candidate):
+        feeds = load_feeds(spec, model)
+        if flaw := processes.run(find_structure_error, candidate):
             return Validation.wrong("structure", flaw)
         if change := _interface_change(model, other, frozen=spec.freeze_shapes):
             return Validation.wrong("interface", change)

@@ -20,7 +20,7 @@ from autotune.evaluate.placement import placer_for
 from autotune.evaluate.reference import Reference
 from autotune.measure.child import ChildError
 from autotune.model.facts import Layer, ModelFacts, Port
-from autotune.model.gather import gather_feeds
+from autotune.model.gather import load_feeds
 from autotune.objective.rules import Rules
 from autotune.space.assemble import check_names
 from autotune.space.catalog import Catalog, read_catalog
@@ -108,7 +108,7 @@ def inspect(spec: Spec, *, quick: bool = False) -> Inspection:
             largest_layers=model.largest_layers,
         )
         try:
-            builds = BuildCache(processes, model, gather_feeds(spec, model))
+            builds = BuildCache(processes, model, load_feeds(spec, model))
             found.notices = builds.feeds.notices
             # After a failure the long way is taken, on which the reference tells whose fault it is.
             with suppress(ChildError):

@@ -15,13 +15,13 @@ from autotune.errors import InputError
 from autotune.measure import machine
 from autotune.measure.worker import processor
 from autotune.model.facts import ModelFile, file_hash
-from autotune.model.gather import gather_feeds
+from autotune.model.gather import load_feeds
 from autotune.objective.task import Task
 from autotune.plugins.versions import installed_versions
 from autotune.report.schema import Report
 from autotune.spec import Value
 from autotune.store.membership import Membership
-from autotune.store.ranking import leader
+from autotune.store.ranking import best_trial
 from autotune.store.store import Store
 from autotune.study.gates import ORDER, Gate, passed
 from autotune.study.state import ACTIVITY, IDENTITY, MODEL, REPORT, dropped, stage_of
@@ -72,7 +72,7 @@ def status(folder: Path | str) -> Status:
         missing = tuple(path for path in paths if path and not path.exists())
         changed = () if running or missing else _changed(store)
         done = {} if changed else passed(store, None if running else folder)
-    best = leader(trial for trial in trials if trial.number not in out)
+    best = best_trial(trial for trial in trials if trial.number not in out)
     return Status(
         state="running" if running else "finished" if stage == "done" else "interrupted",
         stage=running.stage if running else None,
@@ -97,7 +97,7 @@ def _changed(store: Store) -> tuple[str, ...]:
     local = {*machine.tools(), *([] if spec.runner else identity.toolchain)}
     checks: dict[str, Callable[[], bool]] = {
         "model": lambda: ModelFile.read(spec.model, model.file.weights).sha256 == identity.model,
-        "feeds": lambda: gather_feeds(spec, model).sha256 == identity.feeds,
+        "feeds": lambda: load_feeds(spec, model).sha256 == identity.feeds,
         "toolchain": lambda: (
             installed_versions(identity.toolchain).items() <= identity.toolchain.items()
             and all(

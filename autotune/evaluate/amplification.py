@@ -13,7 +13,7 @@ from autotune.evaluate.reference import Reference
 from autotune.measure.child import ChildError
 from autotune.measure.client import WorkerClient
 from autotune.model.feeds import Feed
-from autotune.model.stress import nudged
+from autotune.model.stress import perturbed
 from autotune.objective.errors import Errors
 from autotune.objective.limits import Limits
 from autotune.objective.rules import Rules
@@ -35,12 +35,12 @@ def find_amplification(
     `baseline` has the errors of a default session on the CPU that is about to be blamed.
     """
     feed, noise = _noisiest(worker, reference, rules, limits, every=bool(baseline))
-    breaks = bool(limits.breach(noise))
+    breaks = bool(limits.violation(noise))
     if not (breaks or baseline):
         return None
     # Integer inputs have no last bit to move, so the job adds noise inside the graph too.
     own = FeedFile.write(feed, processes.scratch / "plain.npz")
-    other = FeedFile.write(nudged(feed), processes.scratch / "nudged.npz")
+    other = FeedFile.write(perturbed(feed), processes.scratch / "perturbed.npz")
     judged = tuple(port.name for port in rules.outputs if not rules.skips(port.name))
     found = None
     with suppress(ChildError):
@@ -66,11 +66,11 @@ def _noisiest(
     known, seen = reference.scale(rules), []
     own = zip(reference.feeds.search, reference.outputs, strict=True)
     for feed, expected in sorted(own, key=lambda each: each[0].size)[: None if every else _FEEDS]:
-        tracker, moved = known.pooling(), nudged(feed)
+        tracker, moved = known.with_same_scale(), perturbed(feed)
         if moved.digest() != feed.digest():
             with suppress(ChildError):
                 tracker.add(moved, expected, worker.run(moved))
         seen.append((feed, tracker.errors()))
-        if limits.breach(tracker.errors()):
+        if limits.violation(tracker.errors()):
             return seen[-1]
     return max(seen, key=lambda each: each[1].error)

@@ -150,7 +150,7 @@ class Checker:
             held_out, seconds = self._held_out(candidate, worker)
             errors = held_out.errors()
             check = FinalCheck(errors, Errors(), (), seconds=seconds, revision=REVISION)
-            if self.limits.breach(errors):
+            if self.limits.violation(errors):
                 return check
             test = self._stress_test(candidate, held_out)
             stressed = test.run(worker, self._stress_inputs(candidate), self.times.stress)

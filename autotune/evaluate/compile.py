@@ -8,7 +8,7 @@ from pathlib import Path
 
 from autotune.builder.cache import CHAMPION, Candidate
 from autotune.builder.processes import Processes
-from autotune.measure.child import Refused
+from autotune.measure.child import RequestFailed
 from autotune.model.facts import ModelFile
 from autotune.targets.observation import compiling
 
@@ -26,7 +26,7 @@ def compile_context(
             worker.open(candidate.built.file, plan.data())
             files = worker.written(f"{Path(CHAMPION).stem}*")
         if CHAMPION not in files:
-            raise Refused("the provider wrote no compiled model", "")
+            raise RequestFailed("the provider wrote no compiled model", "")
         draft.mkdir(parents=True)
         for name, data in files.items():
             (draft / Path(name).name).write_bytes(data)

@@ -154,7 +154,7 @@ class TargetEvaluator:
         """Compile a candidate in the worker and hold it to a trial's limits."""
         fingerprint, rules = candidate.fingerprint, self.placement_rules
         for limit in self.conditions.resource_limits:
-            if limit.metric == "size" and (reason := limit.breach(candidate.file.size)):
+            if limit.metric == "size" and (reason := limit.violation(candidate.file.size)):
                 return Result("rejected", reason, fingerprint)
         limits = self.conditions.limits.for_search() if self.searches else self.conditions.limits
         # Other trials differ by rounding, and their finalists' long run is enough.
@@ -176,13 +176,13 @@ class TargetEvaluator:
         except ChildError as error:
             failed = Result.failed(error, "target", fingerprint)
             return replace(failed, log=telling_lines(worker.log()))
-        if self.scorer and not limits.breach(errors):
+        if self.scorer and not limits.violation(errors):
             try:
                 score, drop = self.scorer.score(candidate)
             except ChildError as error:
                 return Result.failed(error, "evaluator", fingerprint)
             errors = replace(errors, score=score, losses=errors.losses | {DROP: drop})
-        reason = limits.breach(errors)
+        reason = limits.violation(errors)
         return Result(
             status="rejected" if reason else "measured",
             reason=reason,

@@ -15,7 +15,7 @@ from autotune.measure.client import WorkerClient
 from autotune.model.feeds import Arrays, Feed
 from autotune.model.state import Feedback
 from autotune.model.stream import Stream
-from autotune.model.stress import nudged
+from autotune.model.stress import perturbed
 from autotune.objective.errors import Errors, ErrorTracker, all_finite
 from autotune.objective.limits import Limits
 from autotune.objective.rules import Rules
@@ -78,7 +78,7 @@ class LongRun:
         run = StateRun({pair.output: pair.input for pair in self._pairs}, steps, errors.error)
         first = self._pairs[0]
         named = f"'{first.output}' feeds back into '{first.input}'"
-        if breach := limits.breach(errors):
+        if breach := limits.violation(errors):
             if guess := next((pair for pair in self._pairs if pair.guessed), None):
                 doubt = (
                     f"if '{guess.output}' feeds back into '{guess.input}', {breach}; say so with "
@@ -128,7 +128,7 @@ class LongRun:
         state = self._stream.first
         for step in range(self._most):
             feed = self._stream.feed(step, state)
-            outputs = worker.run(nudged(feed, step) if nudge else feed)
+            outputs = worker.run(perturbed(feed, step) if nudge else feed)
             state = self._stream.after(state, outputs)
             yield feed, outputs
 

@@ -139,10 +139,10 @@ class FinalCheck:
     failed_under_stress: bool = False
     revision: int = 1
 
-    def breach(self, limits: Limits) -> str:
+    def violation(self, limits: Limits) -> str:
         """Say why the finalist is out, or return "" if it passed."""
-        stressed = self.findings.failure or limits.breach(self.other_sizes)
-        return limits.breach(self.held_out) or stressed
+        stressed = self.findings.failure or limits.violation(self.other_sizes)
+        return limits.violation(self.held_out) or stressed
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from autotune.builder.cache import Candidate
 from autotune.builder.child.model_jobs import save_with_fixed_noise
 from autotune.builder.processes import Processes
 from autotune.errors import InputError, Unavailable
-from autotune.measure.child import ChildError, Refused
+from autotune.measure.child import ChildError, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.model.facts import DRAWS, ModelFacts, ModelFile
 from autotune.model.feeds import Arrays, Feed, Feeds
@@ -120,7 +120,7 @@ class Reference:
         file, count = self._with_fixed_noise(candidate.built.file, "fixed_noise_candidate")
         if count != self.held:
             # All nodes read one table, so two that were merged would pass unseen.
-            raise Refused(f"it has {count} random nodes, and the original {self.held}", "")
+            raise RequestFailed(f"it has {count} random nodes, and the original {self.held}", "")
         return file
 
     def _hold(self, worker: WorkerClient) -> None:
@@ -177,4 +177,4 @@ def _differs(first: np.ndarray, second: np.ndarray | None) -> bool:
         return True
     tracker = ErrorTracker()
     tracker.add(Feed("", {}), {"": first}, {"": second})
-    return bool(Limits(error=1e-5, mismatches=0).breach(tracker.errors()))
+    return bool(Limits(error=1e-5, mismatches=0).violation(tracker.errors()))

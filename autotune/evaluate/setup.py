@@ -78,7 +78,7 @@ def make_evaluator(
         baseline = run_baseline(worker := processes.worker())
 
     limits = replace(Limits.of(spec.quality, model, baseline.errors), losses=rules.allowed)
-    wrong = baseline.errors and limits.breach(baseline.errors) and not placer.own_rounding
+    wrong = baseline.errors and limits.violation(baseline.errors) and not placer.own_rounding
     blamed, amplification = baseline.errors if wrong else None, None
     if blamed or not model.quantized:  # That limit allows for the steps that rounding moves.
         amplification = find_amplification(processes, host, reference, rules, limits, blamed)
@@ -86,7 +86,7 @@ def make_evaluator(
         reference.optimize(host)
         baseline = replace(baseline, errors=errors_in(worker))
     if baseline.errors:
-        baseline = replace(baseline, fault=limits.breach(baseline.errors))
+        baseline = replace(baseline, fault=limits.violation(baseline.errors))
 
     scorer = None
     if task := Task.of(spec):

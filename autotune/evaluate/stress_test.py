@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 
 from autotune.evaluate.records import Findings
 from autotune.evaluate.reference import Reference
-from autotune.measure.child import ChildError, Refused
+from autotune.measure.child import ChildError, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.model.feeds import Arrays, Feed
-from autotune.model.stress import EXTREME, Stress, first_sample, nudged
+from autotune.model.stress import EXTREME, Stress, first_sample, perturbed
 from autotune.objective.errors import Errors, ErrorTracker, all_finite
 from autotune.objective.limits import Limits
 from autotune.targets.readback import plain_error
@@ -45,14 +45,14 @@ class StressTest:
 
     def run(self, worker: WorkerClient, inputs: Sequence[Stress], seconds: float) -> Stressed:
         """Try the inputs in order, until one fails or the time is up."""
-        result, pending = Stressed(self.known.pooling()), list(inputs)
+        result, pending = Stressed(self.known.with_same_scale()), list(inputs)
         end, caveats = time.monotonic() + seconds, dict[str, str]()
         for stress, feed, expected, control in self._accepted(pending):
             extreme = stress.kind in EXTREME
-            tracker = self.known.pooling() if extreme else copy.deepcopy(result.tracker)
+            tracker = self.known.with_same_scale() if extreme else copy.deepcopy(result.tracker)
             try:
                 breach = self._breach(tracker, stress, feed, expected, worker.run(feed), control)
-            except Refused as error:
+            except RequestFailed as error:
                 breach = f"it fails on {feed.name}: {plain_error(str(error))}"
                 if stress.broadcasts:
                     caveats.setdefault("", f"unlike the original, {breach:.200}")
@@ -106,7 +106,7 @@ class StressTest:
             losses = {label: loss for label, loss in errors.losses.items() if label not in shares}
             mismatches = 0 if self.limits.mismatches else errors.mismatches
             errors = replace(errors, mismatches=mismatches, losses=losses)
-        if not (breach := self.limits.breach(errors)):
+        if not (breach := self.limits.violation(errors)):
             return ""
         with suppress(ChildError):
             for noise in self._noise(stress, feed, expected, control):
@@ -120,11 +120,11 @@ class StressTest:
         """Measure what rounding alone does: in the last bit, and in the session used today."""
 
         def errors(outputs: Arrays) -> Errors:
-            tracker = self.known.pooling()
+            tracker = self.known.with_same_scale()
             tracker.add(feed, expected, _judged(stress, outputs))
             return tracker.errors()
 
-        yield errors(control.run(nudged(feed)))
+        yield errors(control.run(perturbed(feed)))
         if stress.kind in EXTREME and self.exact:
             with self.reference.opened(optimized=True) as default:
                 yield errors(default.run(feed))

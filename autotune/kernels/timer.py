@@ -13,7 +13,7 @@ import numpy as np
 from autotune.builder.child.kernel_jobs import build_case
 from autotune.builder.processes import Processes
 from autotune.kernels.schema import THREADED
-from autotune.measure.child import ChildError, Refused
+from autotune.measure.child import ChildError, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.measure.paired import Pair, Slot, rounds
 from autotune.measure.stats import pair_ratio, typical_ratio
@@ -102,7 +102,7 @@ class KernelTimer(AbstractContextManager["KernelTimer"]):
             other.open(file, self._plan(self._threads).data())
             tracker = ErrorTracker()
             tracker.add(feed, expected, other.run(feed))
-            if breach := _LIMITS.breach(tracker.errors()):
+            if breach := _LIMITS.violation(tracker.errors()):
                 return Timing(failure=breach)
             other.keep(0, feed)
             pairs: list[Pair] = []
@@ -113,7 +113,7 @@ class KernelTimer(AbstractContextManager["KernelTimer"]):
                     if max(map(pair_ratio, pairs)) < (0.9 if len(pairs) < 6 else WIN):
                         break
         except ChildError as error:
-            crashed = not isinstance(error, Refused) or error.kind == "MemoryError"
+            crashed = not isinstance(error, RequestFailed) or error.kind == "MemoryError"
             return Timing(failure=plain_error(str(error)), crashed=crashed)
         seconds = median(median(pair.baseline) for pair in pairs)
         return Timing(seconds, round(typical_ratio([*map(pair_ratio, pairs)]), 3))

@@ -32,7 +32,7 @@ class ChildError(AutotuneError):
     """A request did not get its answer."""
 
 
-class Refused(ChildError):
+class RequestFailed(ChildError):
     """The request raised an exception in the child, which is still running."""
 
     def __init__(self, message: str, kind: str) -> None:
@@ -125,7 +125,7 @@ class Child:
         reply = replies[0][0] if replies else {"error": self._describe_exit()}
         if is_full(self._folder, reply["error"]):
             raise Unavailable(f"The disk is full: the {self._role} could not write its files.")
-        raise Refused(reply["error"], reply["kind"]) if replies else Crashed(reply["error"])
+        raise RequestFailed(reply["error"], reply["kind"]) if replies else Crashed(reply["error"])
 
     def check_memory(self, held: int) -> None:
         """End it if it holds more bytes than its limit."""

@@ -21,7 +21,7 @@ _MADE_UP = "No --inputs or --dataset: the feeds are made up, so quality is only 
 _NUMPY_TYPE = re.compile(r"(u?int|float)(8|16|32|64)|complex\d+|bool|str")
 
 
-def gather_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
+def load_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
     """Read or make up the feeds, and divide them."""
     for port in facts.inputs:
         if not port.tensor:

@@ -69,7 +69,7 @@ def stress_inputs(feeds: Feeds, inputs: Sequence[Port]) -> list[Stress]:
     return [each for turn in itertools.zip_longest(*kinds) for each in turn if each]
 
 
-def nudged(feed: Feed, seed: int = 0) -> Feed:
+def perturbed(feed: Feed, seed: int = 0) -> Feed:
     """Move each float up or down by its last bit. Whole numbers may be counts, and stay."""
     rng, arrays = np.random.default_rng(seed), dict(feed.arrays)
     for name, array in arrays.items():

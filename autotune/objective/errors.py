@@ -85,7 +85,7 @@ class ErrorTracker:
         self._typical: dict[str, float] = {}
         self._labels: dict[str, tuple[int, int]] = {}
 
-    def pooling(self) -> ErrorTracker:
+    def with_same_scale(self) -> ErrorTracker:
         """Start a tracker with this one's channels and scale, which one row cannot show."""
         other = ErrorTracker(self.rules)
         other._channels = copy.deepcopy(self._channels)

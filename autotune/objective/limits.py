@@ -46,7 +46,7 @@ class Limits:
         losses = {label: allowed * SEARCH_SHARE for label, allowed in self.losses.items()}
         return Limits(self.error * SEARCH_SHARE, self.mismatches * SEARCH_SHARE, losses, self.error)
 
-    def breach(self, errors: Errors) -> str:
+    def violation(self, errors: Errors) -> str:
         """Say how these errors break the limits, or return "" if they do not."""
         if errors.fault:
             return errors.fault
@@ -81,4 +81,4 @@ class Limits:
     def excess(self, errors: Errors) -> float:
         """Return a constraint value for Optuna: above zero exactly when there is a breach."""
         over = self.used(errors) - 1
-        return over if over > 0 or not self.breach(errors) else 1.0
+        return over if over > 0 or not self.violation(errors) else 1.0

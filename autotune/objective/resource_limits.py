@@ -30,7 +30,7 @@ class ResourceLimit:
     metric: str
     most: float
 
-    def breach(self, amount: float) -> str:
+    def violation(self, amount: float) -> str:
         """Say how an amount is over the limit, or return "" if it is not."""
         if amount <= self.most:
             return ""
@@ -65,7 +65,7 @@ def over_resource_limit(limits: Sequence[ResourceLimit], readings: Sequence[Read
         each.candidate * readings[0].candidate.in_flight for each in pooled("throughput", readings)
     ]
     amounts += [(c, wait) for c in limits if c.metric in ("latency", "tail") for wait in waits]
-    return next(filter(None, (limit.breach(amount) for limit, amount in amounts)), "")
+    return next(filter(None, (limit.violation(amount) for limit, amount in amounts)), "")
 
 
 def show_amount(metric: str, amount: float) -> str:

@@ -28,7 +28,7 @@ from autotune.report.schema import (
 )
 from autotune.report.summary import summary
 from autotune.space.precision import QUANTIZE
-from autotune.store.ranking import front
+from autotune.store.ranking import pareto_front
 
 
 def assemble(record: Record) -> Report:
@@ -184,7 +184,7 @@ def _front(record: Record) -> tuple[Point, ...]:
     names = record.spec.objective
     return tuple(
         Point(trial=t.number, gains=dict(zip(names, t.gains, strict=True)), knobs=t.recipe.knobs)
-        for t in (front(record.trials) if len(names) > 1 else ())
+        for t in (pareto_front(record.trials) if len(names) > 1 else ())
         if max(t.gains) > 1  # The baseline beats any other.
     )
 

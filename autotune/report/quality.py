@@ -109,6 +109,6 @@ def _caveats(conditions: Conditions, check: FinalCheck | None, *, lossy: bool) -
     if check and check.revision < REVISION:
         caveats.append("an earlier release checked and timed it; resume to do that again")
     caveats += check.findings.doubts if check else ()
-    if check and (breach := check.breach(conditions.limits)):
+    if check and (breach := check.violation(conditions.limits)):
         caveats.append(f"the default session itself breaks the limit: {breach}")
     return tuple(caveats)

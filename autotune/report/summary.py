@@ -69,7 +69,7 @@ def _keep(record: Record, gain: Interval | None) -> str:
         stopped = "user" in record.outcome.stop_reasons
         cause = "you ended the search" if stopped else "the budget ran out"
         return f"Keep your model for now: {cause} before a result was confirmed."
-    if record.final_check and (breach := record.final_check.breach(conditions.limits)):
+    if record.final_check and (breach := record.final_check.violation(conditions.limits)):
         better = objective.better
         return f"Nothing tried is provably {better}, but the default session is off: {breach}."
     if objective.metric == "offload" and (placement := conditions.baseline.placement):

@@ -35,7 +35,7 @@ class Connection:
         self._retry_seconds = database.retry_seconds
         self._within = _Nesting()
 
-    def persist(self, request: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def retry(self, request: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Run a request until the database answers, for at most its `retry_seconds`."""
         if self._within.retrying:
             return request(*args, **kwargs)
@@ -68,11 +68,11 @@ class Connection:
                 finally:
                     self._within.exclusive = False
 
-        return request() if self._within.exclusive else self.persist(locked)
+        return request() if self._within.exclusive else self.retry(locked)
 
     def now(self) -> float:
         """Read the clock that all of the database's users share."""
-        return self.persist(self.database.now, self.storage)
+        return self.retry(self.database.now, self.storage)
 
     def stop_waiting(self) -> None:
         """Give every later request one try: what follows is only cleanup."""

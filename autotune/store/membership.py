@@ -74,12 +74,12 @@ class Membership:
     def joined(self, folder: Path | None = None) -> Iterator[None]:
         """Send heartbeats, and leave no trial running at the end. With a `folder`, publish."""
         self._own = replace(self._own, folder=str(folder.resolve()) if folder else "")
-        self.enter()
+        self.register()
         stop = threading.Event()
         heartbeats = threading.Thread(target=self._send_heartbeats, args=[stop], daemon=True)
         heartbeats.start()
         try:
-            self.free_abandoned()
+            self.release_abandoned()
             yield
         except BaseException:
             self._connection.stop_waiting()
@@ -93,7 +93,7 @@ class Membership:
                 if folder:
                     self.close()
 
-    def enter(self) -> None:
+    def register(self) -> None:
         """Register in the store's study, which may be a new one of the same name."""
         self._connection.atomically(self._register)
 
@@ -117,7 +117,7 @@ class Membership:
         """Tell whether another process will publish the study."""
         return any(member.folder for member in self.others().values())
 
-    def require_vacant(self, folder: Path) -> None:
+    def require_no_coordinator(self, folder: Path) -> None:
         """Refuse a second publisher. The caller holds the lock of its folder."""
         for name, member in self.others().items():
             if (member.machine, member.folder) == (machine.name(), str(folder.resolve())):
@@ -128,19 +128,19 @@ class Membership:
                     f"{member.machine.split()[0]}. If it has died, try again in {_TIMEOUT:.0f} s."
                 )
 
-    def require_charge(self) -> None:
+    def require_coordinator(self) -> None:
         """Stop a publisher that another has replaced because its heartbeats had stopped."""
         if self._read().get(_PUBLISHER, self.name) != self.name:
             raise InputError("Another command took over this study while this one was stalled.")
 
     def open(self, seconds: float) -> None:
         """Let trials be claimed for this long."""
-        self.require_charge()
+        self.require_coordinator()
         self._write(_OPEN_UNTIL, self._connection.now() + seconds)
 
     def close(self) -> None:
         """Let no further trial be claimed."""
-        self.require_charge()
+        self.require_coordinator()
         self._connection.atomically(lambda: self._write(_OPEN_UNTIL, None))
 
     def seconds_open(self) -> float:
@@ -151,7 +151,7 @@ class Membership:
     def building(self, key: str) -> None:
         """Tell the others which recipe they need not build."""
         self._own = replace(self._own, building=key)
-        self._connection.persist(self._heartbeat)
+        self._connection.retry(self._heartbeat)
 
     def claim(
         self, recipe: Recipe, fingerprint: str, limit: int | None, record: Callable[[], int]
@@ -170,7 +170,7 @@ class Membership:
 
         return self._connection.atomically(attempt)
 
-    def free_abandoned(self) -> None:
+    def release_abandoned(self) -> None:
         """End the running trials of members that have died, so that their recipes run again."""
         owners = {trial.owner for trial in self._store.trials() if trial.running} - {self.name}
         if dead := owners and owners - self.others().keys():
@@ -184,7 +184,7 @@ class Membership:
 
     def _register(self) -> None:
         if self._own.folder:
-            self.require_vacant(Path(self._own.folder))
+            self.require_no_coordinator(Path(self._own.folder))
             self._write(_PUBLISHER, self.name)
         self._heartbeat()
 
@@ -205,11 +205,11 @@ class Membership:
 
     def _read(self) -> dict[str, Any]:
         storage = self._connection.storage
-        return self._connection.persist(storage.get_study_system_attrs, self._store.study_id)
+        return self._connection.retry(storage.get_study_system_attrs, self._store.study_id)
 
     def _write(self, key: str, value: float | str | None) -> None:
         storage = self._connection.storage
-        self._connection.persist(storage.set_study_system_attr, self._store.study_id, key, value)
+        self._connection.retry(storage.set_study_system_attr, self._store.study_id, key, value)
 
 
 def _same(trial: Trial, recipe: Recipe, fingerprint: str) -> bool:

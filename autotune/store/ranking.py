@@ -16,7 +16,7 @@ _COST_OF_A_KNOB = 1.0002
 _WORTH_CONFIRMING = 1.015
 
 
-def merit(gain: float, recipe: Recipe) -> float:
+def discounted_gain(gain: float, recipe: Recipe) -> float:
     """Discount a gain for the settings that it took, and for giving up accuracy."""
     # Nodes that are kept on the CPU are one setting, however many they are.
     flag_count = len({"" if each.place == "cpu_node" else each.key for each in recipe.session})
@@ -29,7 +29,7 @@ def promising(trial: Trial) -> bool:
     return next((g > 1 for g in trial.gains if not 1 / MIN_GAIN <= g <= _WORTH_CONFIRMING), False)
 
 
-def leader(trials: Iterable[Trial]) -> Trial | None:
+def best_trial(trials: Iterable[Trial]) -> Trial | None:
     """Return the best trial on the first objective. Later objectives settle its ties."""
     pool = [trial for trial in trials if trial.gains]
     if not pool:
@@ -37,19 +37,19 @@ def leader(trials: Iterable[Trial]) -> Trial | None:
     for index in range(len(pool[0].gains) - 1):
         best = max(trial.gains[index] for trial in pool)
         pool = [trial for trial in pool if trial.gains[index] * MIN_GAIN >= best]
-    return max(pool, key=lambda trial: merit(trial.gains[-1], trial.recipe))
+    return max(pool, key=lambda trial: discounted_gain(trial.gains[-1], trial.recipe))
 
 
-def best(trials: Iterable[Trial], count: int) -> list[Trial]:
+def top_trials(trials: Iterable[Trial], count: int) -> list[Trial]:
     """Return the best trial, then the best of the rest, and so on."""
     rest, found = list(trials), list[Trial]()
-    while len(found) < count and (top := leader(rest)):
+    while len(found) < count and (top := best_trial(rest)):
         found.append(top)
         rest = [trial for trial in rest if trial is not top]
     return found
 
 
-def front(trials: Sequence[Trial]) -> list[Trial]:
+def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
     """Return the trials that no other beats on one objective without losing on another."""
     kept: list[Trial] = []
     for trial in sorted((t for t in trials if t.gains), key=lambda t: t.gains, reverse=True):

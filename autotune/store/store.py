@@ -92,7 +92,7 @@ class Store:
             stem = re.sub(r"[^\w.]+", "_", folder.name)[:40]
             address = Address(database_at(spec.storage), f"{stem}_{secrets.token_hex(3)}")
         with connected(address, create=True) as connection:
-            connection.persist(_begin, connection.storage, address.name, spec, attributes or {})
+            connection.retry(_begin, connection.storage, address.name, spec, attributes or {})
         if spec.storage:
             address.point(folder)
         else:
@@ -119,7 +119,7 @@ class Store:
         """Remove a study that has no trial."""
         if (folder / POINTER).exists():
             with suppress(InputError), cls.open(folder, url) as store:
-                store.connection.persist(store.connection.storage.delete_study, store.study_id)
+                store.connection.retry(store.connection.storage.delete_study, store.study_id)
         for name in (DATABASE, f".{DATABASE}-lock", POINTER):
             (folder / name).unlink(missing_ok=True)
 
@@ -144,7 +144,7 @@ class Store:
     def refresh(self) -> None:
         """Move on to the newest study of this name."""
         storage = self.connection.storage
-        known = self.connection.persist(studies, storage)
+        known = self.connection.retry(studies, storage)
         if self.name not in known:
             raise NoStudy(
                 f"{self.connection.database.url}: {unknown_name('study', self.name, known)}"
@@ -152,8 +152,8 @@ class Store:
                 else f"{self.connection.database.url} holds no study made by autotune."
             )
         newest = known[self.name]
-        self.study_id = self.connection.persist(storage.get_study_id_from_name, newest)
-        self._study = self.connection.persist(optuna.load_study, study_name=newest, storage=storage)
+        self.study_id = self.connection.retry(storage.get_study_id_from_name, newest)
+        self._study = self.connection.retry(optuna.load_study, study_name=newest, storage=storage)
         self._ended: dict[int, Trial] = {}
         if (found := self._attributes()["format"]) > FORMAT:
             raise InputError(f"The study has format {found}. Upgrade autotune to open it.")
@@ -161,7 +161,7 @@ class Store:
     def begin_again(self, attributes: Mapping[str, Any]) -> None:
         """Start an empty study with the same settings; the old one stays in the storage."""
         spec, kept = self.spec, {**ABSOLUTE.entry(self.get(ABSOLUTE)), **attributes}
-        self.connection.persist(_begin, self.connection.storage, self.name, spec, kept)
+        self.connection.retry(_begin, self.connection.storage, self.name, spec, kept)
         self.refresh()
 
     def get(self, key: Key[T]) -> T | None:
@@ -176,14 +176,14 @@ class Store:
     def put(self, key: Key[T], value: T | None) -> None:
         """Write a study attribute."""
         data = key.entry(value)[key.name]
-        self.connection.persist(
+        self.connection.retry(
             checksums.write, self.connection.storage, self.study_id, key.name, data
         )
 
     def trials(self) -> list[Trial]:
         """Return every trial, in order."""
         trials = []
-        for frozen in self.connection.persist(self._study.get_trials, deepcopy=False):
+        for frozen in self.connection.retry(self._study.get_trials, deepcopy=False):
             trial = self._ended.get(frozen.number) or parse_trial(frozen)
             if frozen.state.is_finished():
                 self._ended[frozen.number] = trial
@@ -208,7 +208,7 @@ class Store:
             user_attrs=attributes | {"recipe": _RECIPE.dump_python(recipe, mode="json")},
         )
         storage = self.connection.storage
-        return self.connection.persist(
+        return self.connection.retry(
             lambda: storage.get_trial_number_from_id(
                 storage.create_new_trial(self.study_id, template)
             )
@@ -239,17 +239,17 @@ class Store:
     def _read_all(self) -> None:
         """Find damage now, before anything is shown or written."""
         attributes, storage = self._attributes(), self.connection.storage
-        system = self.connection.persist(storage.get_study_system_attrs, self.study_id)
+        system = self.connection.retry(storage.get_study_system_attrs, self.study_id)
         checksums.check(attributes, system)
         for name, data in attributes.items():
             if name in _KEYS and data is not None:
                 _KEYS[name].adapter.validate_python(data)
-        for frozen in self.connection.persist(self._study.get_trials, deepcopy=False):
+        for frozen in self.connection.retry(self._study.get_trials, deepcopy=False):
             checksums.check_trial(frozen)
         self.trials()
 
     def _attributes(self) -> dict[str, Any]:
-        return self.connection.persist(self.connection.storage.get_study_user_attrs, self.study_id)
+        return self.connection.retry(self.connection.storage.get_study_user_attrs, self.study_id)
 
 
 @contextmanager

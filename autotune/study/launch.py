@@ -100,7 +100,7 @@ def resume_study(
         given = {name: value for name, value in changes.items() if value is not None}
         progress.note(*store.located.notices(given))
         spec = relocated(before, changes)
-        Membership(store).require_vacant(folder)
+        Membership(store).require_no_coordinator(folder)
         if url:
             address.point(folder)
         if spec.trials != before.trials and stage_of(store) == "finalize":

@@ -28,7 +28,7 @@ from autotune.space.from_plugins import study_plugins
 from autotune.space.recipe import KEEP
 from autotune.space.space import Space
 from autotune.store.membership import Membership
-from autotune.store.ranking import best
+from autotune.store.ranking import top_trials
 from autotune.store.records import Trial
 from autotune.store.store import Store
 from autotune.study import budget, gates, state
@@ -286,13 +286,15 @@ class Run:
     def _begin_again(self, changed: Sequence[str]) -> None:
         """Never mix measurements: under a new identity, old recipes are only hints."""
         store, membership = self._store, self._membership
-        knobs = [trial.recipe.knobs for trial in best(store.trials(), spaces.EARLIER_RECIPES_TRIED)]
+        knobs = [
+            trial.recipe.knobs for trial in top_trials(store.trials(), spaces.EARLIER_RECIPES_TRIED)
+        ]
         retired = bundle.retire(self._folder)
         membership.close()
         membership.release("the study began again", everyone=True)
         given = state.GIVEN.entry(store.get(state.GIVEN))
         store.begin_again(given | state.EARLIER_RECIPES.entry(state.EarlierRecipes(knobs)))
-        membership.enter()
+        membership.register()
         self._progress.notice(
             f"The {' and '.join(changed)} changed, so the earlier trials no longer count. A new "
             "study starts from their best recipes."
@@ -315,7 +317,7 @@ class Run:
             )
 
     def _show_in_status(self, stage: str) -> None:
-        self._membership.require_charge()
+        self._membership.require_coordinator()
         ends = self._store.connection.now() + self._clock.left
         self._store.put(state.ACTIVITY, state.Activity(stage, ends))
 

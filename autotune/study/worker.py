@@ -132,7 +132,7 @@ def _found(place: Path | str, name: str | None, give_up: float) -> Iterator[Stor
 
 
 def _only_study(connection: Connection, last_try: bool) -> str:
-    names = list(connection.persist(lambda: studies(connection.storage)))
+    names = list(connection.retry(lambda: studies(connection.storage)))
     memberships = {name: Membership(Store(connection, name)) for name in names}
     running = [
         name

@@ -13,7 +13,7 @@ import typer
 import autotune
 from autotune.cli.output import handled
 from autotune.model.census import census
-from autotune.model.gather import gather_feeds
+from autotune.model.gather import load_feeds
 from autotune.spec import Spec
 from tests.support import COMMAND, one_hot_feeds, one_hot_model, save, save_feeds, start, wait_for
 
@@ -86,7 +86,7 @@ def test_a_path_that_is_not_utf8_is_refused_before_anything_runs(tmp_path, monke
 def test_a_feed_may_have_any_name(tmp_path):
     model = save(one_hot_model(8), tmp_path)
     np.savez(tmp_path / f"{LATIN}.npz", **one_hot_feeds(words=8)[0])
-    feeds = gather_feeds(Spec(model=model, inputs=tmp_path), census(model))
+    feeds = load_feeds(Spec(model=model, inputs=tmp_path), census(model))
     assert feeds.search[0].name == r"caf\xe9.npz"
 
 

@@ -27,9 +27,9 @@ def checked(make, feeds, folder, lossy=False, **settings):
         file = ModelFile.read(save(make(True), folder / "other"))
         candidate = Candidate(Recipe(lossy=lossy), Built(file), evaluator.builds.original().plan)
         check = evaluator.final_check(candidate)
-        assert not evaluator.conditions.limits.breach(check.held_out)
+        assert not evaluator.conditions.limits.violation(check.held_out)
         yield (
-            check.breach(evaluator.conditions.limits),
+            check.violation(evaluator.conditions.limits),
             quality(evaluator.conditions, candidate, None, check),
         )
 

@@ -5,7 +5,7 @@ import numpy as np
 import psutil
 import pytest
 
-from autotune.measure.child import Crashed, Refused
+from autotune.measure.child import Crashed, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.measure.clock import Clock, OutOfTime
 from autotune.model.facts import ModelFile
@@ -40,7 +40,7 @@ def model(tmp_path):
 
 def test_an_error_leaves_the_worker_usable(tmp_path, model):
     with WorkerClient(tmp_path, Clock(), 60) as worker:
-        with pytest.raises(Refused, match="NoSuchProvider is not part"):
+        with pytest.raises(RequestFailed, match="NoSuchProvider is not part"):
             worker.open(model, PLAN | {"provider": "NoSuchProvider"})
         worker.open(model, PLAN)
         assert worker.run(count_to(5))["y"] == 10

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import autotune
-from autotune.evaluate.evaluator import Bench
+from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.measure import client
 from autotune.measure.client import Unreachable, WorkerClient
 from autotune.measure.clock import Clock
@@ -43,17 +43,17 @@ def test_a_model_and_its_weights_travel_once(remote, tmp_path):
 
 @pytest.mark.slow
 def test_a_dropped_connection_costs_one_trial(remote, tmp_path, monkeypatch):
-    trial, calls = Bench.trial, []
+    trial, calls = TargetEvaluator._measure, []
 
-    def dropping(bench, candidate, worker, bar):
+    def dropping(evaluator, candidate, worker, bar):
         calls.append(worker.ready())
         if len(calls) == 2:
             for child in psutil.Process().children():
                 if child.name() == "ssh":
                     child.kill()
-        return trial(bench, candidate, worker, bar)
+        return trial(evaluator, candidate, worker, bar)
 
-    monkeypatch.setattr(Bench, "trial", dropping)
+    monkeypatch.setattr(TargetEvaluator, "_measure", dropping)
     model, inputs = save(one_hot_model(), tmp_path), save_feeds(one_hot_feeds(2), tmp_path / "in")
     settings = {"runner": remote[0], "threads": 1, "trials": 3, "space": "fusion,flags"}
     report = autotune.tune(model, inputs=inputs, out=tmp_path / "out", **settings)

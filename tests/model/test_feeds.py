@@ -5,7 +5,7 @@ import pytest
 from autotune import InputError
 from autotune.evaluate.workload import Workload
 from autotune.model.census import census
-from autotune.model.gather import gather_feeds
+from autotune.model.gather import load_feeds
 from autotune.model.resize import batched, joint_sizes, resized
 from autotune.spec import Spec
 from tests.cases import CASES
@@ -15,7 +15,7 @@ from tests.support import save, save_feeds
 
 def gather(model, folder, **settings):
     path = save(model, folder)
-    return gather_feeds(Spec.parse({"model": path, **settings}), census(path))
+    return load_feeds(Spec.parse({"model": path, **settings}), census(path))
 
 
 def every(feeds):

@@ -10,7 +10,7 @@ from onnx import numpy_helper
 
 from autotune.errors import InputError
 from autotune.model.census import census
-from autotune.model.gather import gather_feeds
+from autotune.model.gather import load_feeds
 from autotune.spec import Spec
 from tests.kinds import outside, tied_table_indexed_inside_a_function
 from tests.nets import INT64, Net, plain_mlp, tensor
@@ -20,7 +20,7 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:1\nsize 2\n"
 
 
 def feeds_of(model, **settings):
-    feeds = gather_feeds(Spec.parse({"model": model, **settings}), census(model))
+    feeds = load_feeds(Spec.parse({"model": model, **settings}), census(model))
     return [feed.arrays for feed in (*feeds.search, *feeds.held_out)]
 
 

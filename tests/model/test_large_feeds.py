@@ -11,7 +11,7 @@ import pytest
 from autotune.errors import InputError, Unavailable
 from autotune.model import array_files, samples, stored_feeds
 from autotune.model.census import census
-from autotune.model.gather import gather_feeds
+from autotune.model.gather import load_feeds
 from autotune.spec import Spec
 from tests.nets import Net, tensor
 from tests.support import save, save_feeds
@@ -32,7 +32,7 @@ def gather(tmp_path, monkeypatch):
     net.op("Relu", "x", out="y")
     model = save(net.model([tensor("x", axes)], [tensor("y", axes)]), tmp_path)
     facts = census(model)
-    return lambda **settings: gather_feeds(Spec.parse({"model": model, **settings}), facts)
+    return lambda **settings: load_feeds(Spec.parse({"model": model, **settings}), facts)
 
 
 def every(feeds):

@@ -6,7 +6,7 @@ from autotune.objective.metrics import Footprint, Reading
 from autotune.objective.objective import Objective, first_won
 from autotune.objective.resource_limits import over_resource_limit, read_resource_limits
 from autotune.space.recipe import Recipe
-from autotune.store.ranking import front, leader
+from autotune.store.ranking import best_trial, pareto_front
 from autotune.store.records import Result, Trial
 
 TWO_SHAPES = Reading((Pair("short", (1.0,), (2.0,)), Pair("long", (9.0,), (3.0,))))
@@ -50,8 +50,8 @@ def test_a_later_objective_wins_only_if_the_earlier_ones_hold(speedup, shrink, w
 def test_the_front_and_its_leader():
     gains = [(2.0, 1.0), (1.98, 3.0), (1.0, 4.0), (0.9, 3.5), ()]
     trials = [Trial(n, Recipe(), "", Result("measured"), each) for n, each in enumerate(gains)]
-    assert [trial.number for trial in front(trials)] == [0, 1, 2]
-    assert leader(trials).number == 1
+    assert [trial.number for trial in pareto_front(trials)] == [0, 1, 2]
+    assert best_trial(trials).number == 1
 
 
 def test_a_limit_holds_for_every_shape():

@@ -37,7 +37,7 @@ def rules(tmp_path):
 def test_the_worst_feed_counts():
     found = errors((VALUES, VALUES * 1.01), (VALUES, VALUES * 1.06), (VALUES, VALUES))
     assert found.error == pytest.approx(0.06, rel=1e-4)
-    assert "feed1" in CLOSE.breach(found)
+    assert "feed1" in CLOSE.violation(found)
     assert CLOSE.excess(found) > 0 > CLOSE.excess(errors((VALUES, VALUES * 1.01)))
 
 
@@ -59,27 +59,27 @@ def test_a_quiet_feed_is_judged_on_the_typical_scale():
 )
 def test_differences_that_no_limit_allows(reference, actual, named):
     found = errors((np.array(reference), np.array(actual)))
-    assert named in CLOSE.breach(found)
+    assert named in CLOSE.violation(found)
     assert CLOSE.excess(found) > 0
 
 
 def test_matching_gaps_are_right():
     values = np.array([1, np.nan, -np.inf])
-    assert not Limits(1e-3, 0).breach(errors((values, values.copy())))
+    assert not Limits(1e-3, 0).violation(errors((values, values.copy())))
 
 
 def test_exact_values_are_pooled_over_feeds():
     labels = np.arange(50)
     found = errors((labels, np.minimum(labels, 48)), (labels, labels), (labels, labels))
-    assert not CLOSE.breach(found)
-    assert Limits(1e-3, 0).breach(found)
+    assert not CLOSE.violation(found)
+    assert Limits(1e-3, 0).violation(found)
 
 
 def test_a_wiped_out_channel_fails_under_a_good_overall_figure():
     both = np.abs(VALUES) * np.array([640] * 5 + [1], np.float32)[:, None]
     found = errors((both, both * np.array([1] * 5 + [0], np.float32)[:, None]))
     assert found.error < 0.001
-    assert "channel 5 on axis 1" in CLOSE.breach(found)
+    assert "channel 5 on axis 1" in CLOSE.violation(found)
 
 
 def test_strict_suits_the_models_number_format(tmp_path):
@@ -93,10 +93,10 @@ def test_strict_suits_the_models_number_format(tmp_path):
 def test_cosine_ignores_scale_but_not_one_bad_row(rules):
     own = rules(measure=["y=cosine:0.99"])
     limits = replace(CLOSE, losses=own.allowed)
-    assert not limits.breach(errors((VALUES, VALUES * 3), rules=own))
+    assert not limits.violation(errors((VALUES, VALUES * 3), rules=own))
     turned = VALUES.copy()
     turned[0, 2] = turned[0, 3]
-    assert "cosine" in limits.breach(errors((VALUES, turned), rules=own))
+    assert "cosine" in limits.violation(errors((VALUES, turned), rules=own))
 
 
 def test_top_k_counts_the_choices_that_changed(rules):
@@ -110,8 +110,8 @@ def test_padded_positions_are_not_judged(rules):
     junk = VALUES.copy()
     junk[0, 4:] = np.nan
     own, mask = rules(mask=["y=segment_ids"]), np.array([[1, 1, 1, 1, 0, 0]])
-    assert not CLOSE.breach(errors((VALUES, junk), rules=own, inputs={"segment_ids": mask}))
-    assert CLOSE.breach(errors((VALUES, junk), rules=own, inputs={"segment_ids": mask + 1}))
+    assert not CLOSE.violation(errors((VALUES, junk), rules=own, inputs={"segment_ids": mask}))
+    assert CLOSE.violation(errors((VALUES, junk), rules=own, inputs={"segment_ids": mask + 1}))
 
 
 def test_an_ignored_output_is_not_compared():
@@ -141,6 +141,6 @@ def test_the_search_refuses_a_long_tail_that_is_within_the_limit_so_far():
 
     limits = Limits(0.05, 0.01)
     steady, tailed = errors([0.034, 0.036] * 8), errors([0.002] * 12 + [0.036] * 4)
-    assert not limits.for_search().breach(steady)
-    assert "could reach" in limits.for_search().breach(tailed)
-    assert not limits.breach(tailed)
+    assert not limits.for_search().violation(steady)
+    assert "could reach" in limits.for_search().violation(tailed)
+    assert not limits.violation(tailed)

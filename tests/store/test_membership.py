@@ -89,13 +89,13 @@ def test_a_silent_member_loses_its_trial_and_a_beating_one_keeps_it(tmp_path, ur
             silent = Membership(store)
         silent.building("")
         assert (claim(store, silent, "a"), claim(*beating, "b")) == (0, 1)
-        membership.free_abandoned()
+        membership.release_abandoned()
         assert all(trial.running for trial in store.trials())
 
         monkeypatch.setattr(memberships, "_TIMEOUT", 2.0)
         while store.trials()[0].running:
             time.sleep(0.1)
-            membership.free_abandoned()
+            membership.release_abandoned()
         store.finish(0, Result("measured"), [9.0])  # Too late.
         assert [trial.result.status for trial in store.trials()] == ["interrupted", "running"]
         assert claim(store, membership, "a") == 2

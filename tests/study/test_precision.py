@@ -12,7 +12,7 @@ from pydantic import TypeAdapter
 import autotune
 from autotune.builder.child.build_jobs import build_recipe
 from autotune.builder.child.model_jobs import read_facts
-from autotune.builder.processes import Processes
+from autotune.builder.processes import open_processes
 from autotune.errors import InputError
 from autotune.model.calibration import Calibration
 from autotune.model.feeds import Feed, divide
@@ -66,7 +66,7 @@ def test_the_first_trial_keeps_just_the_fragile_layer_in_float(report) -> None:
 
 def test_the_bundle_rebuilds_to_the_same_bytes(report, folder: Path, tmp_path: Path) -> None:
     recipe = TypeAdapter(Recipe).validate_json((report.bundle / "recipe.json").read_bytes())
-    with Processes(tmp_path / "scratch", Target.named("cpu", {}, 1)) as processes:
+    with open_processes(Target.named("cpu", {}, 1)) as processes:
         model, out = processes.run(read_facts, folder / "model.onnx"), tmp_path / "again.onnx"
         built = processes.run(build_recipe, model, recipe, out, report.bundle / "calibration.json")
         with pytest.raises(InputError, match="needs calibration"):

@@ -11,17 +11,15 @@ import onnx
 import pytest
 
 import autotune
-from autotune.builder.child.model_jobs import read_facts
-from autotune.builder.processes import Processes
-from autotune.builder.ranges import RangeStore
+from autotune.builder.processes import Processes, open_processes
 from autotune.errors import InputError
-from autotune.evaluate.evaluator import Bench
-from autotune.model.gather import gather_feeds
+from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.store.records import Result
 from autotune.targets.target import Target
 from tests.cases import CASES, write
+from tests.support import evaluator_of
 
 CLOSE = {"quality": "close", "threads": 1}
 
@@ -33,51 +31,42 @@ def stored(case: str, folder: Path) -> dict:
 
 
 @pytest.fixture(scope="module")
-def processes(tmp_path_factory):
-    with Processes(
-        tmp_path_factory.mktemp("lab") / "scratch", Target.named("cpu", {}, 1)
-    ) as shared:
+def processes():
+    with open_processes(Target.named("cpu", {}, 1)) as shared:
         yield shared
 
 
-def bench_of(processes: Processes, case: str, folder: Path) -> Bench:
-    spec = Spec.parse(stored(case, folder) | CLOSE)
-    model = processes.run(read_facts, spec.model)
-    feeds = gather_feeds(spec, model)
-    processes.ranges = RangeStore(folder / "ranges", processes.scratch, feeds.calibration)
-    with processes.worker() as worker:
-        return Bench(processes, worker, spec, model, feeds)
+def prepared(processes: Processes, case: str, folder: Path) -> TargetEvaluator:
+    return evaluator_of(processes, Spec.parse(stored(case, folder) | CLOSE), folder)
 
 
-def checked(bench: Bench, **settings) -> Result:
+def checked(evaluator: TargetEvaluator, **settings) -> Result:
     """Build a quantized recipe and check it as a trial would."""
-    recipe = Recipe(transforms={"quantize": settings}, lossy=True)
-    candidate = bench.processes.build(bench.model, recipe)
+    candidate = evaluator.build(Recipe(transforms={"quantize": settings}, lossy=True))
     assert candidate.built.changes["quantize"]
-    with bench.processes.worker() as worker:
-        return bench.check(candidate, worker)
+    return evaluator.check(candidate)
 
 
 def test_u8s8_saturation(processes: Processes, tmp_path: Path) -> None:
-    bench = bench_of(processes, "u8s8_saturation", tmp_path)
-    full = checked(bench, mode="dynamic", reduce_range="false")
+    evaluator = prepared(processes, "u8s8_saturation", tmp_path)
+    full = checked(evaluator, mode="dynamic", reduce_range="false")
     # Whether the kernel saturates depends on the processor. If it does, that is caught.
     assert full.errors.error < 0.01 if full.status == "measured" else full.errors.error > 0.1
     for cure in ({}, {"reduce_range": "true"}, {"weight_type": "uint8", "reduce_range": "false"}):
-        assert checked(bench, mode="dynamic", **cure).status == "measured"
+        assert checked(evaluator, mode="dynamic", **cure).status == "measured"
 
 
 def test_boxes_with_scores(processes: Processes, tmp_path: Path) -> None:
-    bench = bench_of(processes, "boxes_with_scores", tmp_path)
-    result = checked(bench, mode="static_qdq", operators="all", min_size=0)
+    evaluator = prepared(processes, "boxes_with_scores", tmp_path)
+    result = checked(evaluator, mode="static_qdq", operators="all", min_size=0)
     assert result.status == "rejected" and "wiped out" in result.reason
     assert result.errors.error < 0.04
-    assert checked(bench, mode="static_qdq", operators="conv").status == "measured"
+    assert checked(evaluator, mode="static_qdq", operators="conv").status == "measured"
 
 
 def test_nms_detections(processes: Processes, tmp_path: Path) -> None:
-    bench = bench_of(processes, "nms_detections", tmp_path)
-    result = checked(bench, mode="weight_only", bits=4, min_size=0)
+    evaluator = prepared(processes, "nms_detections", tmp_path)
+    result = checked(evaluator, mode="weight_only", bits=4, min_size=0)
     assert result.status == "rejected" and "has the shape" in result.reason
 
 

@@ -3,15 +3,15 @@
 import contextlib
 import math
 import random
-import time
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
-from autotune.evaluate.evaluator import Baseline
-from autotune.evaluate.records import FinalCheck
+from autotune.evaluate.protocol import Durations
+from autotune.evaluate.records import REVISION, Baseline, Conditions, FinalCheck, Findings
 from autotune.evaluate.timer import Timer
+from autotune.kernels.study_calibration import KernelCalibration
 from autotune.measure.clock import Clock
 from autotune.measure.paired import Slot
 from autotune.objective.errors import Errors
@@ -23,20 +23,22 @@ from autotune.space.recipe import Recipe
 from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.records import Result, Trial
-from autotune.study.budget import Budget
-from autotune.study.context import Context
-from autotune.study.finalize.ablate import Ablated, simplify
-from autotune.study.finalize.select import Finals
-from autotune.study.finalize.verdict import decide, had_its_chance
+from autotune.study.context import Study
+from autotune.study.finalize.ablate import ablate
+from autotune.study.finalize.select import finalize
+from autotune.study.finalize.validate import as_finalist
+from autotune.study.finalize.verdict import decide, searched_enough
 from autotune.study.progress import Progress
-from autotune.study.search.loop import Search
-from autotune.study.state import FINALISTS
-from autotune.targets.target import Target
+from autotune.study.search.loop import Search, sampler_for
+from autotune.targets.placement import Placement
 
 BLOCK_NOISE, PROCESS_BIAS, SLOW_SPELL = 0.05, 0.02, 1.5
 RUN_SECONDS = 0.025
 CANDIDATES = 20
 FILE = SimpleNamespace(size=100)
+PICK = Knob(
+    name="pick", type="choice", default="", values=[*map(str, range(CANDIDATES))], config="pick"
+)
 
 
 class Machine:
@@ -71,85 +73,78 @@ class Process:
         return Footprint()
 
 
-class SimulatedBench:
-    """Every recipe is right on the search feeds, with the error and speed that it is given."""
+class Simulator:
+    """All that the search needs. `speed` and `error` are functions of a recipe's knobs."""
 
-    def __init__(self, seed, speed, error, held_out_error):
+    def __init__(self, seed, speed, error):
         self.machine, self.speed, self.error = Machine(seed), speed, error
-        self.vetted = []
-        self.held_out_error = held_out_error
-        worker = SimpleNamespace(close=lambda: None)
-        self.processes = SimpleNamespace(
-            clock=Clock(),
-            turns=SimpleNamespace(usual_wait=0),
-            worker=lambda: contextlib.nullcontext(worker),
-            build=self.build,
-            target=Target.named("cpu", {}, 1),
-        )
-        self.model = SimpleNamespace(float16=False, quantized=False, file=FILE)
-        self.default = self.opponent = self.build(None, Recipe())
-        self.baseline = Baseline(True, "", Errors(), 0)
-        self.limits, self.resource_limits = Limits(0.05, 0.01), ()
-        self.checker = SimpleNamespace(vet=self.vet, seconds_a_feed=0, vetting_seconds=abs)
-        self.checker.failed_under_stress, self.cpu_notice = False, ""
-        self.feeds = SimpleNamespace(held_out=())
-        self.start_seconds = 0
         self.timer = Timer(self.load, [Slot("", 1, 0)], 4 * RUN_SECONDS)
-        self.final_reading_seconds = self.timer.reading_seconds
-        self.standing = self.start(self.opponent)
+        self.baseline = self.start(self.build(Recipe()))
 
-    def build(self, model, recipe):
+    def build(self, recipe):
         file = SimpleNamespace(size=FILE.size * (1.28 if "large" in recipe.knobs else 1))
         return SimpleNamespace(recipe=recipe, fingerprint=recipe.key, compiled=None, file=file)
 
-    def final_timer(self, vetting, count):
-        return self.timer
-
     def start(self, candidate):
-        return Process(self.machine, self.speed(candidate.recipe.knobs.get("pick")))
+        return Process(self.machine, self.speed(candidate.recipe.knobs))
 
     def load(self, candidates):
         return contextlib.nullcontext([self.start(candidate) for candidate in candidates])
 
-    def check(self, candidate, worker):
-        errors = Errors(error=self.error(candidate.recipe.knobs.get("pick")))
+    def check(self, candidate):
+        errors = Errors(error=self.error(candidate.recipe.knobs))
         return Result("measured", fingerprint=candidate.fingerprint, errors=errors)
 
-    def trial(self, candidate, worker, bar):
-        reading = self.timer.read(self.standing, self.start(candidate), bar)
-        return replace(self.check(candidate, worker), readings=(reading,))
+    def trial(self, recipe, claim, bar):
+        if not claim(recipe.key):
+            return None
+        reading = self.timer.read(self.baseline, self.start(self.build(recipe)), bar)
+        return replace(self.check(self.build(recipe)), readings=(reading,))
 
-    def look(self, candidate, opponent=None):
-        return self.timer.fresh(opponent or self.opponent, candidate)
+    def time(self, recipe, against=None):
+        return self.timer.fresh(self.build(against or Recipe()), self.build(recipe))
 
-    def vet(self, candidate, limits):
-        pick = candidate.recipe.knobs.get("pick")
-        self.vetted.append(pick)
-        return FinalCheck(Errors(error=self.held_out_error(pick)), Errors(), ())
+    def durations(self, like):
+        return Durations(reading=self.timer.reading_seconds)
 
 
-class MemoryStore:
-    def __init__(self):
-        self.rows, self.attributes = [], {}
+class FinalSimulator(Simulator):
+    """The knob `fragile` fails on a stress input."""
 
-    def trials(self):
-        return list(self.rows)
+    def __init__(self, seed, speed, error, held_out_error):
+        super().__init__(seed, speed, error)
+        self.held_out_error, self.checked = held_out_error, []
 
-    def get(self, key):
-        return self.attributes.get(key.name)
+    def compile(self, finalist):
+        return finalist
 
-    def stored(self, key):
-        return key.entry(self.get(key))[key.name]
+    def shipped(self, finalist):
+        return self.build(finalist.recipe)
 
-    def put(self, key, value):
-        self.attributes[key.name] = value
+    def survives(self, candidate):
+        return "fragile" not in candidate.recipe.knobs
+
+    def final_check(self, candidate):
+        knobs, failed = candidate.recipe.knobs, not self.survives(candidate)
+        self.checked.append(knobs.get("pick"))
+        check = FinalCheck(
+            Errors(error=self.held_out_error(knobs)), Errors(), (), revision=REVISION
+        )
+        return replace(check, findings=Findings("it crashes" * failed), failed_under_stress=failed)
+
+    def confirm(self, candidate, check, count):
+        return self.timer.fresh(self.build(Recipe()), candidate, count)
+
+
+class MemoryStore(list):
+    trials = list.copy
 
     def claim(self, recipe, origin, *_):
-        self.rows.append(Trial(len(self.rows), recipe, origin, Result("running")))
-        return len(self.rows) - 1
+        self.append(Trial(len(self), recipe, origin, Result("running")))
+        return len(self) - 1
 
     def finish(self, number, result, gains):
-        self.rows[number] = replace(self.rows[number], result=result, gains=gains)
+        self[number] = replace(self[number], result=result, gains=gains)
 
 
 class LoneMember:
@@ -162,35 +157,56 @@ class LoneMember:
     def nothing(self, *_, **__):
         pass
 
-    open = close = building = free_abandoned = release = nothing
+    open = close = building = release_abandoned = release = nothing
 
 
-def simulated(seed, speed, error=lambda pick: 0, held_out_error=lambda pick: 0, **settings):
-    """Make a study of one knob, whose values are the candidates."""
-    values = tuple(map(str, range(CANDIDATES)))
-    knob = Knob(name="pick", type="choice", default="", values=values, config="pick")
-    return Context(
+def simulated(seed, speed, error=lambda k: 0, held_out_error=lambda k: 0, knobs=(), **settings):
+    """Make a study of the knob `pick`, whose values are the candidates, or of other `knobs`."""
+    model = SimpleNamespace(float16=False, quantized=False, file=FILE)
+    held_to = Baseline(True, "", Errors(), 0), Limits(0.05, 0.01), Placement("cpu", 1, 1, 1)
+    return Study(
         spec=Spec.parse({"model": "simulated", "seed": seed, **settings}),
-        store=MemoryStore(),
-        membership=LoneMember(),
-        bench=SimulatedBench(seed, speed, error, held_out_error),
         objectives=(Objective.named("latency"),),
-        space=Space(knobs=(knob,), pinned={}, findings={}, sites={}),
-        seeds=SimpleNamespace(values={}, timings={}),
-        budget=Budget(3600, time.monotonic()),
-        announcer=SimpleNamespace(progress=Progress(quiet=True), stage=lambda name: None),
+        space=Space(knobs=knobs or (PICK,), pinned={}, findings={}, sites={}),
+        kernels=KernelCalibration(),
+        conditions=Conditions(model, *held_to),
+        evaluator=FinalSimulator(seed, speed, error, held_out_error),
+        clock=Clock(3600),
+        progress=Progress(quiet=True),
     )
 
 
+def search(study):
+    trials, sampler = MemoryStore(), sampler_for(study, study.spec.seed)
+    return Search(study, sampler, trials, LoneMember()).coordinate(), trials
+
+
+def finalists_of(study, trials, earlier=()):
+    tested = [*earlier, *finalize(study, trials, earlier)]
+    return [*{finalist.trial: finalist for finalist in tested}.values()]
+
+
 def conclude(study):
-    Search(study).lead()
-    Finals(study).run()
-    finalists = study.store.get(FINALISTS) or []
-    return decide(finalists, study.objectives, study.bench.baseline, finished=True)
+    finalists = finalists_of(study, search(study)[1])
+    return decide(finalists, study.objectives, study.conditions.baseline, finished=True)
+
+
+def trial_of(study, values, gain):
+    recipe = study.space.recipe(values, {})
+    return Trial(0, recipe, "", Result("measured", errors=Errors()), (gain,))
+
+
+def ablated(study, values, gain):
+    whole = as_finalist(trial_of(study, values, gain))
+    return [whole, *ablate(study, whole, [], safer_than=1)][-1].recipe.knobs
+
+
+def transforms(*names):
+    return tuple(Knob(name=name, type="bool", default=False, transform=name) for name in names)
 
 
 def test_equal_candidates_are_almost_never_called_a_win(record_property):
-    verdicts = [conclude(simulated(seed, lambda pick: 1)).verdict for seed in range(100)]
+    verdicts = [conclude(simulated(seed, lambda k: 1)).verdict for seed in range(100)]
     record_property("false_wins", verdicts.count("improved"))
     assert set(verdicts) <= {"tie", "improved"}
     assert verdicts.count("improved") <= 1
@@ -198,7 +214,8 @@ def test_equal_candidates_are_almost_never_called_a_win(record_property):
 
 def test_a_true_gain_of_a_tenth_is_found(record_property):
     decisions = [
-        conclude(simulated(seed, lambda pick: 1.1 if pick == "7" else 1)) for seed in range(100)
+        conclude(simulated(seed, lambda k: 1.1 if k.get("pick") == "7" else 1))
+        for seed in range(100)
     ]
     found = sum(
         d.verdict == "improved" and d.finalist.recipe.knobs == {"pick": "7"} for d in decisions
@@ -207,57 +224,50 @@ def test_a_true_gain_of_a_tenth_is_found(record_property):
     assert found >= 90
 
 
-def test_simplification_drops_idle_settings_and_keeps_one_that_earns_its_place():
-    def simplified(seed):
-        study = simulated(seed, lambda pick: 1.07 if pick else 1)
-        idle = Knob(name="idle", type="bool", default=False, config="idle")
-        study = replace(study, space=replace(study.space, knobs=(*study.space.knobs, idle)))
-        recipe = study.space.recipe({"pick": "1", "idle": True}, {})
-        leader = Trial(0, recipe, "", Result("measured", errors=Errors()), (1.07,))
-        state = Ablated.of(leader)
-        simplify(study, leader, state, safer_than=1)
-        return state.recipe.knobs
-
-    results = [simplified(seed) for seed in range(100)]
+def test_ablation_drops_idle_settings_and_keeps_one_that_earns_its_place():
+    knobs = PICK, Knob(name="idle", type="bool", default=False, config="idle")
+    studies = (simulated(s, lambda k: 1.07 if "pick" in k else 1, knobs=knobs) for s in range(100))
+    results = [ablated(study, {"pick": "1", "idle": True}, 1.07) for study in studies]
     assert sum("pick" in knobs for knobs in results) >= 90
     assert sum("idle" in knobs for knobs in results) <= 35
 
 
 @pytest.mark.parametrize(("worth", "fewest", "most"), [(1.0, 0, 30), (1.1, 95, 100)])
 def test_a_setting_that_grows_the_file_has_to_show_its_worth(worth, fewest, most):
-    def simplified(seed):
-        study = simulated(seed, lambda pick: 1)
-        study.bench.start = lambda candidate: Process(
-            study.bench.machine, worth if "large" in candidate.recipe.knobs else 1
-        )
-        knobs = [Knob(name=n, type="bool", default=False, transform=n) for n in ("small", "large")]
-        study = replace(study, space=replace(study.space, knobs=tuple(knobs)))
-        recipe = study.space.recipe({"small": True, "large": True}, {})
-        leader = Trial(0, recipe, "", Result("measured", errors=Errors()), (worth,))
-        state = Ablated.of(leader)
-        simplify(study, leader, state, safer_than=1)
-        return state.recipe.knobs
+    def kept(seed):
+        knobs = transforms("small", "large")
+        study = simulated(seed, lambda k: worth if "large" in k else 1, knobs=knobs)
+        return "large" in ablated(study, {"small": True, "large": True}, worth)
 
-    assert fewest <= sum("large" in simplified(seed) for seed in range(100)) <= most
+    assert fewest <= sum(map(kept, range(100))) <= most
+
+
+def test_a_setting_that_fails_under_stress_does_not_take_the_others_with_it():
+    study = simulated(0, lambda k: 1.5 ** len(k), knobs=transforms("fragile", "sturdy"))
+    (finalist,) = finalists_of(study, [trial_of(study, {"fragile": True, "sturdy": True}, 2.25)])
+    assert (finalist.recipe.knobs, finalist.breach) == ({"sturdy": True}, "")
+    assert finalist.removed == {"fragile": "it crashes"}
+    assert study.gains(finalist.confirmation)[0] == pytest.approx(1.5, rel=0.1)
 
 
 def test_a_resume_does_not_confirm_the_same_recipe_again():
-    study = simulated(0, lambda pick: 1.5 if pick == "7" else 1)
-    first = conclude(study)
-    assert conclude(study) == first
-    assert study.bench.vetted == ["7"]
+    study = simulated(0, lambda k: 1.5 if k.get("pick") == "7" else 1)
+    trials = search(study)[1]
+    first = finalists_of(study, trials)
+    assert finalists_of(study, trials, first) == first
+    assert study.evaluator.checked == ["7"]
 
 
 def test_three_finalists_each_safer_than_the_last_and_then_a_strict_one():
-    def error(pick):
-        return int(pick or 0) * 0.002
+    def error(knobs):
+        return int(knobs.get("pick", 0)) * 0.002
 
-    def speed(pick):
-        return 1.3 ** (int(pick) + 1) if pick else 1
+    def speed(knobs):
+        return 1.3 ** (int(knobs.get("pick", -1)) + 1)
 
-    study = simulated(0, speed, error, held_out_error=lambda pick: 100 * error(pick))
+    study = simulated(0, speed, error, held_out_error=lambda knobs: 100 * error(knobs))
     decision = conclude(study)
-    assert study.bench.vetted == ["19", "18", "17", "0"]
+    assert study.evaluator.checked == ["19", "18", "17", "0"]
     assert (decision.verdict, decision.finalist.recipe.knobs) == ("improved", {"pick": "0"})
 
 
@@ -272,25 +282,26 @@ def test_three_finalists_each_safer_than_the_last_and_then_a_strict_one():
     ],
 )
 def test_stop_rules(settings, reason, trials):
-    study = simulated(0, lambda pick: 2 if pick == "0" else 1, **settings)
-    assert Search(study).lead() == [reason]
-    assert len(study.store.trials()) == trials
+    study = simulated(0, lambda k: 2 if k.get("pick") == "0" else 1, **settings)
+    reasons, tried = search(study)
+    assert (reasons, len(tried)) == ([reason], trials)
 
 
 def test_a_search_that_never_got_going_is_no_tie():
     def trial(origin, status):
         return Trial(0, Recipe(), origin, Result(status))
 
-    assert not had_its_chance([trial("queued", "measured")], ["budget"])
-    assert not had_its_chance([trial("step", "crashed")], ["trials"])
-    assert not had_its_chance([trial("step", "rejected")], ["budget"])
-    assert not had_its_chance([trial("step", "rejected"), trial("step", "crashed")], ["trials"])
-    assert had_its_chance([trial("step", "measured")], ["budget"])
-    assert had_its_chance([], ["exhausted"])
+    assert not searched_enough([trial("queued", "measured")], ["budget"])
+    assert not searched_enough([trial("step", "crashed")], ["trials"])
+    assert not searched_enough([trial("step", "rejected")], ["budget"])
+    assert not searched_enough([trial("step", "rejected"), trial("step", "crashed")], ["trials"])
+    assert searched_enough([trial("step", "measured")], ["budget"])
+    assert searched_enough([], ["exhausted"])
 
 
 def test_a_goal_is_not_reached_on_one_lucky_reading():
     speeds = iter([1, 2])  # the baseline's process, then the first trial's
-    study = simulated(0, lambda pick: next(speeds, 1), goal=1.5, trials=3)
-    assert Search(study).lead() == ["trials"]
-    assert study.store.trials()[0].gain > 1.5
+    study = simulated(0, lambda k: next(speeds, 1), goal=1.5, trials=3)
+    reasons, trials = search(study)
+    assert reasons == ["trials"]
+    assert trials[0].gain > 1.5

@@ -17,7 +17,8 @@ from optuna.trial import TrialState
 from pydantic import TypeAdapter
 
 import autotune
-from autotune.builder.processes import Processes
+from autotune.builder.child.build_jobs import build_recipe
+from autotune.builder.processes import open_processes
 from autotune.model.census import census
 from autotune.space.recipe import Recipe
 from autotune.targets.target import Target
@@ -82,9 +83,9 @@ def test_a_moved_bundle_loads_without_autotune_at_any_batch(won, tmp_path):
 def test_model_and_recipe_rebuild_the_same_bytes(won, tmp_path):
     report, model = won
     recipe = TypeAdapter(Recipe).validate_json((report.bundle / "recipe.json").read_text())
-    with Processes(tmp_path / "scratch", Target.named("cpu", {}, 1)) as processes:
-        rebuilt = processes.build(census(model), recipe).file.path.read_bytes()
-    assert rebuilt == (report.bundle / "champion.onnx").read_bytes()
+    with open_processes(Target.named("cpu", {}, 1)) as processes:
+        rebuilt = processes.run(build_recipe, census(model), recipe, tmp_path / "again.onnx")
+    assert rebuilt.file.path.read_bytes() == (report.bundle / "champion.onnx").read_bytes()
 
 
 def test_the_dashboard_serves_the_trials(won, tmp_path):

@@ -45,7 +45,7 @@ class Amplification:
 def find_amplifier(
     source: ModelFile,
     feed: FeedFile,
-    nudged: FeedFile,
+    perturbed: FeedFile,
     outputs: tuple[str, ...],
     limit: float,
     checks_default: bool,
@@ -55,7 +55,7 @@ def find_amplifier(
     from autotune.transforms.graph.kept import ancestors
 
     model, arrays = pipeline_of(source).build({}, {})[0], feed.read()
-    passes = find_growth(model, arrays, nudged.read(), outputs, _SHARE * limit)
+    passes = find_growth(model, arrays, perturbed.read(), outputs, _SHARE * limit)
     if not passes:
         return None
     last = [each.node for found in passes for each in found]

@@ -37,7 +37,7 @@ class Growth:
 
 
 def find_growth(
-    model: ir.Model, feed: Arrays, nudged: Arrays, outputs: Collection[str], limit: float
+    model: ir.Model, feed: Arrays, perturbed: Arrays, outputs: Collection[str], limit: float
 ) -> list[list[Growth]]:
     """Find the nodes at which errors first pass the limit on their way to these outputs.
 
@@ -47,7 +47,7 @@ def find_growth(
     passes: list[list[Growth]] = []
     while True:
         kept = ancestors(each.node for found in passes for each in found)
-        errors = _errors(model, kept, feed, feed if passes else nudged)
+        errors = _errors(model, kept, feed, feed if passes else perturbed)
         wrong = [y for y in model.graph.outputs if y.name in outputs and errors.get(y, 0) > limit]
         last = [node for y in wrong if (node := y.producer()) and node not in kept]
         upstream = ancestors(last) - kept

@@ -24,7 +24,7 @@ def weight_files(path: Path) -> tuple[str, ...]:
     return names
 
 
-def find_flaw(path: Path) -> str:
+def find_structure_error(path: Path) -> str:
     """Say how a model's graph is not well formed, or return ""."""
     from autotune.model.load import load
     from autotune.model.structure import flaw

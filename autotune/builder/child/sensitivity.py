@@ -98,7 +98,7 @@ class SensitivityProbe:
                 self._add(tracker, feed, on)
                 if tracker.errors().error > _CLEARLY_OVER * limits.error:
                     break
-            low, high = (count + 1, high) if limits.breach(tracker.errors()) else (low, count)
+            low, high = (count + 1, high) if limits.violation(tracker.errors()) else (low, count)
             count = min((low + high) // 2, 2 * low + 1)
         return high
 

@@ -13,7 +13,7 @@ from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
 from autotune.objective.limits import Limits
 from autotune.objective.metrics import EXACT
-from autotune.store.ranking import best, leader, promising
+from autotune.store.ranking import best_trial, promising, top_trials
 from autotune.store.records import Trial
 from autotune.study.budget import FinalTime
 from autotune.study.context import Study
@@ -29,7 +29,9 @@ def finalize(
 ) -> Iterator[Finalist]:
     """Yield each finalist whenever it has taken a test, so that a resume cannot retake one."""
     finalists = {each.trial: each for each in earlier}
-    while top := best((t for t in trials if _eligible(study, t, finalists.values())), _RETIMED):
+    while top := top_trials(
+        (t for t in trials if _eligible(study, t, finalists.values())), _RETIMED
+    ):
         trial = _choose(study, top)
         finalist = finalists.get(trial.number)
         if finalist is None:
@@ -83,7 +85,7 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
     if known := next((each for each in finalists if each.trial == trial.number), None):
         return not known.breach
     strict = Limits.of("strict", conditions.model, conditions.baseline.errors).for_search()
-    exact = not trial.recipe.lossy and not strict.breach(errors)
+    exact = not trial.recipe.lossy and not strict.violation(errors)
     used = conditions.limits.used(errors)
     safer = used < _safest_out(study, finalists) or (exact and not used)
     return safer and (exact or len(finalists) < MAX_LOOKS)
@@ -99,7 +101,7 @@ def _choose(study: Study[FinalEvaluator], top: Sequence[Trial]) -> Trial:
                 with suppress(ChildError):
                     readings = trial.result.readings + study.evaluator.time(trial.recipe)
                     retimed.append(replace(trial, gains=study.gains(readings)))
-    return leader(retimed) or top[0]
+    return best_trial(retimed) or top[0]
 
 
 def _spare_time(

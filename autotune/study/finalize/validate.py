@@ -89,10 +89,10 @@ def _checked(study: Study[FinalEvaluator], finalist: Finalist) -> Finalist:
         check = study.evaluator.final_check(study.evaluator.shipped(finalist))
     except ChildError as error:
         return _failed(finalist, error)
-    breach = check.breach(limits)
+    breach = check.violation(limits)
     if finalist.recipe.lossy and study.spec.searches and not breach:
         # The search chose it for doing well on its own feeds, so those understate its tail.
-        breach = replace(limits, reach=limits.error).breach(check.held_out)
+        breach = replace(limits, reach=limits.error).violation(check.held_out)
     return replace(finalist, vetting=check, breach=breach, confirmation=())
 
 

@@ -10,7 +10,7 @@ from autotune.builder.child.model_jobs import read_facts
 from autotune.builder.processes import Processes
 from autotune.evaluate.records import Conditions
 from autotune.model.facts import file_hash
-from autotune.model.gather import gather_feeds
+from autotune.model.gather import load_feeds
 from autotune.objective.task import Task
 from autotune.space.from_plugins import study_plugins
 from autotune.spec import Spec
@@ -23,7 +23,7 @@ def read_inputs(
 ) -> tuple[BuildCache, Identity]:
     """Read the model and the feeds, and give all that measurements of them will rest on."""
     model, task = processes.run(read_facts, spec.model), Task.of(spec)
-    feeds = gather_feeds(spec, model)
+    feeds = load_feeds(spec, model)
     return BuildCache(processes, model, feeds, folder), Identity(
         model=model.file.sha256,
         feeds=feeds.sha256,

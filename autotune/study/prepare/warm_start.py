@@ -11,7 +11,7 @@ from autotune.space.precision import KEEP_FLOAT, QUANTIZE
 from autotune.space.space import Space
 from autotune.spec import Value
 from autotune.store.address import holds_study
-from autotune.store.ranking import best, promising
+from autotune.store.ranking import promising, top_trials
 from autotune.store.store import Store
 from autotune.study.search.initial_recipes import Values
 from autotune.study.state import REPORT
@@ -23,7 +23,7 @@ def winning_knobs(folder: Path) -> list[Values]:
     """Read a bundle's recipe, or a study's champion and best trials."""
     if holds_study(folder):
         with Store.open(folder, read_only=True) as store:
-            report, top = store.get(REPORT), best(filter(promising, store.trials()), _WINNERS)
+            report, top = store.get(REPORT), top_trials(filter(promising, store.trials()), _WINNERS)
         champion = {change.knob: change.value for change in report.changes} if report else {}
         return [*filter(None, [champion, *(trial.recipe.knobs for trial in top)])]
     for path in (folder / RECIPE, folder / BUNDLE / RECIPE):

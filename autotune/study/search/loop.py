@@ -16,7 +16,7 @@ from autotune.measure.clock import OutOfTime
 from autotune.report.schema import StopReason
 from autotune.space.recipe import Recipe
 from autotune.store.membership import Membership
-from autotune.store.ranking import leader, merit, promising
+from autotune.store.ranking import best_trial, discounted_gain, promising
 from autotune.store.records import GIVEN, Result, Trial
 from autotune.store.store import Store
 from autotune.study.budget import FinalTime
@@ -82,7 +82,7 @@ class Search:
         try:
             while not reasons:
                 trials = self._catch_up()
-                best = leader(trials)
+                best = best_trial(trials)
                 seconds = clock.left - self._reserve([t for t in trials if t.number not in dropped])
                 self._membership.open(seconds)
                 with clock.within(seconds):
@@ -103,7 +103,7 @@ class Search:
             while seconds := self._membership.seconds_open():
                 trials = self._catch_up()
                 with self._study.clock.within(seconds):
-                    if self._rules.has_its_trials(trials) or self._step(trials, leader(trials)):
+                    if self._rules.has_its_trials(trials) or self._step(trials, best_trial(trials)):
                         return
         self._membership.release(_OUT_OF_TIME)
 
@@ -144,12 +144,15 @@ class Search:
             number = self._claim(proposal, fingerprint)
             return number is not None
 
-        bar = merit(best.gain, best.recipe) if best else 0
+        bar = discounted_gain(best.gain, best.recipe) if best else 0
         result = study.evaluator.trial(recipe, claim, bar)
         if result is None or number is None:
             return
         measured = result.status == "measured"
-        if measured and bar < merit(study.gains(result.readings)[0], recipe) < bar * _CLEAR_LEAD:
+        if (
+            measured
+            and bar < discounted_gain(study.gains(result.readings)[0], recipe) < bar * _CLEAR_LEAD
+        ):
             try:
                 result = replace(result, readings=result.readings + study.evaluator.time(recipe))
             except ChildError as error:
@@ -173,13 +176,13 @@ class Search:
 
     def _catch_up(self) -> list[Trial]:
         """Read the trials, and tell the user and the stop rules of those that have ended."""
-        self._membership.free_abandoned()
+        self._membership.release_abandoned()
         trials = self._store.trials()
         for trial in [t for t in trials if not t.running and t.number not in self._ended]:
-            before = leader(self._ended.values())
+            before = best_trial(self._ended.values())
             self._ended[trial.number] = trial
             if trial.finished:
-                now = leader(self._ended.values())
+                now = best_trial(self._ended.values())
                 self._rules.finished(trial, before, now)
                 self._study.progress.trial(trial, now, self._study.clock.left)
         return trials
@@ -192,7 +195,7 @@ class Search:
 
     def _reserve(self, trials: Sequence[Trial]) -> float:
         """Keep back what finalizing needs, or with no finalist in sight, a share for a late one."""
-        study, best = self._study, leader(trials)
+        study, best = self._study, best_trial(trials)
         needed = FinalTime.of(study.evaluator, best)
         if best and (promising(best) or study.conditions.baseline.unfit):
             return needed.reserve(study.clock, ablates=len(self._ended) >= _BEFORE_ABLATION)

@@ -23,7 +23,7 @@ from autotune.space.recipe import Recipe
 from autotune.space.sites import SiteTimings
 from autotune.space.space import Space
 from autotune.spec import Value
-from autotune.store.ranking import front, leader, promising
+from autotune.store.ranking import best_trial, pareto_front, promising
 from autotune.store.records import Trial
 from autotune.study.search import neighbours as moves
 from autotune.study.search.chosen_sampler import ChosenSampler
@@ -153,7 +153,7 @@ class Sampler:
 
     def _start(self, trials: Sequence[Trial], *, baseline_fit: bool) -> Values:
         """Choose the values that steps and draws set out from."""
-        points, best = front(trials), leader(trials)
+        points, best = pareto_front(trials), best_trial(trials)
         # With several objectives, half of the effort goes to the rest of the front.
         if len(points) > 1 and not self._max_changes and self._random.random() < 0.5:
             return self._random.choice(points).recipe.knobs
