@@ -12,14 +12,14 @@ from typing import TypeVar
 
 from autotune.builder.cache import Candidate
 from autotune.builder.processes import Processes
-from autotune.evaluate.long_run import STEPS, LongRun
+from autotune.evaluate.long_run import STEPS, LongRun, untried
 from autotune.evaluate.records import REVISION, FinalCheck, Findings
 from autotune.evaluate.reference import Reference
 from autotune.evaluate.stress_test import StressTest
 from autotune.measure.client import WorkerClient
 from autotune.model.facts import ModelFacts
 from autotune.model.resize import batched, free_axes
-from autotune.model.state import Feedback
+from autotune.model.state import Feedback, State
 from autotune.model.stream import Stream
 from autotune.model.stress import EXTREME, Stress, stress_inputs
 from autotune.objective.errors import Errors, ErrorTracker
@@ -98,10 +98,10 @@ class Checker:
     reference: Reference
     rules: Rules
     limits: Limits
-    state: tuple[Feedback, ...]
+    state: State
     times: CheckTimes
     own_rounding: bool
-    _long_runs: dict[bool, LongRun] = field(default_factory=dict)
+    _long_runs: dict[tuple[tuple[Feedback, ...], bool], LongRun] = field(default_factory=dict)
     _failed: Stress | None = None
 
     def search(
@@ -120,16 +120,15 @@ class Checker:
             errors = compare(self.reference, self.rules, checked, self.times.trial, hopeless)
             if not drift or errors.fault or errors.error > hopeless:
                 return errors
-            later = self._long_run(final=False).errors(checked)[1]
+            later = self._long_run(self.state.certain, final=False).errors(checked)[1]
         loss = 1.0 if later.fault else min(later.error, 1.0)
         return replace(errors, losses=errors.losses | {DRIFT: loss})
 
     @property
     def sees_drift(self) -> bool:
         """Whether the model surely has state, and is fast enough for a long run in every trial."""
-        sure = self.state and not any(pair.guessed for pair in self.state)
         quick = STEPS * self.reference.seconds_a_feed < _QUICK_LONG_RUN and self.times.every_feed
-        return bool(sure and quick)
+        return bool(self.state.certain and quick)
 
     def final_check_seconds(self, feed_seconds: float) -> float:
         """Estimate what the runs of `final_check` take, for a candidate with this time a feed."""
@@ -139,8 +138,8 @@ class Checker:
         )
         own = min(count * feed_seconds, _HELD_OUT_TRIALS * self.times.trial + feed_seconds)
         stress = min(_STRESS_FEEDS * both, self.times.stress + both)
-        steps = self._long_run(final=True).needed if self.state else 0
-        long_run = min(steps * both, 2 * self.times.long_run)
+        steps = (self._long_run(pairs, final=True).needed for pairs in self.state.runs)
+        long_run = sum(min(each * both, 2 * self.times.long_run) for each in steps)
         return count * self.reference.seconds_a_feed + own + stress + long_run
 
     def final_check(self, candidate: Candidate) -> FinalCheck:
@@ -155,9 +154,10 @@ class Checker:
             test = self._stress_test(candidate, held_out)
             stressed = test.run(worker, self._stress_inputs(candidate), self.times.stress)
             findings, state, self._failed = stressed.findings, None, stressed.failed
-            if self.state and not findings.failure:
-                state, more = self._long_run(final=True).judge(worker, self.limits)
-                findings += more
+            for pairs in self.state.runs:
+                if not findings.failure:
+                    run, more = self._long_run(pairs, final=True).judge(worker, self.limits)
+                    state, findings = state or run, findings + more
         if not stressed.shapes and self._needs_other_sizes(candidate):
             findings += Findings(
                 doubts=("it has free axes, and could be checked at one size only",)
@@ -168,7 +168,7 @@ class Checker:
             shapes=tuple(stressed.shapes),
             stress=dict(stressed.passed),
             state=state,
-            findings=findings,
+            findings=findings + untried(self.state),
             failed_under_stress=stressed.failed is not None,
         )
 
@@ -233,17 +233,17 @@ class Checker:
             and len({feed.shape for feed in self.reference.feeds.weights}) == 1
         )
 
-    def _long_run(self, *, final: bool) -> LongRun:
+    def _long_run(self, pairs: tuple[Feedback, ...], *, final: bool) -> LongRun:
         """Give the long run of finalists, or the shorter one of trials, which sees search feeds."""
-        if final not in self._long_runs:
+        if (pairs, final) not in self._long_runs:
             feeds, reference = self.reference.feeds, self.reference
             among = [*feeds.held_out, *feeds.search] if final else feeds.search
-            stream = Stream(self.state, feeds, reference.outputs, among)
+            stream = Stream(pairs, feeds, reference.outputs, among)
             seconds = self.times.long_run if final else _QUICK_LONG_RUN
-            self._long_runs[final] = LongRun(
-                reference, self.rules, self.state, stream, seconds, extended=final
+            self._long_runs[pairs, final] = LongRun(
+                reference, self.rules, pairs, stream, seconds, extended=final
             )
-        return self._long_runs[final]
+        return self._long_runs[pairs, final]
 
 
 def _for_seconds(items: Iterable[T], seconds: float) -> Iterator[T]:

@@ -13,7 +13,7 @@ from autotune.evaluate.reference import Reference
 from autotune.measure.child import ChildError
 from autotune.measure.client import WorkerClient
 from autotune.model.feeds import Arrays, Feed
-from autotune.model.state import Feedback
+from autotune.model.state import Feedback, State
 from autotune.model.stream import Stream
 from autotune.model.stress import perturbed
 from autotune.objective.errors import Errors, ErrorTracker, all_finite
@@ -39,6 +39,14 @@ class _Expected:
     ended: str
 
 
+def untried(state: State) -> Findings:
+    """Name what may be state too, and gets no long run."""
+    outputs = ", ".join(dict.fromkeys(f"'{pair.output}'" for pair in state.untried))
+    inputs = ", ".join(dict.fromkeys(f"'{pair.input}'" for pair in state.untried))
+    note = f"possible state from {outputs} to {inputs}, which --state OUTPUT=INPUT names"
+    return Findings(unchecked=(note,) if outputs else ())
+
+
 class LongRun:
     """Runs the reference once, for at most some `seconds`, and holds candidates against it."""
 
@@ -57,7 +65,7 @@ class LongRun:
         self._pairs = pairs
         self._stream = stream
         self._seconds = seconds
-        self.needed = _CACHE_STEPS if stream.grows else STEPS
+        self.needed = _CACHE_STEPS if len(stream.caches) == len(pairs) else STEPS
         self._most = _MAX_STEPS if extended else self.needed
 
     def errors(self, worker: WorkerClient, *, nudge: bool = False) -> tuple[int, Errors]:
@@ -72,19 +80,21 @@ class LongRun:
                 break
         return steps, tracker.errors()
 
-    def judge(self, worker: WorkerClient, limits: Limits) -> tuple[StateRun, Findings]:
+    def judge(self, worker: WorkerClient, limits: Limits) -> tuple[StateRun | None, Findings]:
         """Hold a finalist to the limits, as far as the original itself keeps to them."""
-        steps, errors = self.errors(worker)
+        guesses = [pair for pair in self._pairs if pair.guessed]
+        try:
+            steps, errors = self.errors(worker)
+        except ChildError as error:
+            if not guesses:
+                raise
+            return None, self._doubt(f"it fails ({plain_error(str(error)):.200})", guesses)
         run = StateRun({pair.output: pair.input for pair in self._pairs}, steps, errors.error)
-        first = self._pairs[0]
+        first = (guesses or self._pairs)[0]
         named = f"'{first.output}' feeds back into '{first.input}'"
         if breach := limits.violation(errors):
-            if guess := next((pair for pair in self._pairs if pair.guessed), None):
-                doubt = (
-                    f"if '{guess.output}' feeds back into '{guess.input}', {breach}; say so with "
-                    f"--state {guess}, or deny it with --state {guess.output}="
-                )
-                return run, Findings(doubts=(doubt,))
+            if guesses:
+                return run, self._doubt(breach, guesses)
             with self._reference.opened() as control:
                 noise = self.errors(control, nudge=True)[1]
             if not limits.explained(errors, noise):
@@ -94,9 +104,18 @@ class LongRun:
         if steps < self.needed:
             why = self._expected.ended or "a larger --budget allows more"
             doubt = f"{named}, which was checked for only {steps} of {self.needed} steps: {why}"
-            sure = not all(pair.guessed for pair in self._pairs)
-            return run, Findings(doubts=(doubt,)) if sure else Findings(unchecked=(f"if {doubt}",))
+            unchecked = Findings(unchecked=(f"if {doubt}",))
+            return run, unchecked if guesses else Findings(doubts=(doubt,))
         return run, Findings()
+
+    def _doubt(self, breach: str, guesses: Sequence[Feedback]) -> Findings:
+        confirm = " ".join(f"--state {pair}" for pair in self._pairs)
+        deny = " ".join(f"--state {pair.output}=" for pair in guesses)
+        doubt = (
+            f"if it has the state that its shapes suggest, {breach}; run `autotune tune` again "
+            f"with a new --out and {confirm}, or deny the guess with {deny}"
+        )
+        return Findings(doubts=(doubt,))
 
     @cached_property
     def _expected(self) -> _Expected:
@@ -134,5 +153,4 @@ class LongRun:
 
     def _compared(self, outputs: Arrays) -> Arrays:
         """A growing cache is too large to keep, and its errors show in the other outputs."""
-        caches = {pair.output for pair in self._pairs if self._stream.grows}
-        return {name: a for name, a in outputs.items() if name not in caches} or outputs
+        return {y: a for y, a in outputs.items() if y not in self._stream.caches} or outputs

@@ -10,7 +10,7 @@ import numpy as np
 
 from autotune.errors import InputError, unknown_name
 from autotune.model.facts import ModelFacts, Port
-from autotune.model.feeds import Arrays, Feeds
+from autotune.model.feeds import Arrays, Feed, Feeds
 
 _SIDES = {"in", "input", "inp", "out", "output"}
 _TIMES = {"past", "present", "prev", "previous", "next", "new", "old", "updated", "initial"}
@@ -34,6 +34,24 @@ class Feedback:
         return f"{self.output}={self.input}"
 
 
+@dataclass(frozen=True)
+class State:
+    """The `pairs` to feed back, and the `untried` ones, which fit as well."""
+
+    pairs: tuple[Feedback, ...]
+    untried: tuple[Feedback, ...]
+
+    @property
+    def certain(self) -> tuple[Feedback, ...]:
+        """The pairs that are no guess."""
+        return tuple(pair for pair in self.pairs if not pair.guessed)
+
+    @property
+    def runs(self) -> list[tuple[Feedback, ...]]:
+        """The pairs of each long run. The certain ones go alone, so that no guess excuses them."""
+        return [pairs for pairs in dict.fromkeys((self.certain, self.pairs)) if pairs]
+
+
 def named_state(given: Mapping[str, object], model: ModelFacts) -> dict[str, str]:
     """Check `--state` against a model. An empty input says that an output does not feed back."""
     outputs, inputs = ({port.name: port for port in side} for side in (model.outputs, model.inputs))
@@ -54,7 +72,7 @@ def named_state(given: Mapping[str, object], model: ModelFacts) -> dict[str, str
 
 def find_state(
     model: ModelFacts, feeds: Feeds, outputs: Sequence[Arrays], named: Mapping[str, str]
-) -> tuple[Feedback, ...]:
+) -> State:
     """Add to the `named` pairs those that show, given the `outputs` of the search feeds."""
     ports = {port.name: port for port in model.inputs}
     found = [Feedback(output, name) for output, name in named.items() if name]
@@ -68,39 +86,47 @@ def find_state(
         if output.name not in named and output.name != port.name
         if any(_fits(own.get(output.name), port) for own in outputs)
     ]
-    for pair in _evidence(possible, model, feeds, outputs):
-        if all(pair.output != other.output and pair.input != other.input for other in found):
+    own, untried = dict(zip(feeds.search, outputs, strict=True)), []
+    for pair in _evidence(possible, feeds, own):
+        rivals = [f for f in found if pair.output == f.output or pair.input == f.input]
+        settled = len({*named, *(f.output for f in found)})
+        if not rivals and (not pair.guessed or _is_likely(pair, model, own, settled)):
             found.append(pair)
-    return tuple(sorted(found, key=lambda pair: [*ports].index(pair.input)))
+        elif all(other.guessed for other in rivals):
+            untried.append(pair)
+    found.sort(key=lambda pair: [*ports].index(pair.input))
+    return State(tuple(found), tuple(reversed(untried)))
 
 
 def _evidence(
-    possible: Sequence[tuple[str, str]], model: ModelFacts, feeds: Feeds, outputs: Sequence[Arrays]
+    possible: Sequence[tuple[str, str]], feeds: Feeds, own: Mapping[Feed, Arrays]
 ) -> Iterator[Feedback]:
     """Yield pairs, the surest first: by their names, by recorded values, then by their shapes."""
     by_name = [(y, x) for y, x in possible if _stem(y) == _stem(x) and _is_stateful(y, x)]
     yield from (Feedback(y, x) for y, x in by_name)
-    if len(model.inputs) < 2:
-        return
     taken = {name for pair in by_name for name in pair}
-    own = list(zip(feeds.search, outputs, strict=True))
-    alike = [
-        (y, x)
-        for y, x in possible
-        if taken.isdisjoint((y, x)) and outputs[0].get(y, np.array(0)).dtype.kind == "f"
-        if all(y in ys and ys[y].shape == feed.shapes[x] for feed, ys in own)
-    ]
-    for feed in feeds.weights if alike else ():
-        earlier = [ys for other, ys in own if other is not feed]
-        yield from (Feedback(y, x) for y, x in alike if _follows(feed.arrays[x], y, earlier))
-    for y, x in sorted(alike, key=lambda pair: _stem(pair[0]) != _stem(pair[1])):
-        # A model's first input and output are its data, unless their names say otherwise.
-        later_output = y != model.outputs[0].name
-        named = _is_stateful(x) and (later_output or len(model.outputs) == 1)
-        before, after = max(_rms(f.arrays[x]) for f, _ in own), max(_rms(ys[y]) for _, ys in own)
-        similar = not before or before / _ALIKE < after < before * _ALIKE
-        if similar and (named or (later_output and x != model.inputs[0].name)):
+    floats = set.intersection(*({y for y in ys if ys[y].dtype.kind == "f"} for ys in own.values()))
+    rest = [(y, x) for y, x in possible if taken.isdisjoint((y, x)) and y in floats]
+    # This reads every feed, which a model with one input is too unlikely to repay.
+    for feed in feeds.weights if len(feeds.typical.shapes) > 1 else ():
+        earlier = [ys for other, ys in own.items() if other is not feed]
+        yield from (Feedback(y, x) for y, x in rest if _follows(feed, x, [ys[y] for ys in earlier]))
+    rest.sort(key=lambda pair: (_stem(pair[0]) != _stem(pair[1]), not _is_stateful(pair[1])))
+    for y, x in rest:
+        if all(_continues(feed.arrays[x], ys[y]) for feed, ys in own.items()):
             yield Feedback(y, x, guessed=True)
+
+
+def _is_likely(pair: Feedback, model: ModelFacts, own: Mapping[Feed, Arrays], settled: int) -> bool:
+    """Tell whether a guess is worth a long run, once so many outputs are `settled`."""
+    # Some input is the data and, unless a name suggests state, some output is the result.
+    # So a filter or a denoiser is not run on its own output.
+    outputs = len(model.outputs) + _is_stateful(pair.input)
+    if min(len(model.inputs), outputs) < settled + 2:
+        return False
+    before = max(_rms(feed.arrays[pair.input]) for feed in own)
+    after = max(_rms(ys[pair.output]) for ys in own.values())
+    return not before or before / _ALIKE < after < before * _ALIKE
 
 
 def _words(name: str) -> list[str]:
@@ -124,11 +150,16 @@ def _fits(array: np.ndarray | None, port: Port) -> bool:
     return array is not None and array.dtype.name == port.dtype and port.takes(array.shape)
 
 
-def _follows(value: np.ndarray, output: str, earlier: Sequence[Arrays]) -> bool:
+def _continues(before: np.ndarray, after: np.ndarray) -> bool:
+    """Tell whether an output has an input's shape, or begins with it as a growing cache does."""
+    start = after[tuple(map(slice, before.shape[: after.ndim]))]
+    return before.shape == after.shape or np.array_equal(start, before)
+
+
+def _follows(feed: Feed, name: str, earlier: Sequence[np.ndarray]) -> bool:
     """Tell whether an input holds what an output gave on another feed."""
-    size = _rms(value)
-    known = (ys[output] for ys in earlier if ys[output].shape == value.shape)
-    return value.size > 1 and any(_rms(each - value) < 1e-4 * size for each in known)
+    known = (each for each in earlier if each.shape == feed.shapes[name] and each.size > 1)
+    return any(_rms(each - feed.arrays[name]) < 1e-4 * _rms(each) for each in known)
 
 
 def _rms(array: np.ndarray) -> float:

@@ -20,7 +20,8 @@ _POSITION = re.compile(r"pos|len(?!c)|offset", re.IGNORECASE)
 class Stream:
     """Each step takes the inputs that are not state from one of the feeds, in a seeded order.
 
-    Where a cache `grows`, masks and positions follow its length.
+    Where a cache `grows`, masks and positions follow its length. `caches` are then the outputs
+    whose entries are computed once: all but the fixed-size states that each step rewrites.
     """
 
     def __init__(
@@ -46,6 +47,10 @@ class Stream:
             if after > before
         ]
         self.grows = bool(growth)
+        ends = {p.output: (start.arrays[p.input], own.get(p.output, np.empty(0))) for p in pairs}
+        self.caches = {
+            y for y, (a, b) in ends.items() if growth and (a.shape != b.shape or (a == b).all())
+        }
         self._cache, self._masks, self._positions = ("", 0), set[str](), set[str]()
         if growth:
             name, axis, before, after = growth[0]

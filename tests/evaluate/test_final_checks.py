@@ -140,6 +140,47 @@ def test_state_that_is_only_guessed_leaves_it_provisional(tmp_path):
         assert "on its own state" in breach
 
 
+def with_second_pair(names, grows=False):
+    """Add the pair `r=c`, which does not drift, to a model whose `y` does not show its state."""
+
+    def make(wrong):
+        net = Net()
+        kept = net.op("Mul", names[0], net.const(1.0002 if wrong else 1))
+        net.op("Add", kept, net.op("Abs", "x"), out=names[1])
+        net.op("ReduceSum", "x", out="y")
+        if grows:
+            net.op("Concat", "c", net.op("ReduceMax", "x"), axis=1, out="r")
+        else:
+            net.op("Neg", "c", out="r")
+        old, new = ("old", "new") if grows else (4, 4)
+        return net.model(
+            [tensor("x", [1, 16]), tensor(names[0], [1, 16]), tensor("c", [1, old])],
+            [tensor(names[1], [1, 16]), tensor("r", [1, new]), tensor("y", [1, 1])],
+        )
+
+    shapes = {"x": 16, names[0]: 16, "c": 4}
+    return make, draw(lambda s, _: {name: s.normal(1, size) for name, size in shapes.items()})
+
+
+def test_a_guess_does_not_excuse_a_certain_pair(tmp_path):
+    with checked(*with_second_pair(("h", "h_out")), tmp_path) as (breach, found):
+        assert "on its own state" in breach and found.state.pairs == {"h_out": "h"}
+
+
+def test_a_doubt_names_every_pair_and_a_command_that_takes_them(tmp_path):
+    with checked(*with_second_pair(("b", "q")), tmp_path) as (breach, found):
+        assert not breach and "`autotune tune`" in found.doubts[0]
+        assert "--state q=b --state r=c" in found.doubts[0]
+        assert "--state q= --state r=" in found.doubts[0]
+        assert any("possible state from 'q' to 'x'" in each for each in found.unchecked)
+
+
+def test_a_fixed_size_state_is_compared_beside_a_growing_cache(tmp_path):
+    model = with_second_pair(("h", "h_out"), grows=True)
+    with checked(*model, tmp_path, state="r=c") as (breach, found):
+        assert "in 'h_out'" in breach and found.state.pairs == {"h_out": "h", "r": "c"}
+
+
 def test_a_long_run_that_the_original_cannot_make_leaves_it_provisional(tmp_path):
     def make(other):
         net = Net()

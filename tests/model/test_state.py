@@ -12,23 +12,35 @@ from autotune.model.state import Feedback, find_state, named_state
 from autotune.model.stream import Stream
 
 
-def found(inputs, outputs, named=None, recorded=False):
-    """Give the pairs of a model whose ports are all [1, 8]; a guess ends in a question mark."""
+def state_of(calls, named=None):
+    """Find the state of a model with free axes, given the inputs and outputs of its calls."""
+    results = {Feed(str(i), given): returned for i, (given, returned) in enumerate(calls)}
+    feeds = divide(list(results), search_limit=8, seed=0, made_up=False, notices=())
+    inputs, outputs = ([Port(n, "float32", ("rows", 8)) for n in side] for side in calls[0])
+    model = SimpleNamespace(inputs=inputs, outputs=outputs)
+    own = [results[feed] for feed in feeds.search]
+    return find_state(model, feeds, own, named_state(named or {}, model))
+
+
+def random_calls(inputs, outputs):
     rng = np.random.default_rng(0)
 
     def arrays(names):
         return {name: rng.standard_normal((1, 8), np.float32) for name in names.split()}
 
-    calls = [(arrays(inputs), arrays(outputs)) for _ in range(8)]
+    return [(arrays(inputs), arrays(outputs)) for _ in range(8)]
+
+
+def written(pairs):
+    """A guess ends in a question mark."""
+    return " ".join(f"{pair}{'?' * pair.guessed}" for pair in pairs)
+
+
+def found(inputs, outputs, named=None, recorded=False):
+    calls = random_calls(inputs, outputs)
     for (_, earlier), (later, _) in zip(calls, calls[1:] * recorded, strict=False):
         later[inputs.split()[0]] = earlier[outputs.split()[-1]]
-    results = {Feed(str(i), given): returned for i, (given, returned) in enumerate(calls)}
-    feeds = divide(list(results), search_limit=8, seed=0, made_up=False, notices=())
-    ports = ([Port(n, "float32", (1, 8)) for n in names.split()] for names in (inputs, outputs))
-    model = SimpleNamespace(**dict(zip(("inputs", "outputs"), ports, strict=True)))
-    own = [results[feed] for feed in feeds.search]
-    pairs = find_state(model, feeds, own, named_state(named or {}, model))
-    return " ".join(f"{pair}{'?' * pair.guessed}" for pair in pairs)
+    return written(state_of(calls, named).pairs)
 
 
 @pytest.mark.parametrize(
@@ -52,6 +64,52 @@ def test_pairs_are_found(inputs, outputs, pairs):
 
 def test_recorded_values_show_a_pair_that_nothing_else_does():
     assert found("a b", "p q", recorded=True) == "q=a"
+
+
+@pytest.mark.parametrize("inputs", ["a b", "b a"])
+@pytest.mark.parametrize("outputs", ["p q", "q p"])
+def test_a_pair_is_guessed_in_any_position(inputs, outputs):
+    calls = random_calls(inputs, outputs)
+    for given, returned in calls:
+        given["a"], returned["p"] = np.tile(given["a"], (2, 1)), np.tile(returned["p"], (3, 1))
+    state = state_of(calls)
+    assert (written(state.pairs), state.untried) == ("q=b?", ())
+
+
+@pytest.mark.parametrize(("every", "pairs"), [(1, "q=b"), (2, "q=b?")])
+def test_a_growing_cache_is_found_without_names(every, pairs):
+    calls, cache = random_calls("a b", "p q"), np.ones((2, 8), np.float32)
+    for given, returned in calls:
+        given["b"] = cache
+        cache = returned["q"] = np.concatenate([cache, given["a"]])
+    assert written(state_of(calls[::every]).pairs) == pairs
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "named", "left"),
+    [
+        ("image", "filtered", {}, "filtered=image?"),
+        ("image", "filtered", {"filtered": ""}, ""),
+        ("a b", "p q", {}, "p=a? p=b? q=a?"),
+        ("a b", "p q", {"q": "b"}, "p=a?"),
+    ],
+)
+def test_what_fits_and_is_not_run_is_kept(inputs, outputs, named, left):
+    assert written(state_of(random_calls(inputs, outputs), named).untried) == left
+
+
+def test_certain_pairs_get_a_run_of_their_own():
+    state = state_of(random_calls("x h b", "y h_out q"))
+    assert [*map(written, state.runs)] == ["h_out=h", "h_out=h q=b?"]
+
+
+def test_a_fixed_size_state_beside_a_growing_cache_is_no_cache():
+    one, two = np.ones((1, 4)), np.ones((2, 4))
+    some = [Feed(str(i), {"x": one * i, "past": one, "cross": one, "h": one}) for i in range(4)]
+    feeds = divide(some, search_limit=8, seed=0, made_up=False, notices=())
+    outputs = [{"present": two, "cross_out": one, "h_out": one * 2} for _ in feeds.search]
+    pairs = [Feedback("present", "past"), Feedback("cross_out", "cross"), Feedback("h_out", "h")]
+    assert Stream(pairs, feeds, outputs, some).caches == {"present", "cross_out"}
 
 
 def test_the_user_has_the_last_word():
