@@ -96,6 +96,6 @@ def one_hot_feeds(count=6, words=2048):
 
 def evaluator_of(processes, spec, folder=None):
     """Run the reference and the baseline, as a study does before its first trial."""
-    builds = read_inputs(processes, spec, {}, folder)[0]
+    builds = read_inputs(processes, spec, None, folder)[0]
     with processes.host_worker() as host:
         return make_evaluator(builds, spec, host, searches=True)

@@ -22,7 +22,7 @@ class LiveProgress(Progress):
         super().__init__()
         self._console = console
         self._stage = "Starting"
-        self._leader: Trial | None = None
+        self._best: Trial | None = None
         self._ends = time.monotonic()
         self.live = Live(self, console=console, refresh_per_second=1, transient=True)
 
@@ -40,13 +40,13 @@ class LiveProgress(Progress):
         self._stage, self._ends = name, time.monotonic() + seconds_left
         super().stage(name, seconds_left)
 
-    def trial(self, trial: Trial, leader: Trial | None, seconds_left: float) -> None:
-        self._leader = leader
-        super().trial(trial, leader, seconds_left)
+    def trial(self, trial: Trial, best: Trial | None, seconds_left: float) -> None:
+        self._best = best
+        super().trial(trial, best, seconds_left)
 
     def __rich__(self) -> Text:
         left = duration_text(self._ends - time.monotonic())
-        return Text(f"{self._stage} | {self.describe_leader(self._leader)} | {left} left", "bold")
+        return Text(f"{self._stage} | {self.describe_best(self._best)} | {left} left", "bold")
 
 
 @contextmanager

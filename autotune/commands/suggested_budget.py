@@ -11,7 +11,7 @@ TRIALS = 20
 _BUILD_IN_READS = 3
 # Finding the knobs that act, and calibrating kernels.
 _PREPARATION_IN_TRIALS = 6
-# Timing the leader again without each of its knobs, and the replay of the bundle.
+# Timing the best trial again without each of its knobs, and the replay of the bundle.
 _FINISH_IN_TRIALS = 8
 _LEAST_READING_SECONDS = 1.2
 _RUNS_IN_A_READING = 16

@@ -20,6 +20,8 @@ from autotune.objective.rules import Rules
 
 # While the baseline is right, so many feeds are enough to look at.
 _FEEDS = 2
+# From this share of the limit, rounding alone gets trials rejected on some of the other feeds.
+_NEAR = 0.2
 
 
 def find_amplification(
@@ -36,7 +38,7 @@ def find_amplification(
     """
     feed, noise = _noisiest(worker, reference, rules, limits, every=bool(baseline))
     breaks = bool(limits.violation(noise))
-    if not (breaks or baseline):
+    if not (breaks or baseline or noise.error > _NEAR * limits.error):
         return None
     # Integer inputs have no last bit to move, so the job adds noise inside the graph too.
     own = FeedFile.write(feed, processes.scratch / "plain.npz")

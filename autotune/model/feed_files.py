@@ -57,9 +57,14 @@ class _Batches:
 
 
 class FeedReader:
-    """Reads one model's feeds, and collects a notice for each change that it makes."""
+    """Reads one model's feeds, and collects a notice for each change that it makes.
 
-    def __init__(self, facts: ModelFacts) -> None:
+    Of too many feeds it takes one at random from each stretch, since a fixed stride can fall in
+    step with their order. Studies of release 0.1.0 took the first, as `strided` does.
+    """
+
+    def __init__(self, facts: ModelFacts, *, strided: bool = False) -> None:
+        self._strided = strided
         self._facts = facts
         self._notices: dict[str, None] = {}
         self._cache = FeedCache()
@@ -133,8 +138,10 @@ class FeedReader:
     def _some(self, items: Sequence[T]) -> list[T]:
         count = min(len(items), MAX_FEEDS)
         if count < len(items):
-            self._note(f"Using {count} of the {len(items)} feeds, evenly spaced.")
-        return [items[i * len(items) // count] for i in range(count)]
+            self._note(f"Using {count} of the {len(items)} feeds, spread over all of them.")
+        edges = np.arange(count + 1) * len(items) // max(count, 1)
+        drawn = np.random.RandomState(0).randint(edges[:-1], edges[1:])  # The same in every NumPy.
+        return [items[int(i)] for i in (edges[:-1] if self._strided else drawn)]
 
     def _stored(
         self, places: Sequence[tuple[str, Path, Mapping[str, str] | None]], origin: Path

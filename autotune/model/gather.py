@@ -21,7 +21,7 @@ _MADE_UP = "No --inputs or --dataset: the feeds are made up, so quality is only 
 _NUMPY_TYPE = re.compile(r"(u?int|float)(8|16|32|64)|complex\d+|bool|str")
 
 
-def load_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
+def load_feeds(spec: Spec, facts: ModelFacts, *, strided: bool = False) -> Feeds:
     """Read or make up the feeds, and divide them."""
     for port in facts.inputs:
         if not port.tensor:
@@ -35,7 +35,7 @@ def load_feeds(spec: Spec, facts: ModelFacts) -> Feeds:
                 f"'{port.name}' is {port.dtype}, which NumPy cannot hold. Export the model with a "
                 "Cast at its inputs and outputs."
             )
-    reader, made_up = FeedReader(facts), not (spec.inputs or spec.dataset)
+    reader, made_up = FeedReader(facts, strided=strided), not (spec.inputs or spec.dataset)
     seen: set[str] = set()
     guesses: list[str] = []
     weights: dict[str, int] = {}

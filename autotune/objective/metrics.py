@@ -15,7 +15,7 @@ from autotune.measure.stats import pair_ratio, typical_ratio
 from autotune.objective.from_plugins import plugin_figure
 
 OFFLOAD_FLOOR = 0.01
-# Strata of one shape whose times are within this factor are shown as one.
+# Strata whose times are within this factor are shown as one.
 _ALIKE = 1.35
 Stratified = TypeVar("Stratified", Pair, "Amounts")
 
@@ -161,7 +161,7 @@ def merged(strata: Sequence[Amounts]) -> tuple[Amounts, ...]:
 
 def _alike(first: Amounts, second: Amounts) -> bool:
     ratios = first.baseline / second.baseline, first.candidate / second.candidate
-    return first.shape == second.shape and all(1 / _ALIKE < ratio < _ALIKE for ratio in ratios)
+    return all(1 / _ALIKE < ratio < _ALIKE for ratio in ratios)
 
 
 def pooled(metric: str, readings: Sequence[Reading]) -> list[Amounts]:

@@ -12,7 +12,7 @@ from autotune.measure.stats import NO_CHANGE, Interval
 from autotune.objective.objective import Objective, objectives_of
 from autotune.report.advice import advice, failures
 from autotune.report.command import command_line
-from autotune.report.costs import costs
+from autotune.report.costs import costs, memory_warning
 from autotune.report.history import history, importance, untried, worth_in_search
 from autotune.report.precision import precision
 from autotune.report.quality import quality
@@ -33,12 +33,8 @@ from autotune.store.ranking import pareto_front
 
 def assemble(record: Record) -> Report:
     """Make the report. It depends on nothing but the record."""
-    spec, outcome, conditions, trials = (
-        record.spec,
-        record.outcome,
-        record.conditions,
-        record.trials,
-    )
+    spec, outcome, trials = record.spec, record.outcome, record.trials
+    conditions = outcome.conditions
     finalist, finalists, champion = record.finalist, record.finalists, outcome.champion
     objectives, latency = objectives_of(spec), Objective.named("latency", spec.criterion)
     confirmed = finalist or next((f for f in reversed(finalists) if f.confirmation), None)
@@ -47,7 +43,10 @@ def assemble(record: Record) -> Report:
     errors = finalist.errors if finalist else conditions.baseline.errors
     looks, worth = finalists.index(finalist) if finalist else 0, _worth(record)
     cpus = finalist.cpu_notice if finalist else conditions.cpu_notice
-    warnings = (*conditions.guessed_sizes, *filter(None, [conditions.amplification_notice, cpus]))
+    readings = finalist.confirmation if finalist else ()
+    cost = costs(conditions, champion, readings) if champion else None
+    noted = [*conditions.guessed_sizes, conditions.amplification_notice, cpus, memory_warning(cost)]
+    warnings = tuple(filter(None, noted))
     report = Report(
         verdict=outcome.verdict,
         summary=summary(record, confirmation),
@@ -58,7 +57,7 @@ def assemble(record: Record) -> Report:
         quality=quality(
             conditions, champion, errors, record.final_check, looks * (looks >= MAX_LOOKS)
         ),
-        costs=champion and costs(conditions, champion, finalist.confirmation if finalist else ()),
+        costs=cost,
         amplification=_amplifier(record),
         placement=record.placement,
         baseline_placement=conditions.baseline.placement,

@@ -9,6 +9,8 @@ from autotune.evaluate.records import Conditions
 from autotune.objective.metrics import Reading, pooled
 from autotune.report.schema import Cost, Costs
 
+_MUCH_MORE_MEMORY = 1.5
+
 
 def costs(conditions: Conditions, champion: Candidate, readings: Sequence[Reading]) -> Costs:
     """Take memory and load times from a confirmation's `readings`, where there are any."""
@@ -35,3 +37,11 @@ def costs(conditions: Conditions, champion: Candidate, readings: Sequence[Readin
         oldest_runtime=installed if champion.compiled else oldest,
     )
     return Costs(before=before, after=after)
+
+
+def memory_warning(found: Costs | None) -> str:
+    """Say that the champion needs much more memory, if it does."""
+    before, after = (found.before.memory, found.after.memory) if found else (None, None)
+    if not (before and after and after > _MUCH_MORE_MEMORY * before):
+        return ""
+    return f"The champion needs {after / before:.1f}x the memory; --limit can hold it to less."

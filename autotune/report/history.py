@@ -13,6 +13,7 @@ from autotune.space.space import Space
 from autotune.store.records import Trial
 
 NOT_REACHED = "the search ended before a trial that it would change"
+_NOISE = 1.1
 
 
 def history(trials: Sequence[Trial], objectives: Sequence[str]) -> tuple[TrialRow, ...]:
@@ -37,7 +38,10 @@ def history(trials: Sequence[Trial], objectives: Sequence[str]) -> tuple[TrialRo
 
 
 def worth_in_search(space: Space, trials: Sequence[Trial], names: Sequence[str]) -> float | None:
-    """Give the factor lost without these knobs, wherever two trials differ in just them."""
+    """Give the factor lost without these knobs, wherever two trials differ in just them.
+
+    One pair of trials shows nothing unless they differ by more than two processes can.
+    """
     measured = [trial for trial in trials if trial.gains]
     gains = {digest(trial.recipe.knobs): trial.gains for trial in measured}
     factors = []
@@ -47,6 +51,8 @@ def worth_in_search(space: Space, trials: Sequence[Trial], names: Sequence[str])
             without = gains.get(digest(rest)) if rest else (1.0,) * len(trial.gains)
             if without and rest != trial.recipe.knobs:
                 factors.append(max(a / b for a, b in zip(trial.gains, without, strict=True)))
+    if len(factors) == 1 and 1 / _NOISE < factors[0] < _NOISE:
+        return None
     return median(factors) if factors else None
 
 

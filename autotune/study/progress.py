@@ -53,10 +53,10 @@ class Progress:
             listener(name)
         self.say(f"[{duration_text(seconds_left)} left] {name}")
 
-    def trial(self, trial: Trial, leader: Trial | None, seconds_left: float) -> None:
+    def trial(self, trial: Trial, best: Trial | None, seconds_left: float) -> None:
         """Show a finished trial."""
         outcome = self._figures(trial) or trial.result.status
-        detail = trial.result.reason or changes(trial, leader)
+        detail = trial.result.reason or changes(trial, best)
         if (
             (placement := trial.result.placement)
             and placement.device_seconds is not None
@@ -65,12 +65,12 @@ class Progress:
             detail = f"{percent(placement.offload)} on {placement.target} | {detail}"
         self.say(
             f"[{duration_text(seconds_left)} left] #{trial.number:<3} {outcome:<8} "
-            f"{self.describe_leader(leader)} | {detail}"
+            f"{self.describe_best(best)} | {detail}"
         )
 
-    def describe_leader(self, leader: Trial | None) -> str:
-        """Name the leader with its figure from the search, which is not yet a result."""
-        return f"best #{leader.number} ~{self._figures(leader)}" if leader else "no best trial yet"
+    def describe_best(self, best: Trial | None) -> str:
+        """Name the best trial with its figure from the search, which is not yet a result."""
+        return f"best #{best.number} ~{self._figures(best)}" if best else "no best trial yet"
 
     def _figures(self, trial: Trial) -> str:
         figures = [f"{gain:.2f}x" for gain in trial.gains]
@@ -79,11 +79,11 @@ class Progress:
         return " ".join(figures)
 
 
-def changes(trial: Trial, leader: Trial | None) -> str:
-    """Describe a trial by what sets it apart from the leader."""
-    if leader is None or leader.number == trial.number:
+def changes(trial: Trial, best: Trial | None) -> str:
+    """Describe a trial by what sets it apart from the best one."""
+    if best is None or best.number == trial.number:
         return str(trial.recipe)
-    return trial.recipe.against(leader.recipe)
+    return trial.recipe.against(best.recipe)
 
 
 def duration_text(seconds: float) -> str:

@@ -111,9 +111,8 @@ class Run:
             bundle.recover(self._folder)
             progress.stage("Running the reference and the baseline", self._clock.left)
             with processes.host_worker() as host:
-                plugins = state.require_study_plugins(store)
-                builds, identity = read_inputs(processes, spec, plugins, self._folder)
                 earlier = store.get(state.IDENTITY)
+                builds, identity = read_inputs(processes, spec, earlier, self._folder)
                 if not (changed := earlier.changed(identity) if earlier else []):
                     identity = earlier or identity  # Gates and compiled models go by its hash.
                 elif not may_begin_again:

@@ -94,7 +94,7 @@ def _study(store: Store, spec: Spec, processes: Processes, progress: Progress) -
     progress.by_offload = spec.objective[0] == "offload"
     progress.stage("Running the reference and the baseline", processes.clock.left)
     with processes.host_worker() as host:
-        builds, identity = read_inputs(processes, spec, require_study_plugins(store))
+        builds, identity = read_inputs(processes, spec, store.get(IDENTITY))
         _require_same(store, processes, identity)
         evaluator = make_evaluator(builds, spec, host, searches=True)
     conditions, required = evaluator.conditions, store.get(WORKER_REQUIREMENTS)
@@ -189,4 +189,4 @@ def _require_same(store: Store, processes: Processes, own: Identity) -> None:
 
 
 def _no_coordinator(store: Store) -> InputError:
-    return InputError(f"No command is in charge of {store.name}. Start `autotune resume` first.")
+    return InputError(f"No command is running {store.name}. Start `autotune resume` first.")

@@ -101,6 +101,13 @@ def test_batches_are_the_rows_of_the_dataset(tmp_path, gather, monkeypatch, orde
         assert feed.arrays["x"].tolist() == values[start : start + size].reshape(-1, 3, 5).tolist()
 
 
+def test_the_feeds_in_use_do_not_fall_in_step_with_their_order(tmp_path, gather):
+    np.save(tmp_path / "d.npy", np.random.default_rng(0).random((1024, 1, 3, 5), np.float32))
+    starts = [int(feed.name[6:-1]) for feed in every(gather(dataset=tmp_path / "d.npy"))]
+    assert sorted(start // 4 for start in starts) == [*range(256)]
+    assert min(np.bincount(np.array(starts) % 4, minlength=4)) > 48
+
+
 @pytest.mark.parametrize("name", ["d.npy", "d.npz"])
 def test_damage_outside_the_batches_in_use_is_found(tmp_path, gather, name):
     file = tmp_path / name

@@ -20,7 +20,10 @@ import autotune
 from autotune.builder.child.build_jobs import build_recipe
 from autotune.builder.processes import open_processes
 from autotune.model.census import census
+from autotune.report.assemble import assemble
 from autotune.space.recipe import Recipe
+from autotune.store.store import Store
+from autotune.study.state import read_record, stage_of
 from autotune.targets.target import Target
 from tests.nets import plain_mlp, wide_cnn
 from tests.support import (
@@ -78,6 +81,13 @@ def test_a_moved_bundle_loads_without_autotune_at_any_batch(won, tmp_path):
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path / "moved", check=True)
     expected = ort.InferenceSession(model).run(None, {"ids": ids})[0]
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), expected, atol=1e-5)
+
+
+def test_the_report_is_a_function_of_the_database(won):
+    report, _ = won
+    with Store.open(report.bundle.parent) as store:
+        assert stage_of(store) == "done"
+        assert assemble(read_record(store)) == report.model_copy(update={"bundle": None})
 
 
 def test_model_and_recipe_rebuild_the_same_bytes(won, tmp_path):

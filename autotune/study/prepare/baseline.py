@@ -12,6 +12,7 @@ from autotune.evaluate.records import Conditions
 from autotune.model.facts import file_hash
 from autotune.model.gather import load_feeds
 from autotune.objective.task import Task
+from autotune.plugins.versions import require_plugins
 from autotune.space.from_plugins import study_plugins
 from autotune.spec import Spec
 from autotune.study.search.initial_recipes import wants_size
@@ -19,11 +20,15 @@ from autotune.study.state import Identity
 
 
 def read_inputs(
-    processes: Processes, spec: Spec, plugins: dict[str, str], folder: Path | None = None
+    processes: Processes, spec: Spec, earlier: Identity | None, folder: Path | None = None
 ) -> tuple[BuildCache, Identity]:
     """Read the model and the feeds, and give all that measurements of them will rest on."""
     model, task = processes.run(read_facts, spec.model), Task.of(spec)
+    plugins = require_plugins(earlier.toolchain, "This study") if earlier else {}
     feeds = load_feeds(spec, model)
+    if earlier and earlier.feeds != feeds.sha256:
+        strided = load_feeds(spec, model, strided=True)
+        feeds = strided if strided.sha256 == earlier.feeds else feeds
     return BuildCache(processes, model, feeds, folder), Identity(
         model=model.file.sha256,
         feeds=feeds.sha256,

@@ -20,11 +20,11 @@ class Approval:
         self._asks = study.spec.approve
         self.stopped = False
 
-    def granted(self, recipe: Recipe, leader: Trial | None) -> bool:
+    def granted(self, recipe: Recipe, best: Trial | None) -> bool:
         """Tell whether a recipe may be tried."""
         if not self._asks:
             return True
-        answer, question = "?", "\n".join([*self._describe(recipe, leader), _QUESTION])
+        answer, question = "?", "\n".join([*self._describe(recipe, best), _QUESTION])
         with self._study.clock.paused():
             while answer not in "ynaq":
                 reply = self._study.progress.ask(question)
@@ -33,9 +33,9 @@ class Approval:
         self._asks, self.stopped = answer != "a", answer == "q"
         return answer in "ya"
 
-    def _describe(self, recipe: Recipe, leader: Trial | None) -> Iterator[str]:
-        space, now = self._study.space, leader.recipe.knobs if leader else {}
-        against = f"the best trial #{leader.number}" if leader else "the defaults"
+    def _describe(self, recipe: Recipe, best: Trial | None) -> Iterator[str]:
+        space, now = self._study.space, best.recipe.knobs if best else {}
+        against = f"the best trial #{best.number}" if best else "the defaults"
         yield f"\nProposal, against {against}:"
         for knob in space.knobs:
             value = recipe.knobs.get(knob.name, knob.default)

@@ -35,7 +35,7 @@ _RETRIES = 2
 _NOISE = 1.04
 # With fewer trials than this, what TPE draws is hardly better than chance.
 _STEPS_ONLY = 8
-# How many of the leader's knobs TPE draws anew. Most knobs can only do harm, so a draw of
+# How many of the best trial's knobs TPE draws anew. Most knobs can only do harm, so a draw of
 # all of them is nearly always a loser, but gains that need two changes at once do occur.
 _REDRAWN = (2, 3, 4, 6, 10)
 
@@ -166,7 +166,7 @@ class Sampler:
             return {}
         if self._max_changes or len(best.gains) > 1:
             return best.recipe.knobs
-        # So would those from a leader that is no faster than a part of its own recipe.
+        # So would those from a best trial that is no faster than a part of its own recipe.
         own = best.recipe.knobs.items()
         parts = [
             t for t in trials if t.gain * _NOISE >= best.gain and t.recipe.knobs.items() <= own
