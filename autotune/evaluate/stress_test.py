@@ -99,7 +99,7 @@ class StressTest:
         control: WorkerClient,
     ) -> str | None:
         """Say how the limits are broken; None if the original is no more stable on this input."""
-        tracker.add(feed, expected, _judged(stress, actual))
+        self._add(tracker, feed, expected, _judged(stress, actual))
         errors = tracker.errors()
         if stress.kind not in EXTREME:  # Shares of values are judged at the end, over all inputs.
             shares = self.known.rules.shares
@@ -114,6 +114,13 @@ class StressTest:
                     return None
         return breach if feed.name in breach else f"on {feed.name}, {breach}"
 
+    def _add(self, tracker: ErrorTracker, feed: Feed, expected: Arrays, actual: Arrays) -> None:
+        """An input that is resized apart from its mask leaves only an output's shape to compare."""
+        unmarked = self.known.rules.unmarked(feed, expected)
+        alike = {n for n in unmarked if n in actual and actual[n].shape == expected[n].shape}
+        sides = ({n: a for n, a in side.items() if n not in alike} for side in (expected, actual))
+        tracker.add(feed, *sides)
+
     def _noise(
         self, stress: Stress, feed: Feed, expected: Arrays, control: WorkerClient
     ) -> Iterator[Errors]:
@@ -121,7 +128,7 @@ class StressTest:
 
         def errors(outputs: Arrays) -> Errors:
             tracker = self.known.with_same_scale()
-            tracker.add(feed, expected, _judged(stress, outputs))
+            self._add(tracker, feed, expected, _judged(stress, outputs))
             return tracker.errors()
 
         yield errors(control.run(perturbed(feed)))

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from autotune.errors import InputError, unknown_name
 from autotune.model.facts import ModelFacts, Port
-from autotune.model.feeds import Feed
+from autotune.model.feeds import Arrays, Feed
 from autotune.spec import Spec
 
 _EVERY_OUTPUT = "*"
@@ -76,6 +76,11 @@ class Rules:
         """Tell whether an array is an ignored output, or an item of one."""
         output = re.sub(r"(\[\d+\])*(\.keys|\.length)?$", "", name)
         return name in self.ignored or output in self.ignored
+
+    def unmarked(self, feed: Feed, outputs: Arrays) -> set[str]:
+        """Name the outputs that their mask does not fit, so that their padding is unknown."""
+        masks = {name: feed.shapes[mask] for name, mask in self.masks.items() if name in outputs}
+        return {name for name, shape in masks.items() if outputs[name].shape[: len(shape)] != shape}
 
     def unpadded(self, name: str, feed: Feed, array: NDArray[Any]) -> NDArray[Any]:
         """Keep the positions where the output's mask is not zero, as the rows of an array."""

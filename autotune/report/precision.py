@@ -17,8 +17,10 @@ def precision(space: Space | None, champion: Candidate | None) -> Precision | No
         return None
     reasons = champion.built.float_nodes if champion and sites else {}
     seconds = sum(ranking.seconds for ranking in space.rankings.values())
+    # A recipe file may state the transform without the knob that it came from.
+    settings = champion.recipe.transforms[QUANTIZE] if champion and sites else {"mode": OFF}
     return Precision(
-        mode=str(champion.recipe.knobs[QUANTIZE]) if champion and sites else OFF,
+        mode=str(settings.get("mode", "dynamic")),
         quantized_nodes=sites,
         float_nodes=tuple(FloatNode(node=node, reason=why) for node, why in reasons.items()),
         ranking_seconds=round(seconds, 1) if space.rankings else None,

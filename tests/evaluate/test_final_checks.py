@@ -245,3 +245,17 @@ def test_a_default_session_that_is_wrong_after_the_amplifier_is_still_blamed(tmp
     with evaluating(model, tmp_path, inputs=save_feeds(feeds[:4], tmp_path / "in")) as evaluator:
         assert evaluator.conditions.amplification.op_type == "Sin"
         assert evaluator.conditions.baseline.fault and not evaluator.checker.reference.optimized
+
+
+def test_a_masked_output_passes_on_inputs_that_are_resized_apart_from_their_mask(tmp_path):
+    def embeds(_):
+        net = Net()
+        rows, _ = masked(net, net.op("Gather", net.const(net.normal(1000, 8)), "ids"), "mask")
+        net.op("Relu", rows, out="y")
+        return net.model(text_inputs(""), [tensor("y", ["batch", "length", 8])])
+
+    ones = np.ones((1, 12), np.int64)
+    feeds = [{"ids": ones * index, "mask": ones} for index in range(8)]
+    with checked(embeds, feeds, tmp_path, mask=["y=mask"]) as (violation, found):
+        assert not violation
+        assert "ids=3x12 mask=1x12" in found.other_shapes
