@@ -56,11 +56,8 @@ class BuildCache:
         self.processes = processes
         self.model = model
         self.feeds = feeds
-        own = (
-            (folder or processes.scratch)
-            / "ranges"
-            / digest([model.file.sha256, feeds.sha256])[:12]
-        )
+        key = digest([model.file.sha256, feeds.sha256])[:12]
+        own = (folder or processes.scratch) / "ranges" / key
         self.ranges = RangeStore(own, processes.scratch, feeds.calibration)
         self._built: OrderedDict[str, Built] = OrderedDict()
 

@@ -23,7 +23,7 @@ _START_LIMIT = 120.0
 
 
 class Builder:
-    """Keeps one building child alive across jobs, and replaces it when it dies."""
+    """Keeps one builder process alive across jobs, and replaces it when it dies."""
 
     def __init__(self, folder: Path, clock: Clock, libraries: Sequence[Path] = ()) -> None:
         self._libraries = [str(path) for path in libraries]

@@ -15,7 +15,7 @@ from autotune.model.feeds import Arrays, Feed
 
 @dataclass(frozen=True)
 class FeedFile:
-    """A feed on disk, for the building child. Arrays go by position, as names can be anything."""
+    """A feed on disk, for the builder process. Arrays go by position, as names can be anything."""
 
     path: Path
     inputs: tuple[str, ...]
@@ -34,24 +34,24 @@ class FeedFile:
         return {name: a.astype(object) if a.dtype.kind == "U" else a for name, a in arrays.items()}
 
 
+@dataclass(frozen=True)
 class RangeStore:
     """A folder with a calibration file for each `calibration_key`, and the feeds to add more."""
 
-    def __init__(self, folder: Path, scratch: Path, feeds: Sequence[Feed] = ()) -> None:
-        self._folder = folder
-        self._scratch = scratch
-        self._feeds = feeds
+    folder: Path
+    scratch: Path
+    feeds: Sequence[Feed]
 
     def path(self, key: str) -> Path:
         """Say where the ranges with this key are, or will be."""
-        return self._folder / f"{key}.json"
+        return self.folder / f"{key}.json"
 
     def samples(self, count: int) -> tuple[FeedFile, ...]:
         """Write out the first feeds of the calibration part."""
-        if not self._feeds:
+        if not self.feeds:
             raise AutotuneError("This recipe needs calibration ranges, and none were given.")
-        chosen = enumerate(self._feeds[: max(count, 1)])
-        return tuple(FeedFile.write(f, self._scratch / f"calibration_{i}.npz") for i, f in chosen)
+        chosen = enumerate(self.feeds[: max(count, 1)])
+        return tuple(FeedFile.write(f, self.scratch / f"calibration_{i}.npz") for i, f in chosen)
 
     def adopt(self, calibration: Calibration) -> None:
         """Take over ranges that were collected before."""
@@ -60,5 +60,5 @@ class RangeStore:
 
     def gathered(self, model: str) -> Calibration:
         """Put all ranges into one calibration."""
-        files = [Calibration.read(path, model) for path in sorted(self._folder.glob("*.json"))]
+        files = [Calibration.read(path, model) for path in sorted(self.folder.glob("*.json"))]
         return Calibration(model, {key: r for file in files for key, r in file.ranges.items()})

@@ -72,10 +72,8 @@ def bundle_settings(bundle: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     if not (lock.made_up_feeds or given.keys() & {"inputs", "dataset"}):
         settings["inputs"] = bundle
     if not lock.made_up_feeds:
-        settings |= {
-            "shape": {},
-            "batch_size": settings["batch_size"] if "dataset" in given else None,
-        }
+        settings["shape"] = {}
+        settings["batch_size"] = settings["batch_size"] if "dataset" in given else None
     if lock.evaluator and "evaluator" in given:
         settings |= lock.evaluator.settings
     return settings | dict(given)

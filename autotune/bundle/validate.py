@@ -37,9 +37,8 @@ def validate_models(spec: Spec, candidate: Path) -> Validation:
         notices = [*feeds.notices, *evaluator.conditions.notices]
         if unfit := evaluator.conditions.baseline.unfit:
             notices.append(f"The baseline itself cannot be used: {unfit}.")
-        return compare(evaluator, contender, objective).model_copy(
-            update={"notices": tuple(notices)}
-        )
+        found = compare(evaluator, contender, objective)
+        return found.model_copy(update={"notices": tuple(notices)})
 
 
 def _interface_change(model: ModelFacts, other: ModelFacts, *, frozen: bool) -> str:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from autotune.cli import options
-from autotune.cli.output import print_json, print_table, size
+from autotune.cli.output import print_result, print_table, size
 from autotune.cli.placement import placement_rows
 
 if TYPE_CHECKING:
@@ -40,10 +40,7 @@ def inspect(
     from autotune.study.study_file import make_spec
 
     found = inspect(make_spec(source, settings), quick=not (full or json))
-    if json:
-        print_json(found)
-    else:
-        _show(found, full=full)
+    print_result(found, lambda found: _show(found, full=full), json=json)
 
 
 def _show(found: Inspection, *, full: bool) -> None:

@@ -11,7 +11,7 @@ import typer
 from autotune import kernels
 from autotune.cli import options
 from autotune.cli.options import flag
-from autotune.cli.output import duration, print_json, print_notes, print_table
+from autotune.cli.output import duration, print_json, print_notes, print_result, print_table
 from autotune.errors import InputError
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def list_(
     json: options.Json = False,
 ) -> None:
     """Show each kernel's default, cached and active values, and their source."""
-    _show(kernels.list_kernels(names or (), **settings, cache=cache), json=json)
+    print_result(kernels.list_kernels(names or (), **settings, cache=cache), _show, json=json)
 
 
 @app.command()
@@ -72,7 +72,7 @@ def calibrate(
         memory_mb=memory_mb,
         progress=print_notes,
     )
-    _show(listing, json=json)
+    print_result(listing, _show, json=json)
 
 
 @app.command("set")
@@ -88,7 +88,7 @@ def set_(
 ) -> None:
     """Store values for some of a kernel's parameters."""
     listing = kernels.set_parameters(kernel, _pairs(values), **settings, cache=cache)
-    _show(listing, json=json)
+    print_result(listing, _show, json=json)
 
 
 @app.command()
@@ -124,10 +124,7 @@ def compare(
         timeout=timeout,
         progress=print_notes,
     )
-    if json:
-        print_json(comparison)
-    else:
-        _show_comparison(comparison)
+    print_result(comparison, _show_comparison, json=json)
     if output:
         comparison.write_csv(output)
 
@@ -135,10 +132,7 @@ def compare(
 @cache_app.command()
 def path(json: options.Json = False) -> None:
     """Print where the cache is."""
-    if json:
-        print_json({"path": kernels.cache_path()})
-    else:
-        print(kernels.cache_path())
+    print_result({"path": kernels.cache_path()}, lambda found: print(found["path"]), json=json)
 
 
 @cache_app.command()
@@ -169,10 +163,8 @@ def remove(cache: CacheFile = None, json: options.Json = False) -> None:
     """Delete the cache, so that the portable defaults apply again."""
     removed = kernels.remove_cache(cache=cache)
     file = cache or kernels.cache_path()
-    if json:
-        print_json({"path": file, "removed": removed})
-    else:
-        print(f"Removed {file}." if removed else f"There is no {file}.")
+    text = f"Removed {file}." if removed else f"There is no {file}."
+    print_result({"path": file, "removed": removed}, lambda _: print(text), json=json)
 
 
 app.add_typer(cache_app, name="cache")
@@ -203,10 +195,7 @@ def _crossover(crossover: Crossover | None) -> str:
     return f"{where} {crossover.threshold}"
 
 
-def _show(listing: Listing, *, json: bool) -> None:
-    if json:
-        print_json(listing)
-        return
+def _show(listing: Listing) -> None:
     print(f"{listing.host}\nCache: {listing.cache}{' (updated)' * listing.saved}\n")
     rows = (
         (

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from autotune.cli import evidence, inspect, kernels, placement, review, study, worker
+from autotune.cli import evidence, inspect, kernels, placement, review, study
 from autotune.cli.output import handled
 from autotune.cli.process import guard_streams, stop_on_signals
 
@@ -30,7 +30,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 for command in (
-    *(study.init, study.tune, study.resume, worker.worker, study.status),
+    *(study.init, study.tune, study.resume, study.worker, study.status),
     *(review.trials, review.dashboard, study.export, inspect.inspect, placement.targets),
     *(evidence.validate, study.build, evidence.replay),
 ):

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TypeVar
 
 import typer
 
 from autotune.errors import AutotuneError, InputError, out_of_memory, without_passwords
+
+T = TypeVar("T")
 
 _INTERRUPTED = 130
 
@@ -35,6 +38,11 @@ def print_json(result: object) -> None:
     from pydantic_core import to_jsonable_python
 
     print(json.dumps(to_jsonable_python(result), indent=2))
+
+
+def print_result(result: T, for_people: Callable[[T], object], *, json: bool) -> None:
+    """Print a command's result as JSON, or else as a person reads it."""
+    (print_json if json else for_people)(result)
 
 
 def print_notes(*lines: str) -> None:

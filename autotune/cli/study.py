@@ -1,4 +1,4 @@
-"""`init`, `tune`, `resume`, `status`, `export` and `build`."""
+"""`init`, `tune`, `resume`, `worker`, `status`, `export` and `build`."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ import typer
 
 from autotune.cli import options
 from autotune.cli.options import flag
-from autotune.cli.output import print_json, print_notes
+from autotune.cli.output import print_notes, print_result
+from autotune.errors import InputError, quoted
 
 if TYPE_CHECKING:
     from autotune.report.schema import Report
@@ -22,7 +23,6 @@ def init(
 ) -> None:
     """Write a commented study file for a model."""
     from autotune.commands.init import write_template
-    from autotune.errors import quoted
 
     write_template(model, out.expanduser())
     print(f"Wrote {out}. Edit it, then run: {quoted(['autotune', 'tune', str(out)])}")
@@ -70,6 +70,37 @@ def resume(folder: options.Folder, settings: options.Given, json: options.Json =
     _finish(report, json=json)
 
 
+@options.takes(
+    *("model", "inputs", "dataset", "evaluator", "custom_ops", "load_calibration", "runner"),
+    model="The model. Default: where `tune` had it.",
+    inputs="The feeds, likewise.",
+    load_calibration="The saved ranges, likewise.",
+)
+def worker(
+    *,
+    folder: Annotated[
+        str | None, typer.Argument(metavar="[DIR]", help="The study's folder, if it is here.")
+    ] = None,
+    storage: Annotated[str | None, flag("URL", "The database that `tune` was given.")] = None,
+    study: Annotated[str | None, flag("NAME", "Default: the one that is running there.")] = None,
+    settings: options.Given,
+    wait: Annotated[str, flag("TIME", "For the study to start. Default: 30s.")] = "30s",
+    json: options.Json = False,
+) -> None:
+    """Run trials for a study that `tune` or `resume` is running, here or on another machine."""
+    if (folder is None) == (storage is None):
+        raise InputError("Give either the study's folder or --storage.")
+    from autotune.spec import seconds
+    from autotune.study.progress import Progress
+    from autotune.study.worker import work
+
+    place = folder or storage or ""
+    where = place if storage is not None or "://" in place else Path(place).expanduser()
+    done = work(where, study, settings, seconds("wait", wait), Progress())
+    text = f"The search of {done.study} has ended. Trials run here: {done.trials}."
+    print_result(done, lambda _: print(text), json=json)
+
+
 def status(folder: options.Folder, json: options.Json = False) -> None:
     """Show where a study stands, also while it runs."""
     from autotune.cli.summary import print_status
@@ -77,10 +108,7 @@ def status(folder: options.Folder, json: options.Json = False) -> None:
 
     found = status(folder)
     print_notes(*(f"Note: {notice}" for notice in found.notices))
-    if json:
-        print_json(found)
-    else:
-        print_status(found, folder)
+    print_result(found, lambda found: print_status(found, folder), json=json)
 
 
 def export(
@@ -116,9 +144,7 @@ def _finish(report: Report, *, json: bool) -> None:
     from autotune.cli.summary import print_report
 
     assert report.bundle is not None
-    if json:
-        print_json(report)
-    else:
-        print_report(report, report.bundle.parent)
+    folder = report.bundle.parent
+    print_result(report, lambda report: print_report(report, folder), json=json)
     if report.verdict == "failed":
         raise typer.Exit(1)

@@ -10,8 +10,8 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from pathlib import Path
 from socketserver import TCPServer, ThreadingMixIn
 from typing import Any, BinaryIO
@@ -27,6 +27,7 @@ from autotune.commands.trials import inert
 from autotune.errors import InputError
 from autotune.report.history import history
 from autotune.store.address import Address
+from autotune.store.database import disposing
 from autotune.store.store import Store, parse_trial
 from autotune.targets.placement import percent
 
@@ -53,8 +54,8 @@ def serve(folder: Path, port: int | None, ready: Callable[[str], None]) -> None:
     # Its importance plot warns of every knob that few trials had.
     warnings.filterwarnings("ignore", message="Some regimes for parameter")
     with Address.of(folder).database.connect(_Readable, read_only=True) as storage:
-        app = optuna_dashboard.wsgi(storage, artifact_store=_Recipes(storage))
-        _let_go(storage)
+        with disposing(storage):
+            app = optuna_dashboard.wsgi(storage, artifact_store=_Recipes(storage))
         with _listening(port) as server:
             server.set_app(_Guard(app, storage))
             ready(f"http://{HOST}:{server.server_port}/dashboard/studies/{study_id}")
@@ -67,10 +68,6 @@ class _Readable(optuna.storages.RDBStorage):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._known: dict[int, list[FrozenTrial]] = {}
-
-    def recipe(self, trial_id: int) -> bytes:
-        """Give a trial's recipe, as `autotune build` takes it."""
-        return json.dumps(self.get_trial_user_attrs(trial_id)["recipe"], indent=2).encode()
 
     def get_all_studies(self) -> list[FrozenStudy]:
         studies = super().get_all_studies()
@@ -139,7 +136,9 @@ class _Recipes:
         self._storage = storage
 
     def open_reader(self, artifact_id: str) -> BinaryIO:
-        return io.BytesIO(self._storage.recipe(int(artifact_id)))
+        """Give a trial's recipe, as `autotune build` takes it."""
+        recipe = self._storage.get_trial_user_attrs(int(artifact_id))["recipe"]
+        return io.BytesIO(json.dumps(recipe, indent=2).encode())
 
     def write(self, artifact_id: str, content_body: BinaryIO) -> None:
         raise PermissionError
@@ -166,11 +165,9 @@ class _Guard:
         def start_private(status: str, headers: list[tuple[str, str]], *rest: Any) -> Any:
             return start(status, [h for h in headers if h[0].lower() not in dropped], *rest)
 
-        with self._lock:
-            try:
-                body = self._app(request, start_private)
-            finally:
-                _let_go(self._storage)
+        # Hold no connection while idle, so that a study that ends can fold its journal away.
+        with self._lock, disposing(self._storage):
+            body = self._app(request, start_private)
         return [_inert_csv(b"".join(body))] if exports else body
 
 
@@ -183,12 +180,6 @@ def _inert_csv(data: bytes) -> bytes:
     rows, safe = csv.reader(io.StringIO(data.decode(), newline="")), io.StringIO()
     csv.writer(safe).writerows([c if _NUMBER.fullmatch(c) else inert(c) for c in r] for r in rows)
     return safe.getvalue().encode()
-
-
-def _let_go(storage: _Readable) -> None:
-    """Hold no connection while idle, so that a study that ends can fold its journal away."""
-    storage.remove_session()
-    storage.engine.dispose()
 
 
 class _Server(ThreadingMixIn, WSGIServer):
@@ -210,19 +201,16 @@ class _Quiet(WSGIRequestHandler):
         pass
 
 
-@contextmanager
-def _listening(port: int | None) -> Iterator[_Server]:
+def _listening(port: int | None) -> _Server:
     try:
-        server = _Server((HOST, DEFAULT_PORT if port is None else port), _Quiet)
+        return _Server((HOST, DEFAULT_PORT if port is None else port), _Quiet)
     except OSError as error:
         if port is not None:
             raise InputError(
                 f"Cannot listen on port {port}: {error.strerror}. "
                 "Choose another --port, or leave it out to get a free one."
             ) from None
-        server = _Server((HOST, 0), _Quiet)
-    with server:
-        yield server
+        return _Server((HOST, 0), _Quiet)
 
 
 def _step_back() -> None:

@@ -91,7 +91,8 @@ class _Reader:
                 raise bad_value(f"{where}.shape", tensor.shape, "it should hold whole numbers")
             if tensor.name in shapes:
                 raise InputError(f"'export.input_tensors' has '{tensor.name}' twice. Keep one.")
-            if tensor.name and tensor.shape and all(_is_size(size) for size in tensor.shape):
+            sized = all(isinstance(size, int) and size >= 0 for size in tensor.shape or ())
+            if tensor.name and tensor.shape and sized:
                 shapes[tensor.name] = tensor.shape
             elif tensor.shape:
                 unsized.append(f"{where}.shape")
@@ -237,10 +238,6 @@ class _Reader:
                 _given(own, where, ("enable_ep_context", "embed_context")),
                 f"{target} writes no compiled context",
             )
-
-
-def _is_size(size: object) -> bool:
-    return isinstance(size, int) and size >= 0
 
 
 def _path(given: str) -> str:

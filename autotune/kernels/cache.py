@@ -116,6 +116,8 @@ class Contents:
     status: Literal["missing", "loaded", "damaged", "newer"]
     profiles: tuple[Profile, ...] = ()
     diagnostics: tuple[str, ...] = ()
+    # The entries that were not understood: another release may need them.
+    unread: tuple[Any, ...] = ()
 
     def profile(self, kernel: str, host: Host) -> Profile:
         """Return the profile that matches in full, or an empty one."""
@@ -147,14 +149,38 @@ class Cache:
 
     def read(self) -> Contents:
         """Read what can be used. A problem gives a diagnostic, never an error."""
-        return self._parse()[0]
+        ignored = f"The kernel cache {self.path} is not used, so portable defaults apply"
+        try:
+            document = json.loads(self.path.read_text("utf-8-sig"))
+            if document["version"] > FORMAT:
+                why = f"{ignored}: it is from a newer autotune."
+                return Contents(self.path, "newer", diagnostics=(why,))
+            entries = [*document["profiles"]]
+        except FileNotFoundError:
+            return Contents(self.path, "missing")
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            why = f"{ignored}: it is damaged ({type(error).__name__}: {error})."
+            return Contents(self.path, "damaged", diagnostics=(why,))
+        profiles, diagnostics, unread = [], [], []
+        for index, entry in enumerate(entries):
+            try:
+                profile = _PROFILE.validate_python(entry)
+                if entry.get("plugins", {}) == _plugins(profile):
+                    profiles.append(_validated(profile))
+                else:  # It holds again once that version of its plugin is back.
+                    unread.append(entry)
+            except (ValidationError, InputError) as error:
+                cause = explain(error) if isinstance(error, ValidationError) else error
+                diagnostics.append(f"Profile {index} in {self.path} is not used: {cause}")
+                unread.append(entry)
+        return Contents(self.path, "loaded", tuple(profiles), tuple(diagnostics), tuple(unread))
 
     def update(self, updates: Sequence[Profile]) -> list[str]:
         """Merge partial profiles into the file, and say if a damaged one was set aside."""
         updates = [_validated(update) for update in updates]
         notes = []
         with self._locked():
-            contents, unread = self._parse()
+            contents = self.read()
             if contents.status == "newer":
                 raise InputError(f"{self.path} is from a newer autotune, so it is left as it is.")
             if contents.status == "damaged":
@@ -164,10 +190,10 @@ class Cache:
             for update in updates:
                 key = update.kernel, update.host
                 profiles[key] = profiles.get(key, Profile(*key)).merged(update)
-            entries = [_entry(profile) for profile in profiles.values()]
+            entries = [*map(_entry, profiles.values()), *contents.unread]
             draft = self.path.with_name(f"{self.path.name}.new")
             with draft.open("w", encoding="utf-8") as file:
-                json.dump({"version": FORMAT, "profiles": entries + unread}, file, indent=1)
+                json.dump({"version": FORMAT, "profiles": entries}, file, indent=1)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self.path)
@@ -199,34 +225,6 @@ class Cache:
             raise InputError(
                 f"Cannot write the kernel cache {self.path}: {error.strerror}."
             ) from None
-
-    def _parse(self) -> tuple[Contents, list[Any]]:
-        """Also return the entries that were not understood: another release may need them."""
-        ignored = f"The kernel cache {self.path} is not used, so portable defaults apply"
-        try:
-            document = json.loads(self.path.read_text("utf-8-sig"))
-            if document["version"] > FORMAT:
-                why = f"{ignored}: it is from a newer autotune."
-                return Contents(self.path, "newer", diagnostics=(why,)), []
-            entries = [*document["profiles"]]
-        except FileNotFoundError:
-            return Contents(self.path, "missing"), []
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-            why = f"{ignored}: it is damaged ({type(error).__name__}: {error})."
-            return Contents(self.path, "damaged", diagnostics=(why,)), []
-        profiles, diagnostics, unread = [], [], []
-        for index, entry in enumerate(entries):
-            try:
-                profile = _PROFILE.validate_python(entry)
-                if entry.get("plugins", {}) == _plugins(profile):
-                    profiles.append(_validated(profile))
-                else:  # It holds again once that version of its plugin is back.
-                    unread.append(entry)
-            except (ValidationError, InputError) as error:
-                cause = explain(error) if isinstance(error, ValidationError) else error
-                diagnostics.append(f"Profile {index} in {self.path} is not used: {cause}")
-                unread.append(entry)
-        return Contents(self.path, "loaded", tuple(profiles), tuple(diagnostics)), unread
 
 
 def _plugins(profile: Profile) -> dict[str, str]:

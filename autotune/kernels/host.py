@@ -1,4 +1,4 @@
-"""A lab for the kernel commands, which have no study folder to work in."""
+"""The processes of the kernel commands, which have no study folder to work in."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from autotune.targets.target import Target
 
 @contextmanager
 def kernel_processes(ep: str, threads: int | None) -> Iterator[tuple[Processes, Host]]:
-    """Yield a lab for a target, and the host that its worker reports."""
+    """Yield the processes for a target, and the host that its worker process reports."""
     count = None if threads is None else positive("threads", threads)
     target = Target.named(ep.lower(), {}, count)
     with open_processes(target) as processes:

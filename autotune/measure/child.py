@@ -11,6 +11,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +45,7 @@ class Crashed(ChildError):
     """The child died, or was ended for exceeding its time or memory limit."""
 
 
+@dataclass(eq=False)
 class Child:
     """Starts a command in `folder`, where its temporary files and its log also go.
 
@@ -52,21 +54,16 @@ class Child:
     that it may hold, by default nearly all that the machine has.
     """
 
-    def __init__(
-        self,
-        role: str,
-        command: Sequence[str],
-        folder: Path,
-        clock: Clock,
-        bootstrap: bytes = b"",
-        memory: int | None = None,
-    ) -> None:
-        self._folder = folder
-        self._memory = memory or int(_MEMORY_SHARE * machine.memory())
-        self._role = role
-        self._bootstrap = bootstrap
-        self._clock = clock
-        handle, log = tempfile.mkstemp(".log", dir=folder)
+    role: str
+    command: Sequence[str]
+    folder: Path
+    clock: Clock
+    bootstrap: bytes = b""
+    memory: int | None = None
+
+    def __post_init__(self) -> None:
+        self._max_bytes = self.memory or int(_MEMORY_SHARE * machine.memory())
+        handle, log = tempfile.mkstemp(".log", dir=self.folder)
         self._log = Path(log)
         environment = os.environ | {
             "ORT_DISABLE_TELEMETRY": "1",
@@ -74,8 +71,8 @@ class Child:
             "OPENBLAS_NUM_THREADS": "1",
             # Third-party graph passes iterate over sets; builds must give the same bytes.
             "PYTHONHASHSEED": "0",
-            **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(folder)),
-            BOUND_TO_PARENT: "" if bootstrap else "1",
+            **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.folder)),
+            BOUND_TO_PARENT: "" if self.bootstrap else "1",
         }
         # Its own process group: Ctrl-C goes to the parent alone, which then ends the child.
         own_group: dict[str, Any] = {"start_new_session": True}
@@ -83,11 +80,11 @@ class Child:
             own_group = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
         with os.fdopen(handle, "wb") as stderr:
             self._process = subprocess.Popen(
-                command,
+                self.command,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
-                cwd=None if bootstrap else folder,
+                cwd=None if self.bootstrap else self.folder,
                 env=environment,
                 **own_group,
             )
@@ -99,7 +96,7 @@ class Child:
 
     def ask(self, header: dict[str, Any], arrays: Arrays | None, limit: float) -> Message:
         """Send a request and wait for the reply, at most `limit` seconds."""
-        self._clock.check()
+        self.clock.check()
         replies: list[Message] = []
         self._out_of_memory = False
         # In a thread, because a write blocks just like a read when the child hangs.
@@ -110,8 +107,8 @@ class Child:
         try:
             while exchange.is_alive():
                 if time.monotonic() > deadline:
-                    raise Crashed(f"the {self._role} gave no answer within {limit:.3g} s")
-                self._clock.check()
+                    raise Crashed(f"the {self.role} gave no answer within {limit:.3g} s")
+                self.clock.check()
                 exchange.join(min(_WAIT_STEP, limit))
                 with contextlib.suppress(psutil.Error):
                     self.check_memory(psutil.Process(self._process.pid).memory_info().rss)
@@ -123,16 +120,16 @@ class Child:
         if replies and "error" not in replies[0][0]:
             return replies[0]
         reply = replies[0][0] if replies else {"error": self._describe_exit()}
-        if is_full(self._folder, reply["error"]):
-            raise Unavailable(f"The disk is full: the {self._role} could not write its files.")
+        if is_full(self.folder, reply["error"]):
+            raise Unavailable(f"The disk is full: the {self.role} could not write its files.")
         raise RequestFailed(reply["error"], reply["kind"]) if replies else Crashed(reply["error"])
 
     def check_memory(self, held: int) -> None:
         """End it if it holds more bytes than its limit."""
-        if held > self._memory:
+        if held > self._max_bytes:
             self._kill()
-            limit = f"{self._memory / 1e6:.0f} MB"
-            raise Crashed(f"the {self._role} exceeded the memory limit of {limit}")
+            limit = f"{self._max_bytes / 1e6:.0f} MB"
+            raise Crashed(f"the {self.role} exceeded the memory limit of {limit}")
 
     def log(self) -> str:
         """Return what it has written to standard error."""
@@ -159,10 +156,10 @@ class Child:
     def _exchange(self, header: dict[str, Any], arrays: Arrays | None, into: list[Message]) -> None:
         assert self._process.stdin is not None and self._process.stdout is not None
         try:
-            if self._bootstrap:
-                self._process.stdin.write(self._bootstrap)
+            if self.bootstrap:
+                self._process.stdin.write(self.bootstrap)
                 self._process.stdin.flush()
-                self._bootstrap = b""
+                self.bootstrap = b""
                 read_message(self._process.stdout)
             write_message(self._process.stdin, header, arrays or {})
             into.append(read_message(self._process.stdout))
@@ -180,4 +177,4 @@ class Child:
         cause += ", as when the system runs out of memory" * (cause == "SIGKILL")
         lines = self.log().replace(">>> ", "").strip().splitlines()
         log_tail = " ".join(line.strip() for line in lines[-2:]).strip()
-        return f"the {self._role} died ({cause})" + (f": {log_tail[-300:]}" if log_tail else "")
+        return f"the {self.role} died ({cause})" + (f": {log_tail[-300:]}" if log_tail else "")

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,27 +36,21 @@ class Unreachable(AutotuneError):
     """The runner no longer starts, which is no candidate's fault."""
 
 
+@dataclass(eq=False)
 class WorkerClient(AbstractContextManager["WorkerClient"]):
     """One worker process. It starts at once and imports while the parent does other things.
 
     Every session loads the custom operators in `libraries`. `memory` limits it, in bytes.
     """
 
-    def __init__(
-        self,
-        folder: Path,
-        clock: Clock,
-        limit: float,
-        runner: str | None = None,
-        libraries: Sequence[ModelFile] = (),
-        memory: int | None = None,
-    ) -> None:
-        self._libraries = libraries
-        self._memory = memory
-        self._folder = folder
-        self._clock = clock
-        self._limit = limit
-        self._runner = runner
+    folder: Path
+    clock: Clock
+    limit: float
+    runner: str | None = None
+    libraries: Sequence[ModelFile] = ()
+    memory: int | None = None
+
+    def __post_init__(self) -> None:
         self._ready = False
         self._child = self._start()
 
@@ -70,13 +64,13 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
 
     def ready(self, *, retry: bool = True) -> None:
         """Wait until it has started. A runner gets further tries, if `retry`."""
-        pauses = list(_PAUSES if self._runner and retry else ())
+        pauses = list(_PAUSES if self.runner and retry else ())
         while not self._ready:
             try:
                 self._child.ask({"do": "say", "line": ""}, None, _START_LIMIT)
                 self._ready = True
             except Crashed as error:
-                if not (self._runner and retry):
+                if not (self.runner and retry):
                     raise
                 if not pauses:
                     raise Unreachable(f"The runner no longer starts: {error}.") from None
@@ -89,15 +83,15 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
         try:
             self.ready(retry=False)
         except Crashed as error:
-            if not self._runner:
+            if not self.runner:
                 raise InputError(f"The runtime does not start: {error}.") from None
             raise InputError(
-                f"The runner `{self._runner}` does not work: {error}. It must start a Python "
+                f"The runner `{self.runner}` does not work: {error}. It must start a Python "
                 "that has numpy and onnxruntime, and ask for no password."
             ) from None
         reply, _ = self._ask("describe", plugins=list(plugins), environment=dict(environment))
         runtime = TypeAdapter(Runtime).validate_python(reply)
-        return runtime if self._runner else replace(runtime, cores=machine.cores())
+        return runtime if self.runner else replace(runtime, cores=machine.cores())
 
     def known_keys(self, keys: Sequence[str]) -> tuple[str, ...]:
         """Keep the session config keys that the runtime has."""
@@ -105,7 +99,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
 
     def open(self, model: ModelFile, plan: Mapping[str, Any]) -> float:
         """Load and compile a model in place of the last; return the seconds that took."""
-        plan = {**plan, "libraries": [*map(self._path, self._libraries)]}
+        plan = {**plan, "libraries": [*map(self._path, self.libraries)]}
         return float(self._ask("open", model=self._path(model), plan=plan)[0]["seconds"])
 
     def assignment(self) -> list[Group]:
@@ -163,7 +157,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
 
     def log(self) -> str:
         """Return the runtime's log so far."""
-        if self._runner and self._ready and self.alive:
+        if self.runner and self._ready and self.alive:
             # Over a network the log can lag behind the replies.
             mark, deadline = uuid.uuid4().hex, time.monotonic() + _LOG_DELAY
             with suppress(ChildError):
@@ -178,26 +172,26 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
 
     def _ask(self, do: str, arrays: Arrays | None = None, **arguments: object) -> worker.Message:
         self.ready()
-        reply = self._child.ask({"do": do, **arguments}, arrays, self._limit)
-        if self._memory:  # A short peak, or one on a runner's machine, is not seen from here.
+        reply = self._child.ask({"do": do, **arguments}, arrays, self.limit)
+        if self.memory:  # A short peak, or one on a runner's machine, is not seen from here.
             self._child.check_memory(reply[0].get("peak", 0))
         return reply
 
     def _start(self) -> Child:
-        if not self._runner:
+        if not self.runner:
             command = [sys.executable, "-P", worker.__file__]
-            return Child("worker", command, self._folder, self._clock, memory=self._memory)
-        command = runner_command(self._runner)
+            return Child("worker", command, self.folder, self.clock, memory=self.memory)
+        command = runner_command(self.runner)
         try:
-            return Child("worker", command, self._folder, self._clock, bootstrap(), self._memory)
+            return Child("worker", command, self.folder, self.clock, bootstrap(), self.memory)
         except OSError as error:
             raise InputError(f"Cannot start the runner {command[0]}: {error.strerror}.") from None
 
     def _path(self, model: ModelFile) -> str:
         """Return a file's path on the worker's machine, sending it if it is not there."""
-        if not self._runner:
+        if not self.runner:
             return str(model.path)
-        own = model.path.name if model in self._libraries else _RECEIVED_MODEL
+        own = model.path.name if model in self.libraries else _RECEIVED_MODEL
         folder = self._ask("find", digest=model.sha256)[0]["folder"]
         if folder is None:
             files = {name: model.path.parent / name for name in model.weights}

@@ -86,8 +86,8 @@ class SavedArray:
                     yield self._values(stream, (count, *shape[1:]))
             # Reaching the end finds a file that is cut short, and tests an archive's checksum.
             if stream.tell() < (end := offset + shape[0] * row * dtype.itemsize):
-                stream.seek(end - 1)
-                self._bytes(stream, 1)
+                stream.seek(end - dtype.itemsize)
+                self._values(stream, (1,))
 
     def _gathered(
         self, stream: IO[bytes], starts: Sequence[int], count: int
@@ -106,14 +106,10 @@ class SavedArray:
         yield from np.split(columns.reshape(*shape[:0:-1], len(rows)).T, len(starts))
 
     def _values(self, stream: IO[bytes], shape: tuple[int, ...]) -> NDArray[Any]:
-        data = self._bytes(stream, math.prod(shape) * self.header.dtype.itemsize)
-        return np.frombuffer(data, self.header.dtype).reshape(shape)
-
-    @staticmethod
-    def _bytes(stream: IO[bytes], size: int) -> bytes:
+        size = math.prod(shape) * self.header.dtype.itemsize
         if len(data := stream.read(size)) < size:
             raise EOFError("it ends too early")
-        return data
+        return np.frombuffer(data, self.header.dtype).reshape(shape)
 
 
 def feed_paths(path: Path) -> list[Path]:

@@ -26,9 +26,8 @@ class Case:
         shapes = ("x".join(map(str, shape)) for shape in (self.input_shape, self.weight_shape))
         words = [self.op_type, " * ".join(filter(None, shapes))]
         for name, value in self.attributes:
-            words.append(
-                f"{name}={','.join(map(str, value)) if isinstance(value, tuple) else value}"
-            )
+            text = ",".join(map(str, value)) if isinstance(value, tuple) else value
+            words.append(f"{name}={text}")
         return " ".join([*words, "bias"] if self.bias else words)
 
 

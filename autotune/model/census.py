@@ -64,9 +64,8 @@ def port(value: ir.Value) -> Port:
         return Port(str(value.name), name, None, tensor=False)
     dtype = kind.dtype
     name = "str" if dtype == ir.DataType.STRING else dtype.numpy().name
-    return Port(
-        str(value.name), name, None if value.shape is None else tuple(map(_axis, value.shape))
-    )
+    shape = None if value.shape is None else tuple(map(_axis, value.shape))
+    return Port(str(value.name), name, shape)
 
 
 def _axis(dim: int | ir.SymbolicDim) -> Axis:

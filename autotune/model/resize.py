@@ -50,6 +50,17 @@ def free_axes(feed: Feed, inputs: Sequence[Port]) -> dict[Place, int]:
     return {place: feed.shapes[place[0]][place[1]] for place in _declared(feed, inputs)}
 
 
+def bound_shapes(inputs: Sequence[Port], feeds: Sequence[Feed]) -> dict[str, list[int | None]]:
+    """Give each input's shape, with None for an axis on which the feeds differ."""
+    shapes = {}
+    for port in inputs:
+        seen = {feed.shapes[port.name] for feed in feeds}
+        if len({len(shape) for shape in seen}) == 1:
+            axes = zip(*seen, strict=True)
+            shapes[port.name] = [a[0] if len(set(a)) == 1 else None for a in axes]
+    return shapes
+
+
 def resized(feed: Feed, sizes: Sizes) -> Feed:
     """Tile or slice a feed."""
     arrays = dict(feed.arrays)

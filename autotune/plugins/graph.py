@@ -13,7 +13,7 @@ from autotune.transforms.graph.nodes import (
     scalar,
 )
 from autotune.transforms.graph.normalize import refresh
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import sizes
 from autotune.transforms.graph.sweep import substitute, sweep
 
 __all__ = [

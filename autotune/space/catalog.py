@@ -88,10 +88,9 @@ def _knobs(document: Mapping[str, Any], catalog: str, where: str) -> list[Knob]:
             raise unknown_name("table", key, ["knob"])
         if not isinstance(entries, list) or not all(isinstance(e, dict) for e in entries):
             raise InputError("Write each knob as a [[knob]] table.")
-        knobs = [_knob(entry, catalog) for entry in entries]
+        return [_knob(entry, catalog) for entry in entries]
     except InputError as error:
         raise InputError(f"In the catalog {where}: {error}") from None
-    return knobs
 
 
 def _knob(entry: Mapping[str, Any], catalog: str) -> Knob:

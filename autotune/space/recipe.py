@@ -67,10 +67,9 @@ class Recipe:
         mode, samples = str(own.get("mode")), int(own.get("samples", _SAMPLES))
         if mode.startswith("static"):
             return str(own.get("calibration", "minmax")), samples
-        uses = {"dynamic": ("smoothing", "outliers", "steering"), "weight_only": ("steering",)}.get(
-            mode, ()
-        )
-        return (CHANNELS, samples) if any(own.get(name, True) for name in uses) else None
+        uses = {"dynamic": ("smoothing", "outliers", "steering"), "weight_only": ("steering",)}
+        fitted = any(own.get(name, True) for name in uses.get(mode, ()))
+        return (CHANNELS, samples) if fitted else None
 
     @property
     def calibration_key(self) -> str:

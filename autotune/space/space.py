@@ -50,11 +50,8 @@ class Space:
     def changed(self, values: Mapping[str, Value]) -> dict[str, Value]:
         """Keep the settled values that differ from their defaults: the knobs of their recipe."""
         settled = self.settled(values)
-        return {
-            k.name: settled[k.name]
-            for k in self.knobs
-            if settled.get(k.name, k.default) != k.default
-        }
+        defaults = {knob.name: knob.default for knob in self.knobs}
+        return {name: value for name, value in settled.items() if value != defaults[name]}
 
     def adopted(self, values: Mapping[str, Value]) -> dict[str, Value]:
         """Keep those of another study's values that this space has."""
@@ -98,8 +95,7 @@ class Space:
 
     def _float_nodes(self, settled: Mapping[str, Value]) -> dict[str, str]:
         """An unranked mode uses another's ranking: the same nodes tend to be sensitive."""
-        ranking = self.rankings.get(str(settled[QUANTIZE])) or next(
-            iter(self.rankings.values()), None
-        )
+        other = next(iter(self.rankings.values()), None)
+        ranking = self.rankings.get(str(settled[QUANTIZE]), other)
         ranked = ranking.float_nodes(int(settled.get(KEEP_FLOAT, 0))) if ranking else {}
         return ranked | dict.fromkeys(self.excluded, "--exclude names it")

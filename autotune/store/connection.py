@@ -58,7 +58,7 @@ class Connection:
             self._within.retrying = False
 
     def atomically(self, request: Callable[[], T]) -> T:
-        """Like `persist`, while no other process runs such a request."""
+        """Like `retry`, while no other process runs such a request."""
 
         def locked() -> T:
             with self.database.exclusive(self.storage):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -23,11 +23,8 @@ class Outcome:
     by_setting: Mapping[str, int] = field(default_factory=dict, kw_only=True)
 
 
-class Transform(Protocol):
-    """Changes a normalized model in place, wherever its pattern occurs."""
-
-    def __call__(self, model: ir.Model, settings: Settings, /) -> Outcome:
-        """Apply the transform; `settings` holds the values of its knobs, by parameter."""
+# Changes a normalized model in place. The settings are the values of its knobs, by parameter.
+Transform = Callable[[ir.Model, Settings], Outcome]
 
 
 class Kernel(Protocol):

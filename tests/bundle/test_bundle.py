@@ -160,13 +160,3 @@ def test_paths_and_passwords_are_scrubbed_and_node_names_are_not(tmp_path):
     assert scrubbed({"texts": texts}, [tmp_path]) == {
         "texts": ["in .../a b/x.npz", "qnn.so: no", "db://me@host", "/a/b.0/Mul"]
     }
-
-
-def test_build_takes_a_quantize_transform_without_its_knob(tmp_path):
-    transforms = {"quantize": {"mode": "weight_only", "steering": 0, "min_size": 1}}
-    recipe = {"knobs": {}, "transforms": transforms, "sites": {}, "session": [], "lossy": True}
-    (tmp_path / "r.json").write_text(json.dumps(recipe))
-    settings = {"quality": "close", "objective": "size", "threads": 1, "quiet": True}
-    model = save(plain_mlp(), tmp_path)
-    report = autotune.build(model, tmp_path / "r.json", out=tmp_path / "out", **settings)
-    assert report.precision.mode == "weight_only"

@@ -7,9 +7,9 @@ import pytest
 
 import autotune
 from autotune.bundle.contents import read_recipe
-from autotune.model.binding import bound_shapes
 from autotune.model.facts import Port
 from autotune.model.feeds import Feed
+from autotune.model.resize import bound_shapes
 from tests.nets import Net, tensor
 from tests.support import load_champion, save
 

@@ -18,7 +18,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import sizes
 from autotune.transforms.kernels.cases import OPERATORS, case_of
 from autotune.transforms.kernels.registry import KERNELS
 from autotune.transforms.pipeline import Pipeline

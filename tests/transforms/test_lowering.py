@@ -12,8 +12,7 @@ import onnx_ir as ir
 import pytest
 
 from autotune.transforms.base import Settings
-from autotune.transforms.graph.proved import declared_sizes
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import declared_sizes, sizes
 from autotune.transforms.lowering.split_operators import SPLITTABLE
 from autotune.transforms.pipeline import Pipeline
 from autotune.transforms.registry import FUSE, LOWER, PADDING, REWRITE, STAGED

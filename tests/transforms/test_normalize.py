@@ -8,7 +8,7 @@ import onnx_ir as ir
 import pytest
 
 from autotune.transforms.graph.normalize import OPSET, NormalizeError, normalize
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import sizes
 from tests.cases import CASES, write
 from tests.nets import Net, tensor
 from tests.transforms.graph_checks import (

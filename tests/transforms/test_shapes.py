@@ -10,7 +10,8 @@ import onnx_ir as ir
 import pytest
 
 from autotune.transforms.graph.normalize import refresh
-from autotune.transforms.graph.shapes import KEPT_DOMAIN, sizes
+from autotune.transforms.graph.proved import sizes
+from autotune.transforms.graph.shapes import KEPT_DOMAIN
 from autotune.transforms.registry import STAGED
 from tests.nets import FLOAT, INT64, Net, tensor
 from tests.transforms.graph_checks import assert_normal_form, assert_same_outputs, normalized, run

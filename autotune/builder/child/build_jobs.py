@@ -1,4 +1,4 @@
-"""The jobs that a study gives the building child."""
+"""The jobs that a study gives the builder process."""
 
 from __future__ import annotations
 

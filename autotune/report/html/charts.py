@@ -109,10 +109,8 @@ def paired_times(report: Report) -> Chart | None:
     processes = [own[::step] for own in processes]
     seconds = [each for own in processes for pair in own for each in pair]
     wide = min(seconds) > 0 and max(seconds) > _WIDE * min(seconds)
-    axis, width = (
-        Axis.decades(seconds) if wide else Axis.linear([0, *seconds]),
-        100 / len(processes),
-    )
+    axis = Axis.decades(seconds) if wide else Axis.linear([0, *seconds])
+    width = 100 / len(processes)
     marks, lines = [], []
     for index, own in enumerate(processes):
         for place, (before, after) in enumerate(own):
@@ -189,6 +187,9 @@ def front(report: Report) -> Chart | None:
     ]
     legend = {"measured": "on the front", "before": "other trials"}
     return Chart(second.title, first.title, x_ticks, y_ticks, marks, (), legend)
+
+
+CHARTS = (interval, paired_times, progress, against_error, front)
 
 
 def _short_times(gain: float) -> str:

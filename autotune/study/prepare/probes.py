@@ -21,10 +21,10 @@ from autotune.errors import unknown_name
 from autotune.evaluate.batching import is_batch
 from autotune.measure.child import ChildError
 from autotune.measure.client import WorkerClient
-from autotune.model.binding import bound_shapes
 from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Feed
 from autotune.model.padding import trimmable_masks
+from autotune.model.resize import bound_shapes
 from autotune.objective.rules import Rules
 from autotune.space.arguments import FREEZE, SPLIT, TRIM, Arguments, from_stored, shape_text
 from autotune.space.assemble import assemble, wanted

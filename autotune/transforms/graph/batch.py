@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from autotune.transforms.graph.shapes import BROADCASTING, Size, sizes
+from autotune.transforms.graph.equalities import Size
+from autotune.transforms.graph.proved import sizes
+from autotune.transforms.graph.shapes import BROADCASTING
 
 _KEEP_FIRST_AXIS = ("Cast", "Conv", "MatMul", "Relu")
 

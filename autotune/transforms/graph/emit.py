@@ -70,6 +70,12 @@ class Emitter:
         """Add a node with one output; `domain=` selects another operator set."""
         return self.multi(op_type, 1, *inputs, **attrs)[0]
 
+    def plus(self, x: ir.Value, term: ir.Value | Array | None) -> ir.Value:
+        """Add a term, such as a bias, if there is one."""
+        if term is None:
+            return x
+        return self.op("Add", x, term if isinstance(term, ir.Value) else self.const(term))
+
     def reshape(self, x: ir.Value, *shape: int) -> ir.Value:
         """Reshape to a constant shape, in which 0 copies an axis and -1 takes the rest."""
         return self.op("Reshape", x, self.ints(*shape))

@@ -17,11 +17,9 @@ import onnx_ir as ir
 
 from autotune.transforms.graph import folding, proved, shape_rules
 from autotune.transforms.graph.emit import Array
-from autotune.transforms.graph.equalities import Equalities
-from autotune.transforms.graph.equalities import Size as Size
+from autotune.transforms.graph.equalities import Equalities, Size
 from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, fixed_shape
-from autotune.transforms.graph.proved import axis_name, set_sizes
-from autotune.transforms.graph.proved import sizes as sizes
+from autotune.transforms.graph.proved import axis_name, set_sizes, sizes
 
 # Nodes of this domain are hidden from transforms for a while. Their outputs keep the shapes that
 # were inferred before, so nothing may change the shapes of their inputs.
@@ -329,7 +327,8 @@ class _Inference:
         if node.op_type not in folding.MOVES and node.op_type not in folding.ARITHMETIC:
             return None
         limit = SMALL**2 if node.op_type in _GROWING else FOLD_LIMIT
-        if math.prod(result) > limit or not all(map(self._is_foldable, filter(None, node.inputs))):
+        unknown = (x for x in node.inputs if x and x.const_value is None and x not in self.contents)
+        if math.prod(result) > limit or not all(map(_is_short_list, unknown)):
             return None
         inputs = [self._known(value, FOLD_LIMIT) for value in node.inputs]
         for i, value in enumerate(node.inputs):
@@ -338,9 +337,6 @@ class _Inference:
                     return None
                 inputs[i] = np.array([None] * int((sizes(value) or [0])[0] or 0), object)
         return folding.evaluate(node, inputs)
-
-    def _is_foldable(self, value: ir.Value) -> bool:
-        return value.const_value is not None or value in self.contents or _is_short_list(value)
 
 
 def _is_short_list(value: ir.Value) -> bool:

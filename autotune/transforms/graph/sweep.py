@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import onnx_ir as ir
 
-from autotune.transforms.base import Outcome
+from autotune.transforms.base import Outcome, Transform
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import is_used
 from autotune.transforms.graph.normalize import refresh
@@ -41,6 +41,11 @@ def sweep(
         model.graph.sort()
     refresh(model)
     return Outcome(tuple(sites))
+
+
+def sweeping(tag: str, declined: str) -> Callable[[Step], Transform]:
+    """Turn a step that needs no settings into the transform that sweeps a model with it."""
+    return lambda step: lambda model, settings: sweep(model, tag, step, declined)
 
 
 def substitute(old: ir.Value, new: ir.Value) -> None:

@@ -53,8 +53,7 @@ def separate(emit: Emitter, z: ir.Value, tiles: Ints, points: Array, bias: Array
     z = regroup(emit, z, count, tiles, depth)
     parts = emit.multi("Split", count, z, axis=1, num_outputs=count) if count > 1 else [z]
     products = [emit.op("MatMul", x, emit.const(w)) for x, w in zip(parts, points, strict=True)]
-    if bias is not None:
-        products[0] = emit.op("Add", products[0], emit.const(bias))
+    products[0] = emit.plus(products[0], bias)
     return emit.op("Concat", *products, axis=1) if count > 1 else products[0], None
 
 

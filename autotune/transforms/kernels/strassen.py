@@ -81,7 +81,7 @@ def _multiply(emit: Emitter, x: ir.Value, weight: Array, bias: Array | None) -> 
     else:
         c = _multiply_by_sample(emit, x, weight)
     y = emit.op("Reshape", c, emit.op("Concat", leading, emit.ints(width), axis=0), allowzero=1)
-    return y if bias is None else emit.op("Add", y, emit.const(bias))
+    return emit.plus(y, bias)
 
 
 def _pairs_lie_within_samples(node: ir.Node) -> bool:

@@ -84,7 +84,7 @@ def _phases(axis: Axis) -> int:
 def plan(axes: Sequence[Axis], tiles: Sequence[int]) -> list[Tiling]:
     """Tile each axis as asked, in runs short enough to keep rounding small."""
     lengths = [math.ceil(axis.taps / _phases(axis)) for axis in axes]
-    tiles = [tile if length > 1 else 1 for tile, length in zip(tiles, lengths, strict=True)]
+    tiles = [tile if length > 1 else 1 for tile, length in zip(tiles, lengths, strict=False)]
     most = MOST_POINTS[max(1, sum(tile > 1 for tile in tiles))]
     tilings = []
     for axis, asked, length in zip(axes, tiles, lengths, strict=True):
@@ -98,7 +98,7 @@ def replace_conv(emit: Emitter, tiles: Sequence[int], form: products.Form | None
     """Replace the anchor, a Conv, using the first of `tiles` for its first axis and so on."""
     weight, bias, axes = convolution.operands(emit.anchor)
     image = convolution.channels_last(emit, len(axes))
-    image = convolve(emit, image, weight, bias, plan(axes, tiles[: len(axes)]), form)
+    image = convolve(emit, image, weight, bias, plan(axes, tiles), form)
     emit.replace(convolution.channels_first(emit, image.value, len(axes)))
 
 
@@ -120,7 +120,7 @@ def convolve(
 
     if all(t.axis.is_pointwise for t in tilings):
         z = emit.op("MatMul", image.value, emit.const(points[0]))
-        return Image(z if bias is None else emit.op("Add", z, emit.const(bias)), image.sizes)
+        return Image(emit.plus(z, bias), image.sizes)
 
     counts = [n * t.spacing for t, n in zip(tilings, blocks, strict=True)]
     tiles = math.prod(counts[1:], start=counts[0])

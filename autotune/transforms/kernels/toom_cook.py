@@ -66,24 +66,20 @@ def ladder() -> Sequence[Case]:
 def replace(node: ir.Node, variant: str) -> None:
     """Replace a Conv."""
     form = products.grouped if Tile.named(variant).as_conv else None
-    tiling.replace_conv(Emitter(node, "toom_cook"), _tiles(variant), form)
+    tiling.replace_conv(Emitter(node, "toom_cook"), Tile.named(variant).sizes * 2, form)
 
 
-def _tiles(variant: str) -> list[int]:
-    return list(Tile.named(variant).sizes) * 2
-
-
-def _plan(axes: Sequence[convolution.Axis], variant: str) -> list[tiling.Tiling]:
-    return tiling.plan(axes, _tiles(variant)[: len(axes)])
+def _plan(case: Case, variant: str) -> list[tiling.Tiling]:
+    return tiling.plan(convolution.case_axes(case), Tile.named(variant).sizes * 2)
 
 
 def _tiled_axes(case: Case) -> int:
-    return sum(t.tile > 1 for t in _plan(convolution.case_axes(case), "2"))
+    return sum(t.tile > 1 for t in _plan(case, "2"))
 
 
 def _products(case: Case, variant: str) -> tuple[tuple[int, int, int], int]:
     """Give the shape [points, depth, filters] of the transformed weight, and count the tiles."""
-    tilings = _plan(convolution.case_axes(case), variant)
+    tilings = _plan(case, variant)
     outputs = convolution.case_outputs(case)
     tiles = math.prod(t.count(n) for t, n in zip(tilings, outputs, strict=True))
     filters, channels = case.weight_shape[:2]
@@ -94,7 +90,7 @@ def _products(case: Case, variant: str) -> tuple[tuple[int, int, int], int]:
 def _work(case: Case, variant: str) -> float:
     """Estimate the time in multiply-adds; it only ranks the variants that are then timed."""
     (points, depth, filters), tiles = _products(case, variant)
-    rows, tilings = case.input_shape[0] * tiles, _plan(convolution.case_axes(case), variant)
+    rows, tilings = case.input_shape[0] * tiles, _plan(case, variant)
     # Reading a weight from memory costs about seven products, and copying a datum fourteen.
     per_datum = 14 + sum(t.points for t in tilings if t.tile > 1)
     return points * (depth * filters * (rows + 7) + per_datum * rows * (depth + filters))

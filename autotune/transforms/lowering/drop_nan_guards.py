@@ -12,12 +12,11 @@ import math
 
 import onnx_ir as ir
 
-from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import kind, made_by, operand, same_shape, scalar
+from autotune.transforms.graph.proved import sizes
 from autotune.transforms.graph.shape_rules import broadcast_size
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import substitute, sweep
+from autotune.transforms.graph.sweep import substitute, sweeping
 
 # A tensor that is all true or all false stays so through these.
 _KEEP_TRUTH = ("Cast", "Expand", "ReduceMax", "ReduceMin", "Reshape", "Unsqueeze")
@@ -25,12 +24,9 @@ _KEEP_TRUTH = ("Cast", "Expand", "ReduceMax", "ReduceMin", "Reshape", "Unsqueeze
 _MAX_DEPTH = 10
 
 
-def drop_nan_guards(model: ir.Model, settings: Settings, /) -> Outcome:
+@sweeping("guard", "no Where only replaces NaN or infinity")
+def drop_nan_guards(node: ir.Node, emit: Emitter) -> bool:
     """Drop every such guard."""
-    return sweep(model, "guard", _rewrite, "no Where only replaces NaN or infinity")
-
-
-def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     if kind(node) != "Where":
         return False
     test = operand(node)

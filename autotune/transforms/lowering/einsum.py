@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import operand, rank
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import sizes
 
 # Equations use only letters, so these are free to label other axes.
 _ELLIPSIS, _NO_ROW, _NO_COLUMN = "9876543210", "<", ">"

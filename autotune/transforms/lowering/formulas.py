@@ -56,16 +56,12 @@ def _number(node: ir.Node, emit: Emitter, value: float) -> ir.Value:
     return emit.const(value, dtype.numpy())
 
 
-def _plus(emit: Emitter, x: ir.Value, term: ir.Value | None) -> ir.Value:
-    return x if term is None else emit.op("Add", x, term)
-
-
 def _gelu(node: ir.Node, emit: Emitter) -> Results:
-    x = _plus(emit, operand(node), optional(node, 1))
+    x = emit.plus(operand(node), optional(node, 1))
     if node.op_type == "FastGelu":
         root = math.sqrt(2 / math.pi)
         square = emit.op("Mul", emit.op("Mul", x, x), _number(node, emit, 0.044715 * root))
-        curve = emit.op("Tanh", emit.op("Mul", x, _plus(emit, square, _number(node, emit, root))))
+        curve = emit.op("Tanh", emit.op("Mul", x, emit.plus(square, _number(node, emit, root))))
     else:
         curve = emit.op("Erf", emit.op("Mul", x, _number(node, emit, math.sqrt(0.5))))
     half = _number(node, emit, 0.5)
@@ -139,7 +135,7 @@ def _layer_norm(node: ir.Node, emit: Emitter) -> Results:
     axis -= rank(x) if axis >= 0 else 0
     epsilon = node.attributes.get_float("epsilon", 1e-5)
     unit = _normalized(emit, x, x.dtype, axis, epsilon, node.op_type == "LayerNormalization")
-    return [_plus(emit, _scaled(emit, unit, operand(node, 1)), optional(node, 2))]
+    return [emit.plus(_scaled(emit, unit, operand(node, 1)), optional(node, 2))]
 
 
 def _mean_variance(node: ir.Node, emit: Emitter) -> Results:
@@ -153,7 +149,7 @@ def _skip_norm(node: ir.Node, emit: Emitter) -> Results:
         return None
     x, scale, epsilon = operand(node), operand(node, 2), node.attributes.get_float("epsilon", 1e-12)
     centered = node.op_type == "SkipLayerNormalization"
-    total = _plus(emit, emit.op("Add", x, node.inputs[1]), optional(node, 4 if centered else 3))
+    total = emit.plus(emit.op("Add", x, node.inputs[1]), optional(node, 4 if centered else 3))
     if centered:
         shift = filter(None, [optional(node, 3)])
         result = emit.op("LayerNormalization", total, scale, *shift, axis=-1, epsilon=epsilon)
@@ -198,7 +194,7 @@ def _fused_conv(node: ir.Node, emit: Emitter) -> Results:
     if name not in (*_ACTIVATIONS, "Clip", ""):
         return None
     given = node.attributes.get_floats("activation_params", ())
-    x = _plus(emit, _unfused(node, emit), optional(node, 3))
+    x = emit.plus(_unfused(node, emit), optional(node, 3))
     if name == "Clip":
         return [emit.op(name, x, *(_number(node, emit, limit) for limit in given))]
     return [emit.op(name, x, **dict(zip(_ACTIVATIONS[name], given, strict=False))) if name else x]
@@ -212,10 +208,6 @@ def _pairwise(node: ir.Node, emit: Emitter) -> Results:
     if node.op_type == "Mean":
         result = emit.op("Mul", result, _number(node, emit, 1 / len(node.inputs)))
     return [result]
-
-
-def _reciprocal(node: ir.Node, emit: Emitter) -> Results:
-    return [emit.op("Div", _number(node, emit, 1), operand(node))]
 
 
 def _gather_nd(node: ir.Node, emit: Emitter) -> Results:
@@ -241,7 +233,7 @@ FORMULAS: dict[tuple[str, str], Callable[[ir.Node, Emitter], Results]] = {
     ("", "Mean"): _pairwise,
     ("", "MeanVarianceNormalization"): _mean_variance,
     ("", "Min"): _pairwise,
-    ("", "Reciprocal"): _reciprocal,
+    ("", "Reciprocal"): lambda node, emit: [emit.op("Div", _number(node, emit, 1), operand(node))],
     ("", "ReduceLogSumExp"): _log_sum_exp,
     ("", "RMSNormalization"): _layer_norm,
     ("", "SimplifiedLayerNormalization"): _layer_norm,

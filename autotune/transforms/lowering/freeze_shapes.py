@@ -15,10 +15,11 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Array, Emitter
+from autotune.transforms.graph.equalities import Size
 from autotune.transforms.graph.nodes import constant, fixed_shape, kind, scalar
 from autotune.transforms.graph.normalize import prune, refresh
-from autotune.transforms.graph.proved import declared_sizes, set_sizes
-from autotune.transforms.graph.shapes import SMALL, Size, sizes
+from autotune.transforms.graph.proved import declared_sizes, set_sizes, sizes
+from autotune.transforms.graph.shapes import SMALL
 
 # Exact operators of shape arithmetic that inference does not fold by itself.
 _ARITHMETIC = frozenset({
@@ -89,7 +90,7 @@ def _inferred_outputs(model: ir.Model) -> Iterator[None]:
             copy = ir.node("Identity", [value], outputs=[ir.Value(name=value.name)])
             copies.append((copy, value.type, value.shape))
             graph.append(copy)
-            _swap_output(graph, value, copy.outputs[0])
+            graph.outputs[:] = [copy.outputs[0] if y is value else y for y in graph.outputs]
             if (shape := declared_sizes(value)) is not None:
                 value.shape = ir.Shape([d if isinstance(d, int) else None for d in shape])
     yield
@@ -98,7 +99,7 @@ def _inferred_outputs(model: ir.Model) -> Iterator[None]:
         assert source is not None
         found = sizes(source)
         if source.producer() is not None and source.name == result.name:
-            _swap_output(graph, result, source)
+            graph.outputs[:] = [source if y is result else y for y in graph.outputs]
             graph.remove(copy, safe=True)
             result = source
         else:
@@ -109,12 +110,6 @@ def _inferred_outputs(model: ir.Model) -> Iterator[None]:
             declared = _filled(declared, found)
         result.type, result.shape = declared_type, declared
         set_sizes(result, found, declare=False)
-
-
-def _swap_output(graph: ir.Graph, old: ir.Value, new: ir.Value) -> None:
-    for index, value in enumerate(graph.outputs):
-        if value is old:
-            graph.outputs[index] = new
 
 
 def _fold(model: ir.Model) -> bool:

@@ -11,10 +11,9 @@ from collections.abc import Iterator, Sequence
 
 import onnx_ir as ir
 
-from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import fixed_shape, kind, made_by, only_reader, operand
-from autotune.transforms.graph.sweep import substitute, sweep
+from autotune.transforms.graph.sweep import substitute, sweeping
 
 _MAX_RANK = 4
 _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
@@ -23,13 +22,9 @@ _RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 Move = tuple[list[int], list[int]]
 
 
-def lower_rank(model: ir.Model, settings: Settings, /) -> Outcome:
+@sweeping("rank", f"no Transpose between Reshapes has fixed sizes and more than {_MAX_RANK} axes")
+def lower_rank(node: ir.Node, emit: Emitter) -> bool:
     """Lower every such chain whose sizes are fixed; the sites are its last Reshapes."""
-    declined = f"no Transpose between Reshapes has fixed sizes and more than {_MAX_RANK} axes"
-    return sweep(model, "rank", _rewrite, declined)
-
-
-def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     swap = made_by(operand(node), "Transpose") if kind(node) in _RESHAPES else None
     if swap is None or only_reader(swap.outputs[0]) is not node:
         return False

@@ -9,7 +9,7 @@ import onnx_ir as ir
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import constant, is_used, kind, operand, optional
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import sizes
 from autotune.transforms.graph.sweep import substitute, sweep
 
 Span = tuple[int, int]

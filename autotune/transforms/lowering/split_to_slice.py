@@ -6,19 +6,15 @@ from itertools import accumulate, pairwise
 
 import onnx_ir as ir
 
-from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import constant, is_used, kind, operand, optional
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import substitute, sweep
+from autotune.transforms.graph.proved import sizes
+from autotune.transforms.graph.sweep import substitute, sweeping
 
 
-def split_to_slice(model: ir.Model, settings: Settings, /) -> Outcome:
+@sweeping("slice", "no Split has parts of known sizes")
+def split_to_slice(node: ir.Node, emit: Emitter) -> bool:
     """Replace every Split whose parts have known sizes."""
-    return sweep(model, "slice", _rewrite, "no Split has parts of known sizes")
-
-
-def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     if kind(node) != "Split":
         return False
     axis = node.attributes.get_int("axis", 0)

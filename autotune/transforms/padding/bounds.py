@@ -24,7 +24,7 @@ from autotune.transforms.graph.nodes import (
     reduced_axes,
     scalar,
 )
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import sizes
 
 # A score this far below another gets a weight that float32 rounds to zero.
 GAP = 110.0

@@ -31,8 +31,8 @@ from autotune.transforms.graph.nodes import (
     operand,
     reads,
 )
-from autotune.transforms.graph.proved import declared_sizes
-from autotune.transforms.graph.shapes import SMALL, sizes
+from autotune.transforms.graph.proved import declared_sizes, sizes
+from autotune.transforms.graph.shapes import SMALL
 from autotune.transforms.padding import elementwise, fused, indexing, layout, mixing
 from autotune.transforms.padding.bounds import Bounds
 from autotune.transforms.padding.facts import (

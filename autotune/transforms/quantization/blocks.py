@@ -94,8 +94,7 @@ def _n_bits(node: ir.Node, scheme: Scheme, moments: Moments | None) -> None:
         block_size=scheme.block_size,
         accuracy_level=scheme.accuracy_level,
     )
-    bias = optional(node, 2)
-    emit.replace(y if bias is None else emit.op("Add", y, bias))
+    emit.replace(emit.plus(y, optional(node, 2)))
 
 
 def _rounded(rows: Array, scheme: Scheme, moments: Moments | None) -> Grid:

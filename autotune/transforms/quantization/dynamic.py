@@ -106,6 +106,4 @@ def _product(node: ir.Node, x: _Rounded, scheme: Scheme) -> None:
         y = emit.op("Mul", y, x.peaks)
     if x.in_float is not None:
         y = emit.op("Add", y, emit.op("MatMul", x.in_float, emit.const(matrix[x.outliers])))
-    if (bias := optional(node, 2)) is not None:
-        y = emit.op("Add", y, bias)
-    emit.replace(y)
+    emit.replace(emit.plus(y, optional(node, 2)))

@@ -106,15 +106,10 @@ def _fix_ranges(node: ir.Node, original: ir.Node, scheme: Scheme, ranges: Ranges
     grid = grids.by_column(moved.reshape(-1, moved.shape[-1]), scheme.unpaired())
     values, kind = np.moveaxis(grid.values.reshape(moved.shape), -1, axis), grid.values.dtype
     stored = emit.const(values, kind), emit.const(grid.scale), emit.const(grid.zero, kind)
-    inputs = [
-        _quantize_dequantize(emit, x, *limits),
-        emit.op("DequantizeLinear", *stored, axis=axis),
-    ]
-    if (
-        (bias := optional(node, 2)) is not None
-        and is_weight(bias)
-        and bias.shape == (moved.shape[-1],)
-    ):
+    x = _quantize_dequantize(emit, x, *limits)
+    inputs = [x, emit.op("DequantizeLinear", *stored, axis=axis)]
+    bias = optional(node, 2)
+    if bias is not None and is_weight(bias) and bias.shape == (moved.shape[-1],):
         scale = _step(*limits) * grid.scale
         whole = np.clip(np.rint(array(bias) / scale.astype(np.float64)), -(2**30), 2**30)
         bias = emit.op("DequantizeLinear", emit.const(whole, np.int32), emit.const(scale), axis=0)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
-from typing import Any
 
 from autotune.transforms.base import Outcome, Settings
 
@@ -33,8 +32,7 @@ class Scheme:
     @classmethod
     def of(cls, settings: Settings) -> Scheme:
         """Take the parameters that shape the graph; the others are for calibration and ranking."""
-        given: Mapping[str, Any] = settings
-        return cls(**{f.name: given[f.name] for f in fields(cls) if f.name in given})
+        return cls(**{f.name: settings[f.name] for f in fields(cls) if f.name in settings})
 
     def unpaired(self) -> Scheme:
         """Give up a whole bit where the kernel's order of adding weights is not known."""

@@ -11,20 +11,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import kind, operand
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import substitute, sweep
+from autotune.transforms.graph.proved import sizes
+from autotune.transforms.graph.sweep import substitute, sweeping
 from autotune.transforms.rewrites.attention import KEYS, projection
 
 
-def absorb_projection(model: ir.Model, settings: Settings, /) -> Outcome:
+@sweeping("absorbed", "no attention has a single query")
+def absorb_projection(node: ir.Node, emit: Emitter) -> bool:
     """Reorder the products of every attention that has a single query."""
-    return sweep(model, "absorbed", _rewrite, "no attention has a single query")
-
-
-def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     shape = sizes(node.inputs[0]) if kind(node) == "MatMul" else None
     if not shape or len(shape) != 4 or shape[2] != 1 or operand(node).dtype != ir.DataType.FLOAT:
         return False

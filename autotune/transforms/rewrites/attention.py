@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from autotune.transforms.graph.emit import Array
 from autotune.transforms.graph.nodes import constant, made_by, only_reader, operand, rank, scalar
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import sizes
 
 # Orders of [batch, length, head, size] in the right operand of attention's two products.
 KEYS, VALUES = [0, 2, 3, 1], [0, 2, 1, 3]

@@ -10,22 +10,17 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import constant, kind, only_reader, operand, rank
-from autotune.transforms.graph.sweep import substitute, sweep
+from autotune.transforms.graph.sweep import substitute, sweeping
 
 # A feed-forward layer widens less, and its bias is better fused with its activation.
 _MIN_WIDENING = 16
 
 
-def bias_row(model: ir.Model, settings: Settings, /) -> Outcome:
+@sweeping("bias", f"no MatMul with a bias has {_MIN_WIDENING} times as many outputs as inputs")
+def bias_row(node: ir.Node, emit: Emitter) -> bool:
     """Move the bias of every such MatMul into its weights."""
-    declined = f"no MatMul with a bias has {_MIN_WIDENING} times as many outputs as inputs"
-    return sweep(model, "bias", _rewrite, declined)
-
-
-def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     if kind(node) != "MatMul" or (weight := constant(node.inputs[1])) is None or weight.ndim != 2:
         return False
     product, count, (rows, columns) = node.outputs[0], rank(node.inputs[0]), weight.shape

@@ -29,7 +29,7 @@ from autotune.transforms.graph.nodes import (
     per_channel,
     rank,
 )
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import sizes
 from autotune.transforms.graph.sweep import substitute, sweep
 from autotune.transforms.kernels.cases import OPERATORS
 

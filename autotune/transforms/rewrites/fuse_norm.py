@@ -17,7 +17,6 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph import polynomial
 from autotune.transforms.graph.emit import Array, Emitter
 from autotune.transforms.graph.nodes import (
@@ -32,8 +31,8 @@ from autotune.transforms.graph.nodes import (
     scalar,
 )
 from autotune.transforms.graph.polynomial import ARITHMETIC, Polynomial, nearby
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import substitute, sweep
+from autotune.transforms.graph.proved import sizes
+from autotune.transforms.graph.sweep import substitute, sweeping
 
 _REDUCTIONS = ("ReduceMean", "ReduceSum")
 _VIEWS = ("Expand", "Reshape", "Unsqueeze")
@@ -44,13 +43,9 @@ _MOMENTS = {0: "", 1: "m", 2: "q"}
 _REACH = 24
 
 
-def fuse_norm(model: ir.Model, settings: Settings, /) -> Outcome:
+@sweeping("norm", "no hand-written normalization that the runtime does not fuse itself")
+def fuse_norm(root: ir.Node, emit: Emitter) -> bool:
     """Fuse every hand-written layer or RMS normalization that the runtime would miss."""
-    declined = "no hand-written normalization that the runtime does not fuse itself"
-    return sweep(model, "norm", _rewrite, declined)
-
-
-def _rewrite(root: ir.Node, emit: Emitter) -> bool:
     if kind(root) != "Sqrt" or operand(root).dtype != ir.DataType.FLOAT:
         return False
     above = list(nearby(operand(root), _BETWEEN, up=True, limit=_REACH))

@@ -11,22 +11,18 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Array, Emitter
 from autotune.transforms.graph.nodes import constant, kind, made_by, operand, rank, scalar
-from autotune.transforms.graph.shapes import sizes
-from autotune.transforms.graph.sweep import substitute, sweep
+from autotune.transforms.graph.proved import sizes
+from autotune.transforms.graph.sweep import substitute, sweeping
 
 _INDICES = (ir.DataType.INT32, ir.DataType.INT64)
 _NARROW = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 
 
-def one_hot_gather(model: ir.Model, settings: Settings, /) -> Outcome:
+@sweeping("lookup", "no MatMul multiplies a one-hot by a constant matrix")
+def one_hot_gather(node: ir.Node, emit: Emitter) -> bool:
     """Replace every product of a one-hot and a constant matrix with a lookup."""
-    return sweep(model, "lookup", _rewrite, "no MatMul multiplies a one-hot by a constant matrix")
-
-
-def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     if kind(node) != "MatMul" or rank(node.inputs[1]) != 2:
         return False
     cast = made_by(operand(node), "Cast")

@@ -28,7 +28,7 @@ from autotune.transforms.graph.nodes import (
     rank,
     reduced_axes,
 )
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import sizes
 from autotune.transforms.graph.sweep import substitute, sweep
 from autotune.transforms.rewrites.fuse_gelu import Gelu, emit_gelu, match_gelu
 

@@ -30,8 +30,8 @@ from autotune.transforms.graph.nodes import (
     reduced_axes,
     scalar,
 )
-from autotune.transforms.graph.proved import set_sizes
-from autotune.transforms.graph.shapes import OPEN_END, sizes
+from autotune.transforms.graph.proved import set_sizes, sizes
+from autotune.transforms.graph.shapes import OPEN_END
 from autotune.transforms.graph.sweep import substitute, sweep
 
 # For each input that has to be cut: its index, and the axis to cut.

@@ -11,20 +11,16 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import is_weight, kind, rank, reduced_axes
-from autotune.transforms.graph.sweep import sweep
+from autotune.transforms.graph.sweep import sweeping
 
 _NORMS = ("LayerNormalization", "SimplifiedLayerNormalization")
 
 
-def separate_residual(model: ir.Model, settings: Settings, /) -> Outcome:
+@sweeping("residual", "no normalization reads a residual addition")
+def separate_residual(node: ir.Node, emit: Emitter) -> bool:
     """Turn every Add of two activations that a normalization reads into a Sum."""
-    return sweep(model, "residual", _rewrite, "no normalization reads a residual addition")
-
-
-def _rewrite(node: ir.Node, emit: Emitter) -> bool:
     result = node.outputs[0]
     if kind(node) != "Add" or result.dtype != ir.DataType.FLOAT or rank(result) not in (2, 3):
         return False

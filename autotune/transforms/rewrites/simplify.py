@@ -24,6 +24,7 @@ from autotune.transforms.graph.nodes import (
     same_shape,
     scalar,
 )
+from autotune.transforms.graph.proved import sizes
 from autotune.transforms.graph.sweep import substitute, sweep
 
 _NEUTRAL = {"Add": 0.0, "Sub": 0.0, "Mul": 1.0, "Div": 1.0, "Pow": 1.0}
@@ -76,7 +77,7 @@ def _swap_axes(node: ir.Node, emit: Emitter) -> bool:
     merge = made_by(operand(swap), "Reshape")
     if merge is None:
         return False
-    before, middle, after = map(shapes.sizes, (operand(merge), operand(swap), node.outputs[0]))
+    before, middle, after = map(sizes, (operand(merge), operand(swap), node.outputs[0]))
     if not (before and middle and after) or None in before or before[-2:] != middle[-2:]:
         return False
     if after != [*before[:-2], before[-1], before[-2]]:
@@ -87,7 +88,7 @@ def _swap_axes(node: ir.Node, emit: Emitter) -> bool:
 
 
 def _fix_target(node: ir.Node, emit: Emitter) -> bool:
-    source, result = shapes.sizes(operand(node)) or [], shapes.sizes(node.outputs[0])
+    source, result = sizes(operand(node)) or [], sizes(node.outputs[0])
     if is_weight(node.inputs[1]) or result is None or 0 in result:
         return False
     free = [i for i, size in enumerate(result) if not isinstance(size, int)]

@@ -16,7 +16,8 @@ import onnx_ir as ir
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import kind, made_by, only_reader, operand, rank, scalar
-from autotune.transforms.graph.shapes import OPEN_END, sizes
+from autotune.transforms.graph.proved import sizes
+from autotune.transforms.graph.shapes import OPEN_END
 from autotune.transforms.graph.sweep import sweep
 from autotune.transforms.padding.bounds import GAP, LARGEST, Bounds
 from autotune.transforms.rewrites.attention import KEYS, VALUES, Projection, projection

@@ -17,8 +17,7 @@ from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, operand, optional, same_shape
 from autotune.transforms.graph.normalize import adopt, quiet
-from autotune.transforms.graph.proved import proved_copy
-from autotune.transforms.graph.shapes import sizes
+from autotune.transforms.graph.proved import proved_copy, sizes
 from autotune.transforms.graph.sweep import sweep
 
 # For each setting: the operators it makes, and those of which the model needs one to match.
