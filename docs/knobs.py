@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from autotune.documents import shipped
-from autotune.space.catalog import GROUPS
+from autotune.space.catalog import GROUPS, group_catalog
 from autotune.space.knob import Knob
 from autotune.space.recipe import show
 from autotune.spec import Value
@@ -25,7 +25,8 @@ The default is in bold, and … stands for values that come from the model or th
 
 def render() -> str:
     """Return the page: the catalogs that `--space` names, then each target's."""
-    documents = shipped("search_spaces")
+    documents = {name: own for name, own in shipped("search_spaces").items() if "target" in own}
+    documents |= {group: group_catalog(group) for group in GROUPS}
     catalogs = {
         name: [Knob.model_validate(entry) for entry in document["knob"]]
         for name, document in documents.items()

@@ -45,9 +45,8 @@ def read_catalog(target: str, space: Sequence[str] = ()) -> Catalog:
     for name in names:
         if name not in known:
             raise unknown_name("space", name, known)
-    documents = shipped("search_spaces")
     groups = [g for g in GROUPS if g != "placement" or Target.named(target, {}, None).offloads]
-    shared = [knob for group in groups for knob in _knobs(documents[group], group, group)]
+    shared = [knob for group in groups for knob in _knobs(group_catalog(group), group, group)]
     # A plugin's knobs come first: someone installed it because they gain.
     knobs = [knob for plugin in installed() for knob in _plugin_knobs(plugin, shared)] + shared
     knobs += _knobs(target_catalogs()[target], "flags", target)
@@ -61,6 +60,13 @@ def read_catalog(target: str, space: Sequence[str] = ()) -> Catalog:
     _check_unless([*by_name.values()])
     searched = frozenset([*(names or known), *(file.name for file in files)])
     return Catalog(tuple(by_name.values()), searched)
+
+
+def group_catalog(group: str) -> dict[str, Any]:
+    """Join the files of a shipped group, such as `fusion.toml` and `fusion-padding.toml`."""
+    documents = sorted(shipped("search_spaces").items())
+    own = (document for name, document in documents if name.partition("-")[0] == group)
+    return {"knob": [knob for document in own for knob in document["knob"]]}
 
 
 def _plugin_knobs(plugin: Installed, shared: Sequence[Knob]) -> list[Knob]:

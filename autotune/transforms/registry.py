@@ -7,6 +7,7 @@ model: the table that `fold_table` folds into may be the one that `one_hot_gathe
 from __future__ import annotations
 
 from autotune.transforms import from_plugins
+from autotune.transforms.attention import registry as attention
 from autotune.transforms.base import Transform
 from autotune.transforms.lowering.clamp_masks import clamp_masks
 from autotune.transforms.lowering.drop_nan_guards import drop_nan_guards
@@ -15,6 +16,8 @@ from autotune.transforms.lowering.lower_rank import lower_rank
 from autotune.transforms.lowering.slice_to_split import slice_to_split
 from autotune.transforms.lowering.split_operators import split_operators
 from autotune.transforms.lowering.split_to_slice import split_to_slice
+from autotune.transforms.padding import registry as padding
+from autotune.transforms.quantization import registry as quantization
 from autotune.transforms.quantization.stage import quantize
 from autotune.transforms.rewrites.absorb_projection import absorb_projection
 from autotune.transforms.rewrites.bias_row import bias_row
@@ -29,15 +32,13 @@ from autotune.transforms.rewrites.pool_first import pool_first
 from autotune.transforms.rewrites.push_slice import push_slice
 from autotune.transforms.rewrites.separate_residual import separate_residual
 from autotune.transforms.rewrites.simplify import simplify
-from autotune.transforms.rewrites.skip_masked_keys import skip_masked_keys
-from autotune.transforms.rewrites.transformer_fusion import transformer_fusion
-from autotune.transforms.rewrites.trim_padding import trim_padding
 
 FREEZE: dict[str, Transform] = {"freeze_shapes": freeze_shapes}
 FUSE: dict[str, Transform] = {
     "freeze_weights": freeze_weights,
+    **quantization.BEFORE_FUSION,
     "onnxscript": onnxscript_optimizer,
-    "transformer": transformer_fusion,
+    **attention.BEFORE_REWRITES,
 }
 REWRITE: dict[str, Transform] = {
     "simplify": simplify,
@@ -53,7 +54,7 @@ REWRITE: dict[str, Transform] = {
     "separate_residual": separate_residual,
 }
 # These make lengths depend on values, after which the others could no longer tell them equal.
-PADDING: dict[str, Transform] = {"trim_padding": trim_padding, "skip_masked_keys": skip_masked_keys}
+PADDING: dict[str, Transform] = padding.TRANSFORMS | attention.AFTER_PADDING
 # Masks are recognized by their Softmax, so they come before it can be split.
 LOWER: dict[str, Transform] = {
     "drop_nan_guards": drop_nan_guards,

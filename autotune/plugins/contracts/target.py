@@ -9,7 +9,7 @@ import re
 from autotune.documents import shipped
 from autotune.plugins.discovery import parts
 from autotune.plugins.parts import Objective
-from autotune.space.catalog import GROUPS, read_catalog
+from autotune.space.catalog import GROUPS, group_catalog, read_catalog
 from autotune.space.knob import Knob
 from autotune.space.recipe import show
 from autotune.spec import Value
@@ -40,9 +40,7 @@ class TargetContract:
             assert set(knob.against) <= {*shipped("objectives"), *parts(Objective)}, knob.name
 
     def test_no_knob_hides_a_shared_one(self, name: str) -> None:
-        shared = {
-            knob["name"] for group in GROUPS for knob in shipped("search_spaces")[group]["knob"]
-        }
+        shared = {knob["name"] for group in GROUPS for knob in group_catalog(group)["knob"]}
         assert not shared & {knob.name for knob in own_knobs(name)}
 
     def test_every_option_that_the_catalog_uses_is_one_of_the_providers(self, name: str) -> None:

@@ -1,0 +1,1 @@
+"""Recognizing attention, and computing it in the runtime's fused kernels."""

@@ -1,0 +1,10 @@
+"""The transforms that skip padding, in the order of application."""
+
+from autotune.transforms.base import Transform
+from autotune.transforms.rewrites.skip_masked_keys import skip_masked_keys
+from autotune.transforms.rewrites.trim_padding import trim_padding
+
+TRANSFORMS: dict[str, Transform] = {
+    "trim_padding": trim_padding,
+    "skip_masked_keys": skip_masked_keys,
+}
