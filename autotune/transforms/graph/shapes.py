@@ -40,12 +40,14 @@ BROADCASTING = (
 )  # fmt: skip
 
 
-def infer(model: ir.Model) -> dict[ir.Value, Array]:
+def infer(model: ir.Model, *, solving: bool = False) -> dict[ir.Value, Array]:
     """Fill in types and shapes and fold constants, in one pass; the interface stays.
 
-    Returns the contents of the tensors that hold sizes of free axes.
+    Returns the contents of the tensors that hold sizes of free axes. Which free axes the operators
+    force to be equal is worked out if inputs share an axis name, or with `solving`.
     """
     inference = _Inference(model)
+    inference.solving |= solving
     inference.visit(model.graph)
     return inference.contents
 
