@@ -9,6 +9,9 @@ import numpy as np
 from autotune.model.facts import Port
 from autotune.model.feeds import Feed
 
+# Packing copies tensors, so it pays only if it leaves out at least this share of the positions.
+LEAST_PADDING = 0.05
+
 
 def padding_masks(inputs: Sequence[Port], feeds: Sequence[Feed]) -> tuple[str, ...]:
     """Name the 2-D inputs of zeros and ones that look like padding masks in these feeds.
@@ -30,6 +33,24 @@ def trimmable_masks(inputs: Sequence[Port], feeds: Sequence[Feed]) -> tuple[str,
     """Name the padding masks whose last column is padding in all rows of some feed."""
     masks = padding_masks(inputs, feeds)
     return tuple(m for m in masks if not all(feed.arrays[m][:, -1].any() for feed in feeds))
+
+
+def ragged_masks(inputs: Sequence[Port], feeds: Sequence[Feed]) -> tuple[str, ...]:
+    """Name the padding masks whose rows differ enough in length to be worth packing."""
+    found = []
+    for mask in padding_masks(inputs, feeds):
+        lengths = [_lengths(feed.arrays[mask]) for feed in feeds]
+        trimmed = sum(rows.size * rows.max() for rows in lengths)
+        if sum(rows.sum() for rows in lengths) < (1 - LEAST_PADDING) * trimmed:
+            found.append(mask)
+    return tuple(found)
+
+
+def _lengths(mask: np.ndarray) -> np.ndarray:
+    """Count the positions that each row needs: all of them unless it begins with a one."""
+    lengths: np.ndarray = mask.shape[1] - mask[:, ::-1].argmax(axis=1)
+    lengths[mask[:, 0] == 0] = mask.shape[1]
+    return lengths
 
 
 def _is_mask(array: np.ndarray) -> bool:

@@ -16,6 +16,7 @@ from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
 from autotune.spec import Value
 
 FREEZE = "freeze_shapes"
+PACK = "pack_tokens"
 SPLIT = "split_operators"
 TRIM = "trim_padding"
 
@@ -27,9 +28,26 @@ def shape_text(shape: Sequence[int | None]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape)
 
 
+def padding_arguments(
+    trimmable: Sequence[str], ragged: Sequence[str], owners: Mapping[str, str]
+) -> dict[str, dict[str, Any]]:
+    """Tell the transforms that skip padding their masks; `owners` has the mask of an output."""
+
+    def ignored(masks: Sequence[str]) -> dict[str, list[str]]:
+        return {mask: sorted(y for y, x in owners.items() if x == mask) for mask in masks}
+
+    arguments: dict[str, dict[str, Any]] = {}
+    if trimmable:
+        arguments[TRIM] = {"masks": ignored(trimmable)}
+    if ragged:
+        arguments[PACK] = {"masks": ignored(ragged), "trimmed": ignored(trimmable)}
+    return arguments
+
+
 def to_stored(transforms: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Value]]:
     """Write the arguments of each transform as they are stored."""
-    writers: dict[str, Any] = {FREEZE: shape_text, SPLIT: ",".join, TRIM: json.dumps}
+    writers: dict[str, Any] = {FREEZE: shape_text, SPLIT: ",".join}
+    writers |= dict.fromkeys((PACK, TRIM), json.dumps)
     return {
         name: {key: v if isinstance(v, Value) else writers[name](v) for key, v in own.items()}
         for name, own in transforms.items()
@@ -52,7 +70,8 @@ def _read(transform: str, key: str, value: Value) -> Any:
         return [None if size == "?" else int(size) for size in text.split("x") if size]
     if (transform, key) == (SPLIT, "operators"):
         return text.split(",") if text else []
-    return json.loads(text) if transform == TRIM and key in ("masks", "ignored") else value
+    listed = transform in (PACK, TRIM) and key in ("masks", "ignored", "trimmed")
+    return json.loads(text) if listed else value
 
 
 # By transform, then by parameter.

@@ -12,7 +12,7 @@ from autotune.space.arguments import Arguments
 from autotune.space.knob import GraphChange, KeepOnCpu, Knob, Optimizer, RuntimeSetting
 from autotune.targets.placement import Partition
 
-_NEEDS = ("free_threads", "thread_pool", "free_batch", "branches", "denormals", "padding")
+_NEEDS = ("free_threads", "thread_pool", "free_batch", "branches", "denormals", "padding", "ragged")
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,7 @@ class Facts:
     arguments: Arguments = field(default_factory=dict)
     samples_mix: bool = False
     padding_masks: tuple[str, ...] = ()
+    ragged_masks: tuple[str, ...] = ()
 
 
 def judge(knob: Knob, facts: Facts) -> Finding:
@@ -126,5 +127,12 @@ def _need(need: str, facts: Facts) -> Finding:
     if kind == "denormals":
         count = facts.model.denormal_weights
         return Finding(count > 0, f"{count or 'no'} weights are subnormal")
+    return _padding(kind, facts)
+
+
+def _padding(kind: str, facts: Facts) -> Finding:
+    if kind == "ragged":
+        found = [f"the rows of '{mask}' differ in length" for mask in facts.ragged_masks]
+        return Finding(bool(found), ", ".join(found) or "the rows of each batch are about as long")
     found = [f"'{mask}' marks padding" for mask in facts.padding_masks]
     return Finding(bool(found), ", ".join(found) or "no feed ends in padding")

@@ -7,7 +7,7 @@ import pytest
 from autotune.commands.inspect import inspect
 from autotune.model.facts import Port
 from autotune.model.feeds import Feed
-from autotune.model.padding import padding_masks, trimmable_masks
+from autotune.model.padding import padding_masks, ragged_masks, trimmable_masks
 from autotune.spec import Spec
 from autotune.transforms.padding.bounds import Bounds
 from autotune.transforms.registry import PADDING
@@ -362,6 +362,8 @@ def test_masks_are_found_where_few_feeds_are_padded():
     ports = [Port(name, "int64", ("n", "m")) for name in full]
     assert padding_masks(ports, given) == ("a", "b")
     assert trimmable_masks(ports, given) == ("a",)
+    assert ragged_masks(ports, given) == ("b",)
+    assert ragged_masks(ports, given[:1] * 9 + given) == ()
 
 
 @pytest.mark.parametrize(

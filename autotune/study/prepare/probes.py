@@ -23,10 +23,17 @@ from autotune.measure.child import ChildError
 from autotune.measure.client import WorkerClient
 from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Feed
-from autotune.model.padding import trimmable_masks
+from autotune.model.padding import ragged_masks, trimmable_masks
 from autotune.model.resize import bound_shapes
 from autotune.objective.rules import Rules
-from autotune.space.arguments import FREEZE, SPLIT, TRIM, Arguments, from_stored, shape_text
+from autotune.space.arguments import (
+    FREEZE,
+    SPLIT,
+    Arguments,
+    from_stored,
+    padding_arguments,
+    shape_text,
+)
 from autotune.space.assemble import assemble, wanted
 from autotune.space.catalog import Catalog
 from autotune.space.evidence import Facts, Finding, Offload, Survey
@@ -69,11 +76,11 @@ def probe(
     if any(knob.transform == FREEZE for knob in knobs):
         arguments[FREEZE] = bound_shapes(model.inputs, (*feeds.search, *feeds.held_out))
     # A provider that compiles for fixed shapes cannot take a length that depends on values.
-    masks = () if processes.target.profile.compiles else trimmable_masks(model.inputs, feeds.search)
-    if masks and any(knob.transform == TRIM for knob in knobs):
-        owners = Rules.of(spec, model).masks
-        ignored = {mask: sorted(y for y, x in owners.items() if x == mask) for mask in masks}
-        arguments[TRIM] = {"masks": ignored}
+    padded = () if processes.target.profile.compiles else feeds.search
+    masks, ragged = trimmable_masks(model.inputs, padded), ragged_masks(model.inputs, padded)
+    if masks or ragged:
+        given = padding_arguments(masks, ragged, Rules.of(spec, model).masks)
+        arguments |= {k.transform: given[k.transform] for k in knobs if k.transform in given}
     offload = Offload()
     if processes.target.offloads:
         exact = (k for k in knobs if k.first and not (k.lossy or k.parameter))
@@ -115,6 +122,7 @@ def probe(
         offload=offload,
         arguments=arguments,
         padding_masks=masks,
+        ragged_masks=ragged,
         samples_mix=any(k.serving == "batch" for k in knobs)
         and not is_batch(processes, model, feeds),
     )
