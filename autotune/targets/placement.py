@@ -109,14 +109,14 @@ def place(
     host, offloaded = sum(map(weigh, left)), sum(node.amount for node in on_target)
     offloaded = min(offloaded, max(original - host, 1))
     total = offloaded + host or 1.0
-    pieces = taken if target.profile.compiles else _partitions(graph, on_target)
+    pieces = taken if target.profile.compiles else _partitions(graph, set(on_target))
     count = sum(map(len, taken))
     placement = Placement(
         target=target.name,
         offload=offloaded / total if left else float(bool(taken)),
         node_share=count / (count + len(left) or 1),
         partitions=len(pieces) or int(bool(taken)),
-        transfers=_transfers(graph, on_target),
+        transfers=_transfers(graph, set(on_target)),
         gap=_gap(left, [weigh(node) / total for node in left], reasons),
         emulator=target.emulator,
     )
@@ -154,11 +154,8 @@ class _Weigher:
         return max(mean(self._kinds[op_type] or [self._typical]) if amount is None else amount, 1)
 
 
-def _partitions(
-    graph: Sequence[Work], on_target: Sequence[Work]
-) -> list[tuple[tuple[str, str], ...]]:
+def _partitions(graph: Sequence[Work], inside: set[Work]) -> list[tuple[tuple[str, str], ...]]:
     """Group the target's nodes by how often their inputs moved between it and the CPU."""
-    inside = set(on_target)
     changes: dict[str, int] = {}
     partitions = defaultdict(list)
     for node in graph:
@@ -170,8 +167,7 @@ def _partitions(
     return [tuple(nodes) for nodes in partitions.values()]
 
 
-def _transfers(graph: Sequence[Work], on_target: Sequence[Work]) -> int:
-    inside = set(on_target)
+def _transfers(graph: Sequence[Work], inside: set[Work]) -> int:
     side = {value: node in inside for node in graph for value in node.writes}
     return len({v for node in graph for v in node.reads if side.get(v) == (node not in inside)})
 
