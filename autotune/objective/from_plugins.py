@@ -35,5 +35,6 @@ def plugin_figure(metric: str, blocks: Iterable[tuple[float, ...]], side: Footpr
 
 
 def show_figure(metric: str, amount: float) -> str:
-    """Write an amount in the plugin's unit."""
-    return f"{amount:.3g} {parts(Objective)[metric][0].unit}".strip()
+    """Write an amount in the plugin's unit. A stored report may outlive the plugin."""
+    found = parts(Objective).get(metric)
+    return f"{amount:.3g} {found[0].unit if found else ''}".strip()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pkgutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -58,7 +59,9 @@ class PluginRewrite(_PluginCode):
         with self._running() as rewrite:
             if not isinstance(outcome := rewrite(model, settings), Outcome):
                 raise TypeError(f"it returned a {type(outcome).__name__}, not an Outcome")
-        return outcome
+        # A setting with no sites is never searched, so unless told apart, each acts on them all.
+        counts = outcome.by_setting or dict.fromkeys(settings, len(outcome.sites))
+        return replace(outcome, by_setting=counts)
 
     def _check(self, code: Any) -> None:
         if not callable(code):

@@ -13,6 +13,7 @@ from autotune.kernels.cache import Cache, Host, Profile
 from autotune.measure.paired import Pair
 from autotune.objective.metrics import Reading
 from autotune.objective.objective import Objective
+from autotune.objective.resource_limits import show_amount
 from autotune.plugins.contracts import ObjectiveContract, SamplerContract
 from autotune.plugins.contracts.sampler import search
 from autotune.plugins.discovery import OPTUNA_SAMPLERS
@@ -45,6 +46,13 @@ def test_its_knobs_are_searched_unless_the_space_leaves_them_out(reload):
 
 def test_an_objective_computes_its_own_figure(reload):
     assert Objective.named("steady").gain([READING]) == pytest.approx((3 + 2) / (2 + 0))
+
+
+def test_a_stored_amount_is_shown_without_its_plugin(site, reload):
+    assert show_amount("steady", 2.5) == "2.5 us"
+    uninstall(site)
+    reload()
+    assert show_amount("steady", 2.5) == "2.5"
 
 
 def test_a_sampler_proposes_the_second_trial(reload):

@@ -112,6 +112,13 @@ def test_targets_kernels_and_inspect_show_its_parts(site, model):
     assert "no Pow has a small whole exponent" in run(*inspect).stdout
 
 
+def test_a_parameter_without_unless_is_searched_too(site, model):
+    edit(site, "knobs.toml", "unless = { unroll = [false] }", "")
+    edit(site, "graph.py", 'settings["most"]', "5")
+    knobs = {each["name"]: each for each in run_json("inspect", model, "--threads", 1)["knobs"]}
+    assert knobs["unroll.most"]["included"]
+
+
 def test_code_that_raises_costs_only_its_own_knobs(site, model, tmp_path):
     edit(site, "graph.py", 'settings["most"]', 'settings["least"]')
     edit(site, "graph.py", "def size(case):", "def size(case):\n    assert case.input_shape[0] < 9")
