@@ -148,7 +148,22 @@ def others() -> Iterator[Old]:
         yield Old(name, (7, 13), {"hidden_size": 3}, weights, sizes=((5, 2, 4),))
 
 
-OLDS = [*resampling(), *windows(), *others()]
+def without_schema() -> Iterator[Old]:
+    """The runtime has these in the default domain, and ONNX does not."""
+    norm = {"constants": (F([1, 2, 3, 4]),), "sizes": ((2, 3, 4),)}
+    yield Old("SimplifiedLayerNormalization", (11, 14, 17), {"axis": -1}, **norm)
+    yield Old("LayerNormalization", (11, 12, 16), {"epsilon": 0.1}, **norm)
+    yield Old("ThresholdedRelu", (7, 9), {"alpha": 0.5})
+    for name in ("Affine", "ScaledTanh", "ParametricSoftplus"):
+        yield Old(name, (7, 9), {"alpha": 2.0, "beta": 0.5})
+    yield Old("Scale", (7,), {"scale": 0.5})
+    yield Old("ImageScaler", (7, 8), {"scale": 0.5, "bias": [1.0, 2.0, 3.0, 4.0]})
+    yield Old("Crop", (7, 9), {"border": [1, 2, 0, 3]})
+    yield Old("Crop", (7,), {"border": [1, 2, 0, 0], "scale": [4, 3]})
+    yield Old("DynamicSlice", (9,), {}, (I([1]), I([-1]), I([2])))
+
+
+OLDS = [*resampling(), *windows(), *others(), *without_schema()]
 FORMS = ("plain", "no rank", "fed", "branch")
 
 

@@ -2,6 +2,9 @@
 
 ONNX's converter does most of it. Where its result differs from the runtime's old kernel, this
 module corrects the node, or refuses the model if no operator of the new opset is equivalent.
+
+The runtime also has operators in the default domain that ONNX lacks at the model's opset, such as
+SimplifiedLayerNormalization, or LayerNormalization before 17. They pass the converter unseen.
 """
 
 from __future__ import annotations
@@ -13,8 +16,11 @@ import onnx_ir as ir
 from autotune.transforms.graph import proved, shapes
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import is_used, operand
+from autotune.transforms.graph.retired import RETIRED, replace_retired
 
 SOFTMAXES = ("Hardmax", "LogSoftmax", "Softmax")
+# The converter leaves every domain alone but the default one.
+_UNSEEN = "autotune.unseen"
 
 
 def upgraded(model: ir.Model, opset: int) -> ir.Model:
@@ -28,7 +34,9 @@ def upgraded(model: ir.Model, opset: int) -> ir.Model:
     for node in list(result.graph.all_nodes()):
         if node.domain:
             continue
-        if old < 11 and node.op_type == "Resize":
+        if node.op_type in RETIRED:
+            replace_retired(node)
+        elif old < 11 and node.op_type == "Resize":
             _fix_resize(node, may_shrink=before.get(node.name) == "Resize")
         elif old < 11 and node.op_type in ("Clip", "Pad"):
             _fix_constants(node)
@@ -42,6 +50,8 @@ def _why_unconvertible(node: ir.Node, old: int) -> str:
         return ""
     if node.op_type == "Scan" and old < 9:
         return f"the Scan '{node.name}' runs over a batch, which later ones do not"
+    if node.op_type == "MeanVarianceNormalization" and old < 9:
+        return f"the MeanVarianceNormalization '{node.name}' has attributes that later ones lack"
     masks = node.outputs[1:] if node.op_type == "Dropout" and old < 12 else ()
     if is_used(*masks):
         return f"the mask of the Dropout '{node.name}' is read, and later ones fill it differently"
@@ -61,6 +71,11 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
             if not value.is_graph_input():
                 value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
                 skeleton.graph.inputs.append(value)
+    old = model.opset_imports[""]
+    for node in skeleton.graph.all_nodes():
+        if not node.domain and not onnx.defs.has(node.op_type, old):
+            node.domain = _UNSEEN
+            skeleton.opset_imports[_UNSEEN] = 1
     try:
         converted = onnx.version_converter.convert_version(ir.to_proto(skeleton), opset)
     except (
@@ -70,9 +85,12 @@ def _converted(model: ir.Model, opset: int) -> ir.Model:
     ) as error:
         # The reason comes after a place in ONNX's source and the assertion that failed there.
         reason = str(error).rpartition("` failed: ")[2]
-        old = model.opset_imports[""]
         raise ValueError(f"opset {old} cannot be converted to {opset}: {reason}") from error
     result = ir.from_proto(converted)
+    result.opset_imports.pop(_UNSEEN, None)
+    for node in result.graph.all_nodes():
+        if node.domain == _UNSEEN:
+            node.domain = ""
     inputs = list(result.graph.inputs)
     result.graph.inputs.clear()
     result.graph.inputs.extend(inputs[: len(model.graph.inputs)])
