@@ -57,6 +57,10 @@ class Ranking:
         """Add up what is gained with the first `count` groups in float."""
         return sum(group.gain for group in self.groups[count:])
 
+    def strain(self, count: int) -> float:
+        """Estimate the share of the quality limit that is taken with `count` groups in float."""
+        return math.hypot(*(group.strain for group in self.groups[count:] if group.gain > 0))
+
     def nearly_free(self, share: float) -> int:
         """Count the first groups that together give up at most this share of the gain."""
         given_up = itertools.accumulate(max(group.gain, 0) for group in self.groups)

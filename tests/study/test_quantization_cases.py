@@ -14,10 +14,16 @@ import autotune
 from autotune.builder.processes import Processes, open_processes
 from autotune.errors import InputError
 from autotune.evaluate.evaluator import TargetEvaluator
+from autotune.model.calibration import Calibration
+from autotune.space.catalog import read_catalog
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.store.records import Result
+from autotune.study.prepare.probes import probe
+from autotune.study.prepare.quantization import QuantizationPlanner, quantizes
+from autotune.study.search.initial_recipes import initial_recipes
 from autotune.targets.target import Target
+from tests import quantized_cases
 from tests.cases import CASES, write
 from tests.support import evaluator_of
 
@@ -99,3 +105,48 @@ def test_unnamed_nodes(tmp_path: Path) -> None:
     ]
     nodes = onnx.load(report.bundle / "champion.onnx").graph.node
     assert [node.name for node in nodes if node.op_type == "MatMul"] == ["MatMul_0"]
+
+
+def planned(processes: Processes, case: str, folder: Path, **settings):
+    """Prepare a study of a case that arrives optimized, and give its informed recipes."""
+    write(getattr(quantized_cases, case)(), folder)
+    spec = Spec.parse({"model": folder / "model.onnx", "inputs": folder} | CLOSE | settings)
+    evaluator = evaluator_of(processes, spec, folder)
+    space = probe(evaluator.builds, spec, read_catalog("cpu", spec.space), ()).space
+    if quantizes(space):
+        space = QuantizationPlanner(evaluator, space).run()
+    recipes = [space.recipe(v, {}) for v in initial_recipes(space, {}, baseline_wrong=False)]
+    return evaluator, [recipe for recipe in recipes if recipe.knobs]
+
+
+def passing(evaluator: TargetEvaluator, recipe: Recipe) -> onnx.GraphProto:
+    candidate = evaluator.build(recipe)
+    assert evaluator.check(candidate).status == "measured"
+    return onnx.load(candidate.file.path).graph
+
+
+def test_int4_decoder(processes: Processes, tmp_path: Path) -> None:
+    evaluator, recipes = planned(processes, "int4_decoder", tmp_path)
+    nodes = passing(evaluator, next(recipe for recipe in recipes if recipe.lossy)).node
+    levels = [a.i for node in nodes for a in node.attribute if a.name == "accuracy_level"]
+    assert levels == [4] * 5
+
+
+def test_dequantized_weights(processes: Processes, tmp_path: Path) -> None:
+    evaluator, recipes = planned(processes, "dequantized_weights", tmp_path, quality="strict")
+    assert "DequantizeLinear" not in [node.op_type for node in passing(evaluator, recipes[0]).node]
+
+
+@pytest.mark.parametrize("case", ["merged_decoder", "runtime_only_norm"])
+def test_float_layers_are_quantized_and_stored_once(
+    processes: Processes, tmp_path: Path, case: str
+) -> None:
+    pins = {"quantize": "dynamic", "quantize.rotation": 32, "quantize.keep_float": 0}
+    evaluator, recipes = planned(processes, case, tmp_path, set=pins)
+    size = passing(evaluator, recipes[0]).ByteSize()
+    assert size < 0.5 * (tmp_path / "model.onnx").stat().st_size
+    ranges = Calibration.read(
+        evaluator.builds.ranges_of(recipes[0]), evaluator.builds.model.file.sha256
+    )
+    # Values inside both branches were seen.
+    assert len(ranges.ranges[recipes[0].calibration_key].channels) == (5 if "merged" in case else 2)

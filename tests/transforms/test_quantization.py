@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,15 +11,17 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from autotune.builder.child.node_times import NodeTimer
 from autotune.builder.child.observer import collect
 from autotune.errors import InputError
+from autotune.model.calibration import Ranges
 from autotune.transforms.pipeline import Pipeline
 from autotune.transforms.quantization import gates, grids
 from autotune.transforms.quantization.scheme import Quantized, Scheme
 from autotune.transforms.quantization.sites import select
 from autotune.transforms.quantization.stage import quantize
 from tests.cases import CASES
-from tests.nets import ROWS, WIDTH, Net, image, plain_mlp, rows
+from tests.nets import ROWS, WIDTH, Net, image, plain_mlp, rows, tensor
 from tests.transforms.graph_checks import normalized, operators, run, serialized
 
 FEEDS = [{"x": Net(seed=seed).normal(ROWS, WIDTH)} for seed in range(1, 9)]
@@ -69,6 +72,9 @@ def test_every_mode_is_close_smaller_and_repeatable(mode: str, make, feeds: list
     [
         ({"weight_type": "uint8"}, "MatMulInteger", 0.03),
         ({"weight_type": "uint8", "symmetric": True, "per_row": False}, "MatMulInteger", 0.03),
+        ({"rotation": 32}, "MatMulIntegerToFloat", 0.02),
+        ({"rotation": 64, "per_row": False, "weight_type": "uint8"}, "MatMulIntegerToFloat", 0.03),
+        ({"rotation": 32, "per_channel": False, "smoothing": 0}, "MatMulIntegerToFloat", 0.03),
         ({"per_channel": False, "reduce_range": "true"}, "MatMulInteger", 0.05),
         ({"mode": "static_operators", "operators": "all"}, "QLinearAdd", 0.06),
         ({"mode": "static_qdq", "calibration": "entropy"}, "QuantizeLinear", 0.15),
@@ -121,13 +127,28 @@ def test_doing_nothing_is_declined(case: str, settings: dict, reason: str) -> No
     assert serialized(model) == before
 
 
-def test_a_recurrent_layer_goes_to_the_runtimes_quantizer() -> None:
+def recurrent() -> onnx.ModelProto:
     net = Net()
     x = net.op("Unsqueeze", "x", net.ints(1))
     weights = [net.const(net.normal(1, 4 * WIDTH, WIDTH, scale=0.05)) for _ in range(2)]
     y = net.op("LSTM", x, *weights, hidden_size=WIDTH)
     net.op("Squeeze", y, net.ints(1, 2), out="y")
-    proto = net.model([rows("x")], [rows("y")])
+    return net.model([rows("x")], [rows("y")])
+
+
+def test_a_recurrent_layer_is_timed_and_gated() -> None:
+    model, scheme = normalized(recurrent()), Scheme(operators="all")
+    nodes = select(model, scheme, {})[0]
+    (saved,) = NodeTimer(model, FEEDS[0], 1).savings([scheme], [nodes], math.inf)
+    assert list(saved) == [node.name for node in nodes] != []
+    gates.gate(model, [nodes], scheme, Ranges())
+    feeds = [FEEDS[0] | {gates.GATES: np.array([on])} for on in (False, True)]
+    (exact,), (rounded,) = run(serialized(model), feeds, True)
+    assert 0 < np.linalg.norm(rounded - exact) < 0.05 * np.linalg.norm(exact)
+
+
+def test_a_recurrent_layer_goes_to_the_runtimes_quantizer() -> None:
+    proto = recurrent()
     for mode in ("dynamic", "weight_only", "float16"):
         model, outcome = built(proto, FEEDS, mode=mode, operators="all")
         assert outcome.sites and len(serialized(model)) < 0.6 * proto.ByteSize()
@@ -157,6 +178,36 @@ def test_outlier_channels_are_tamed(remedy: dict) -> None:
         error(proto, built(proto, feeds, **s)[0], feeds) for s in (plain, plain | remedy)
     )
     assert after < before / 2
+
+
+def test_a_rotation_tames_large_values_that_move_between_channels() -> None:
+    net = Net()
+    net.op("MatMul", net.op("Pow", "x", net.const(5)), net.matrix(), out="y")
+    proto = net.model([rows("x")], [rows("y")])
+    plain, rotated = (
+        error(
+            proto,
+            built(proto, FEEDS[:4], rotation=size, reduce_range="false", weight_type="uint8")[0],
+            FEEDS[4:],
+        )
+        for size in (0, 64)
+    )
+    assert rotated < 0.75 * plain
+
+
+@pytest.mark.parametrize("width", [96, 70, 33])
+def test_rotated_rows_do_not_change_each_other(width: int) -> None:
+    net = Net()
+    net.dense("x", width, 64, out="y")
+    proto = net.model([tensor("x", ["n", 3, width])], [tensor("y", ["n", 3, 64])])
+    x = net.normal(4, 3, width)
+    model = built(proto, [{"x": x}], rotation=32)[0]
+    assert error(proto, model, [{"x": x}]) < 0.03
+    wild = x * np.float32([1, 1e20, np.nan, 0])[:, None, None]
+    alone, among, empty = run(serialized(model), [{"x": v} for v in (x[:1], wild, x[:0])], True)
+    np.testing.assert_array_equal(among[0][:1], alone[0])
+    assert np.isnan(among[0][2]).all() and np.isfinite(among[0][[1, 3]]).all()
+    assert empty[0].shape == (0, 3, 64)
 
 
 def test_steering_helps_on_feeds_that_it_never_saw() -> None:

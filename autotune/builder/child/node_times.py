@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -16,9 +18,17 @@ from autotune.model.feeds import Arrays
 from autotune.transforms.graph.nodes import is_weight, operand
 from autotune.transforms.quantization import gates
 from autotune.transforms.quantization.scheme import Scheme
-from autotune.transforms.quantization.sites import plain_product, size_of, weight_of, weighted
+from autotune.transforms.quantization.sites import (
+    PRODUCTS,
+    plain_product,
+    size_of,
+    weight_of,
+    weighted,
+)
 
-_RUNS = 5
+_MOST_RUNS = 12
+# A node that has run this long in float, after its first run, is timed well enough.
+_ENOUGH_SECONDS = 0.02
 
 
 class NodeTimer:
@@ -27,12 +37,9 @@ class NodeTimer:
     def __init__(self, model: ir.Model, feed: Arrays, threads: int | None) -> None:
         self._model = model
         self._threads = threads
-        nodes = [node for node in weighted(model) if node.graph is model.graph]
-        observer = Observer(model, [name for node in nodes for name in _fed(node)], threads)
-        observer.run(feed)
-        start = time.perf_counter()
+        observer = Observer(model, [name for n in weighted(model) for name in _fed(n)], threads)
         self._values = observer.run(feed)
-        self.run_seconds = time.perf_counter() - start
+        self.run_seconds = min(run[0] for run in _runs([observer.run], feed))
 
     def savings(
         self, schemes: Sequence[Scheme], sites: Sequence[Sequence[ir.Node]], end: float
@@ -40,28 +47,57 @@ class NodeTimer:
         """Give the seconds saved by node for each scheme. Equal nodes are timed once."""
         alike: dict[str, list[ir.Node]] = {}
         for node in dict.fromkeys(node for nodes in sites for node in nodes):
-            if node.graph is self._model.graph and node.op_type in gates.OPERATORS:
+            if all(name in self._values for name in _fed(node)):
                 shapes = [self._values[name].shape for name in _fed(node)]
                 attributes = sorted((k, str(a.value)) for k, a in node.attributes.items())
                 key = f"{node.op_type} {shapes} {weight_of(node).shape} {attributes}"
                 alike.setdefault(key, []).append(node)
         saved: list[dict[str, float]] = [{} for _ in schemes]
         for nodes in sorted(alike.values(), key=lambda nodes: -len(nodes) * size_of(nodes[0])):
-            for scheme, wanted, found in zip(schemes, sites, saved, strict=True):
-                if time.monotonic() < end and (own := [node for node in nodes if node in wanted]):
-                    seconds = self._saving(own[0], scheme)
-                    found.update({str(node.name): seconds for node in own})
+            if time.monotonic() > end:
+                break
+            own = [[node for node in nodes if node in wanted] for wanted in sites]
+            used = [scheme for scheme, each in zip(schemes, own, strict=True) if each]
+            seconds = self._savings(nodes[0], used)
+            for scheme, each, found in zip(schemes, own, saved, strict=True):
+                found.update({str(node.name): seconds[scheme] for node in each})
         return saved
 
-    def _saving(self, node: ir.Node, scheme: Scheme) -> float:
+    def _savings(self, node: ir.Node, schemes: Sequence[Scheme]) -> dict[Scheme, float]:
         # Integer convolutions pass integers to each other, so their conversions mostly vanish.
-        core = scheme.static and node.op_type == "Conv"
+        cores = [scheme for scheme in schemes if scheme.static and node.op_type == "Conv"]
+        whole = [scheme for scheme in schemes if scheme not in cores]
+        return self._in_turns(node, cores, core=True) | self._in_turns(node, whole, core=False)
+
+    def _in_turns(
+        self, node: ir.Node, schemes: Sequence[Scheme], *, core: bool
+    ) -> dict[Scheme, float]:
+        if not schemes:
+            return {}
         feed = {name: self._values[name] for name in _fed(node)}
-        forms = [gates.alone(self._model, node, s, _any_ranges(node, feed)) for s in (None, scheme)]
-        sessions = [open_graph(form, self._threads, profile=core) for form in forms]
-        runs = [[time_call(session.run, None, feed) for session in sessions] for _ in range(_RUNS)]
-        exact, rounded = map(_longest_conv, sessions) if core else map(min, zip(*runs, strict=True))
-        return float(exact - rounded)
+        ranges, forms = _any_ranges(node, feed), {s: _form(node, s) for s in schemes}
+        distinct = [None, *dict.fromkeys(forms.values())]
+        models = (gates.alone(self._model, node, form, ranges) for form in distinct)
+        sessions = [open_graph(model, self._threads, profile=core) for model in models]
+        runs = _runs([partial(session.run, None) for session in sessions], feed)
+        least = map(_longest_conv, sessions) if core else map(min, zip(*runs, strict=True))
+        seconds = dict(zip(distinct, least, strict=True))
+        return {scheme: float(seconds[None] - seconds[form]) for scheme, form in forms.items()}
+
+
+def _runs(calls: Sequence[Callable[[Arrays], object]], feed: Arrays) -> list[list[float]]:
+    """Time some calls in turns, at least twice."""
+    runs: list[list[float]] = []
+    while len(runs) < _MOST_RUNS and sum(run[0] for run in runs[1:]) < _ENOUGH_SECONDS:
+        runs.append([time_call(call, feed) for call in calls])
+    return runs
+
+
+def _form(node: ir.Node, scheme: Scheme) -> Scheme:
+    """Drop the settings that only products have, so that other nodes are timed once a mode."""
+    if node.op_type in PRODUCTS:
+        return scheme
+    return replace(scheme, per_row=False, smoothing=0, outliers=0, rotation=0, bits=8)
 
 
 def _fed(node: ir.Node) -> list[str]:

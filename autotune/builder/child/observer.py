@@ -7,6 +7,7 @@ the feeds' order. They also have no statistics by channel.
 from __future__ import annotations
 
 import base64
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -16,7 +17,8 @@ from autotune.builder.child.sessions import open_graph
 from autotune.model.calibration import CHANNELS, Channels, Ranges
 from autotune.model.feeds import Arrays
 from autotune.transforms.graph.emit import Array
-from autotune.transforms.quantization.sites import plain_product, weighted
+from autotune.transforms.graph.nodes import operand
+from autotune.transforms.quantization.sites import matrix_of, plain_product, weight_of, weighted
 
 _ROWS = 1024
 _DIRECTIONS = 32
@@ -33,16 +35,21 @@ class Observer:
     ) -> None:
         model = model.clone()
         values = ir.convenience.create_value_mapping(model.graph)
-        self._names = [name for name in dict.fromkeys(names) if name in values]
+        reached = {n: _reach(values[n], model.graph) for n in dict.fromkeys(names) if n in values}
+        outer = {name: value for name, value in reached.items() if value is not None}
+        self._names = {name: str(value.name) for name, value in outer.items()}
         outputs = model.graph.outputs
-        outputs.extend([values[name] for name in self._names if values[name] not in outputs])
+        outputs.extend([value for value in outer.values() if value not in outputs])
         self._session = open_graph(model, threads, optimized=optimized) if self._names else None
 
     def run(self, feed: Arrays) -> Arrays:
-        """Return those of the values that are tensors, for one feed."""
-        values = self._session.run(self._names, feed) if self._session else []
-        named = zip(self._names, values, strict=True)
-        return {name: value for name, value in named if isinstance(value, np.ndarray)}
+        """Return those of the values that are tensors, for one feed, if their branch ran."""
+        values = self._session.run([*self._names.values()], feed) if self._session else []
+        return {
+            name: value
+            for (name, outer), value in zip(self._names.items(), values, strict=True)
+            if isinstance(value, np.ndarray) and (value.size or name == outer)
+        }
 
     def floats(self, feeds: Sequence[Arrays]) -> Iterator[tuple[str, Array]]:
         """Yield each float value of each feed, unless it is empty."""
@@ -52,10 +59,49 @@ class Observer:
                     yield name, value
 
 
+def _reach(value: ir.Value, main: ir.Graph) -> ir.Value | None:
+    """Pass a value out of the Ifs around it, as an empty one where the other branch runs."""
+    if value.graph is main:
+        return value
+    branching = (n for n in main.all_nodes() if n.op_type == "If" and not n.domain)
+    node = next((n for n in branching if value.graph in _branches(n)), None)
+    if node is None or value.dtype is None:
+        return None
+    empty = ir.tensor(np.zeros(0, value.dtype.numpy()))
+    for index, branch in enumerate(_branches(node)):
+        end = ir.val(f"{value.name}/observed{index}", value.dtype)
+        if branch is value.graph:
+            branch.append(ir.node("Identity", [value], outputs=[end]))
+        else:
+            branch.append(ir.node("Constant", [], {"value": empty}, outputs=[end]))
+        branch.outputs.append(end)
+    node.resize_outputs(len(node.outputs) + 1)
+    node.outputs[-1].name, node.outputs[-1].dtype = f"{value.name}/observed", value.dtype
+    return _reach(node.outputs[-1], main)
+
+
+def _branches(node: ir.Node) -> list[ir.Graph]:
+    return [node.attributes[name].as_graph() for name in ("then_branch", "else_branch")]
+
+
+def _pools(products: Sequence[ir.Node]) -> list[list[str]]:
+    """Group the inputs that meet one weight in different branches, so that it is rounded once."""
+    pools = {str(operand(node).name): [str(operand(node).name)] for node in products}
+    first: dict[ir.Value, ir.Node] = {}
+    for node in products:
+        other = first.setdefault(weight_of(node), node)
+        alike = matrix_of(other).shape == matrix_of(node).shape
+        own, theirs = (pools[str(operand(each).name)] for each in (node, other))
+        if other.graph is not node.graph and alike and own is not theirs:
+            theirs += own
+            pools |= dict.fromkeys(own, theirs)
+    return [pool for name, pool in pools.items() if name == pool[0]]
+
+
 def collect(model: ir.Model, feeds: Sequence[Arrays], method: str, threads: int | None) -> Ranges:
     """Find the channels of every product's input and, unless that is all, every range."""
-    sites = [node for node in weighted(model) if node.graph is model.graph]
-    inputs = [str(x.name) for n in sites if plain_product(n) and (x := n.inputs[0]) is not None]
+    pools = _pools([node for node in weighted(model) if plain_product(node)])
+    inputs = [name for pool in pools for name in pool]
     every = [*model.graph.inputs, *(y for node in model.graph for y in node.outputs)]
     floats = [str(v.name) for v in every if v.name and v.dtype == ir.DataType.FLOAT]
     observer = Observer(model, inputs + ([] if method == CHANNELS else floats), threads)
@@ -67,13 +113,16 @@ def collect(model: ir.Model, feeds: Sequence[Arrays], method: str, threads: int 
         if name in inputs:
             count = min(len(rows), max(_ROWS // len(feeds), 1))
             sampled.setdefault(name, []).append(rows[np.arange(count) * len(rows) // count])
-    tensors, channels = {}, {}
+    tensors, channels = {}, dict[str, Channels]()
     for name, parts in seen.items():
-        low, high = np.min([p[0] for p in parts], 0), np.max([p[1] for p in parts], 0)
-        if np.isfinite(low).all() and np.isfinite(high).all():
-            tensors[name] = min(float(low.min()), 0.0), max(float(high.max()), 0.0)
-            if name in inputs:
-                channels[name] = _channels(low, high, np.concatenate(sampled[name]))
+        low, high = (float(f([f(part) for part in parts])) for f in (np.min, np.max))
+        if math.isfinite(low) and math.isfinite(high):
+            tensors[name] = min(low, 0.0), max(high, 0.0)
+    for pool in pools:
+        if found := [name for name in pool if name in tensors]:
+            ends = np.concatenate([part for name in found for part in seen[name]])
+            rows = np.concatenate([part for name in found for part in sampled[name]])
+            channels |= dict.fromkeys(pool, _channels(ends.min(0), ends.max(0), rows))
     if method in ("entropy", "percentile"):
         tensors = _clipped(observer, feeds, tensors, method)
     return Ranges(method, len(feeds), {} if method == CHANNELS else tensors, channels)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,13 +23,14 @@ from autotune.transforms.quantization.sites import select, size_of, weight_of
 
 # Each group costs a run on every ranking feed, so beyond this many, neighbours are merged.
 _MAX_GROUPS = 64
-_RANKING_FEEDS = 6
-# The rest of the time goes to measuring mixtures.
-_RANKING_SHARE = 0.55
+_RANKING_FEEDS = 3
+# Shares of the time: for all groups together, then for each alone. The rest is for mixtures.
+_TOGETHER_SHARE = 0.3
+_ALONE_SHARE = 0.6
 # The share of the limits that a fault, such as another shape, counts as.
 _FAULT = 100.0
-# Later feeds can move the median that errors are scaled by, but hardly this far.
-_CLEARLY_OVER = 1.1
+# Bisection ends when no more than this share of the gain is in question.
+_NEAR_ENOUGH = 0.05
 # A node that could not be timed is assumed to gain about a third of a nanosecond a weight.
 _ASSUMED_SECONDS = 3e-10
 
@@ -61,51 +62,92 @@ class SensitivityProbe:
         self, arrays: Sequence[Arrays], rules: Rules, limits: Limits, end: float
     ) -> tuple[tuple[Group, ...], int, int]:
         """Return the ranking, how many groups must stay in float, and the feeds it rests on."""
-        feeds = [Feed(str(index), each) for index, each in enumerate(arrays)]
-        trackers = {group: ErrorTracker(rules) for group in self._groups}
-        start, used = time.monotonic(), 0
         # Range calibration did not see the last feeds, so they come first.
-        for feed in feeds[::-1][:_RANKING_FEEDS]:
-            spent = time.monotonic() - start
-            if used and spent * (used + 1) / used > _RANKING_SHARE * (end - start):
+        feeds = [Feed(str(index), each) for index, each in enumerate(arrays)][::-1]
+        start = time.monotonic()
+        together, hardest = self._together(feeds, rules, limits, _part(end, _TOGETHER_SHARE))
+        run_seconds = (time.monotonic() - start) / (2 * len(hardest))
+        fits = not _breach(together.errors(), limits)
+        # Where all groups fit, the ranking only offers safer steps, and one feed will do.
+        runs = max(int((_part(end, _ALONE_SHARE) - time.monotonic()) / run_seconds), 1)
+        count = 1 if fits else min(max(runs // max(len(self._groups), 1), 1), _RANKING_FEEDS)
+        used = hardest[:count]
+        ranking = costliest_first(self._alone(used, together, limits, runs // count))
+        ordered = [*hardest, *feeds[len(hardest) :]]
+        needed = 0 if fits else self._needed(ranking, ordered, together, limits, end)
+        return ranking, needed, len(used)
+
+    def _together(
+        self, feeds: Sequence[Feed], rules: Rules, limits: Limits, end: float
+    ) -> tuple[ErrorTracker, list[Feed]]:
+        """Quantize all groups. Give the feeds that there was time for, the worst first."""
+        on = [group.nodes for group in self._groups]
+        tracker = ErrorTracker(rules)
+        outputs: list[tuple[Feed, Arrays]] = []
+        for feed in feeds:
+            if outputs and time.monotonic() > end:
                 break
-            for group, tracker in trackers.items():
-                # A partial ranking is still useful, and early layers tend to matter most.
-                if time.monotonic() < end:
-                    self._add(tracker, feed, [group.nodes])
-            used += 1
-        ranking = costliest_first(_with_errors(g, t.errors(), limits) for g, t in trackers.items())
-        return ranking, self._needed(ranking, feeds[::-1], rules, limits, end), used
+            self._exact[feed.name] = self._run(feed, ())
+            outputs.append((feed, self._run(feed, on)))
+            tracker.add(feed, self._exact[feed.name], outputs[-1][1])
+
+        def strain(feed: Feed, actual: Arrays) -> float:
+            single = tracker.with_same_scale()
+            single.add(feed, self._exact[feed.name], actual)
+            return _strain(single.errors(), limits)
+
+        return tracker, [feed for feed, _ in sorted(outputs, key=lambda pair: -strain(*pair))]
+
+    def _alone(
+        self, feeds: Sequence[Feed], scale: ErrorTracker, limits: Limits, runs: int
+    ) -> Iterator[Group]:
+        """Measure each group. With fewer runs than groups, neighbours share one and its error."""
+        step = math.ceil(len(self._groups) / runs) or 1
+        for start in range(0, len(self._groups), step):
+            groups, tracker = self._groups[start : start + step], scale.with_same_scale()
+            for feed in feeds:
+                self._add(feed, [group.nodes for group in groups], tracker)
+            errors, part = tracker.errors(), len(groups) ** -0.5
+            error, strain = part * errors.error, part * _strain(errors, limits)
+            fault = bool(errors.fault)
+            yield from (replace(g, error=error, strain=strain, fault=fault) for g in groups)
 
     def _needed(
         self,
         ranking: Sequence[Group],
         feeds: Sequence[Feed],
-        rules: Rules,
+        scale: ErrorTracker,
         limits: Limits,
         end: float,
     ) -> int:
         """Bisect on measured mixtures, from where the single errors add up to the limit."""
-        low, high = 0, len(ranking)
+        low, high = 1, len(ranking)
         shares = [group.strain for group in ranking]
         count = next(k for k in range(high + 1) if math.hypot(*shares[k:]) <= 1)
-        while low < high:
-            count = min(count, high - 1)
-            tracker, on = ErrorTracker(rules), [group.nodes for group in ranking[count:]]
-            for feed in feeds:
+        gains = [max(group.gain, 0) for group in ranking]
+        # Each step costs a run on every feed, so it has to be able to gain something.
+        while sum(gains[low:high]) > _NEAR_ENOUGH * sum(gains):
+            count = min(max(count, low), high - 1)
+            on = [group.nodes for group in ranking[count:]]
+            tracker, first = ErrorTracker(scale.rules), scale.with_same_scale()
+            for index, feed in enumerate(feeds):
                 if time.monotonic() > end:
                     return count if high == len(ranking) else high
-                self._add(tracker, feed, on)
-                if tracker.errors().error > _CLEARLY_OVER * limits.error:
+                # The hardest feeds may be the quietest, so they are judged on the scale of all.
+                self._add(feed, on, tracker, *[first] * (index < _RANKING_FEEDS))
+                if over := first.errors().error > limits.error:
                     break
-            low, high = (count + 1, high) if limits.violation(tracker.errors()) else (low, count)
+            over = over or _breach(tracker.errors(), limits)
+            low, high = (count + 1, high) if over else (low, count)
             count = min((low + high) // 2, 2 * low + 1)
         return high
 
-    def _add(self, tracker: ErrorTracker, feed: Feed, on: Collection[tuple[str, ...]]) -> None:
+    def _add(self, feed: Feed, on: Collection[tuple[str, ...]], *trackers: ErrorTracker) -> None:
         if feed.name not in self._exact:
             self._exact[feed.name] = self._run(feed, ())
-        tracker.add(feed, self._exact[feed.name], self._run(feed, on))
+        actual = self._run(feed, on)
+        for tracker in trackers:
+            tracker.add(feed, self._exact[feed.name], actual)
 
     def _run(self, feed: Feed, on: Collection[tuple[str, ...]]) -> Arrays:
         switches = np.array([group.nodes in on for group in self._groups], bool)
@@ -113,9 +155,20 @@ class SensitivityProbe:
         return {name: y for name, y in outputs.items() if y.dtype != object}
 
 
-def _with_errors(group: Group, errors: Errors, limits: Limits) -> Group:
-    share = _FAULT if errors.fault else min(limits.used(errors), _FAULT)
-    return replace(group, error=errors.error, strain=share, fault=bool(errors.fault))
+def _part(end: float, share: float) -> float:
+    """Give the moment at which a share of the time until `end` has passed."""
+    now = time.monotonic()
+    return now + share * (end - now)
+
+
+def _strain(errors: Errors, limits: Limits) -> float:
+    return _FAULT if errors.fault else min(limits.used(errors), _FAULT)
+
+
+def _breach(errors: Errors, limits: Limits) -> bool:
+    """The further a tail reaches beyond the worst feed, the less held-out ones will agree on it."""
+    doubt = max(errors.reach / errors.error, 1) if errors.error else 1
+    return bool(limits.violation(replace(errors, reach=doubt * errors.reach)))
 
 
 def _gain(node: ir.Node, scheme: Scheme, saved: Mapping[str, float] | None) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from autotune.builder.child.quantization_jobs import rank_nodes, time_nodes
 from autotune.builder.ranges import FeedFile
@@ -24,13 +24,29 @@ from autotune.study.search.initial_recipes import (
 )
 from autotune.targets.readback import plain_error
 
-# The form of each mode that is likeliest to be faster.
-_FOR_TIME: dict[str, Values] = {
-    "dynamic": {},
-    "static_qdq": {"quantize.operators": "all"},
-    "weight_only": {"quantize.accuracy_level": 4},
-    "float16": {},
-}
+
+@dataclass(frozen=True)
+class _Form:
+    """One way to use a mode. Its saving counts for less by the `handicap` of being less exact."""
+
+    values: Values
+    handicap: float = 1.0
+
+
+_DYNAMIC: Values = {QUANTIZE: "dynamic", "quantize.operators": "all"}
+_PLAIN: Values = {"quantize.per_row": False, "quantize.smoothing": 0, "quantize.outliers": 0}
+_PACKED: Values = {QUANTIZE: "weight_only", "quantize.accuracy_level": 4}
+# Each mode's most exact form, and its fastest.
+_FORMS = (
+    _Form(_DYNAMIC | {"quantize.rotation": 32}),
+    _Form(_DYNAMIC, 1.3),
+    _Form(_DYNAMIC | _PLAIN, 1.8),
+    _Form({QUANTIZE: "static_qdq", "quantize.operators": "all"}, 1.8),
+    _Form(_PACKED),
+    _Form(_PACKED | {"quantize.block_size": 128}, 1.3),
+    _Form(_PACKED | {"quantize.block_size": 128, "quantize.bits": 4}, 8),
+    _Form({QUANTIZE: "float16"}),
+)
 # Both static modes come down to the same kernels.
 _SAME_KERNELS = {"static_operators": "static_qdq"}
 # A mode that saves less than this share of a run cannot be told from noise.
@@ -38,6 +54,11 @@ _WORTHWHILE = 0.04
 _TIMING_SHARE = 0.3
 # A job stops by itself at this share of its time, since at the deadline its work is lost.
 _OWN_STOP = 0.85
+_MOST_RANKINGS = 3
+# A faster form is ranked too if the last took under `_ROOM` of the limit and `_CHEAP` of the time.
+_ROOM = 0.4
+_CHEAP = 0.2
+_CLEARLY_MORE = 1.15
 
 
 class QuantizationPlanner:
@@ -48,12 +69,13 @@ class QuantizationPlanner:
         self._builds = evaluator.builds
         self._processes = evaluator.builds.processes
         self._spec = evaluator.spec
-        self._space = space
+        arguments = space.arguments | {QUANTIZE: {"store_once": True}}
+        self._space = replace(space, arguments=arguments)
         self._pinned = space.pinned.get(QUANTIZE)
         self._rankings: dict[str, Ranking] = {}
         self._notes: list[str] = []
         self._hopeless: set[str] = set()
-        self._likeliest: str | None = None
+        self._likeliest: Values = {}
 
     def run(self) -> Space:
         """Return the space to search. What time does not allow is left unranked."""
@@ -82,41 +104,60 @@ class QuantizationPlanner:
             self._rank(exact_values(self._space) | form | {QUANTIZE: str(mode)}, None)
 
     def _rank_by_time(self) -> None:
-        modes = [str(self._pinned)] if self._pinned else list(_FOR_TIME)
-        exact = exact_values(self._space)
-        forms = [exact | {QUANTIZE: m} | _FOR_TIME[_SAME_KERNELS.get(m, m)] for m in modes]
+        forms = self._forms()
         feed = FeedFile.write(self._builds.feeds.typical, self._processes.scratch / "timed.npz")
-        recipes, seconds = tuple(map(self._recipe, forms)), self._left(_TIMING_SHARE)
+        recipes, seconds = tuple(self._recipe(f.values) for f in forms), self._left(_TIMING_SHARE)
         file, limit = self._builds.model.file, self._processes.clock.timeout + seconds
         with self._processes.timing_lock.take():
             savings = self._processes.builder.run(
                 limit, time_nodes, file, recipes, feed, self._spec.threads, seconds
             )
-        shares = [
-            sum(max(each, 0) for each in saved.values()) / savings.run_seconds
-            for saved in savings.saved
-        ]
-        for mode, share, untimed in zip(modes, shares, savings.untimed, strict=True):
-            if share < _WORTHWHILE and not untimed and not self._pinned:
-                self._hopeless.add(mode)
+        gains = [sum(max(each, 0) for each in saved.values()) for saved in savings.saved]
+        least = 0 if self._pinned else _WORTHWHILE * savings.run_seconds
+        modes = [str(form.values[QUANTIZE]) for form in forms]
+        hopeful = [i for i, gain in enumerate(gains) if gain >= least]
+        untimed = [i for i, some in enumerate(savings.untimed) if some]
+        self._hopeless = set(modes) - {modes[i] for i in (*hopeful, *untimed)}
         if self._hopeless:
-            losers = ", ".join(mode for mode in modes if mode in self._hopeless)
-            self._notes.append(f"Timed node by node, these cannot be faster here: {losers}.")
-        hopeful = [i for i, share in enumerate(shares) if share >= _WORTHWHILE or self._pinned]
-        # Nodes in subgraphs cannot be timed alone, so there the first mode is ranked anyway.
-        hopeful = hopeful or [i for i, untimed in enumerate(savings.untimed) if untimed][:1]
-        # Fixed ranges cost far more accuracy, so they go first only where they save much more.
-        hopeful.sort(key=lambda i: -shares[i] / (1.5 if modes[i].startswith("static") else 1))
-        self._likeliest = modes[hopeful[0]] if hopeful else None
-        for index in hopeful:
-            if modes[index] not in self._rankings:
-                self._rank(forms[index], savings.saved[index])
-                ranking = self._rankings[modes[index]]
-                # Another mode is worth its ranking only if this one had to give up a lot.
-                if ranking.gain(ranking.seed) > max(shares) * savings.run_seconds / 2:
-                    return
+            losers = ", ".join(mode for mode in dict.fromkeys(modes) if mode in self._hopeless)
+            self._notes.append(
+                f"Timed node by node, the fastest forms of these modes save under "
+                f"{_WORTHWHILE:.0%} of a run: {losers}."
+            )
+        # Nodes in loops cannot be timed alone, so there the first form is ranked anyway.
+        order = sorted(hopeful, key=lambda i: -gains[i] / forms[i].handicap) or untimed[:1]
+        self._likeliest = forms[order[0]].values if order else {}
+        waiting = [i for i in order if modes[i] not in self._rankings]
+        best = 0.0
+        for _ in range(_MOST_RANKINGS):
+            if not waiting:
+                return
+            index = waiting.pop(0)
+            ranking = self._rank(forms[index].values, savings.saved[index])
+            best = max(best, ranking.gain(ranking.seed))
+            whole = all(group.gain <= 0 for group in ranking.groups[: ranking.seed])
+            if whole and ranking.strain(0) < _ROOM and ranking.seconds < self._left(_CHEAP):
+                # With room to spare, a less exact form may fit as well.
+                near = (i for i in waiting if forms[i].handicap * ranking.strain(0) < 1)
+                fastest = sorted(near, key=lambda i: -gains[i])[:1]
+                waiting = [i for i in fastest if gains[i] > _CLEARLY_MORE * best]
+            elif best > gains[order[0]] / 2:
+                return
+            else:
+                # This form had to give up a lot, and a less exact one will give up more.
+                waiting = [i for i in waiting if gains[i] / forms[i].handicap > best]
 
-    def _rank(self, values: Values, saved: dict[str, float] | None) -> None:
+    def _forms(self) -> list[_Form]:
+        """List the forms that differ, given what the user has pinned."""
+        exact, distinct = exact_values(self._space), dict[str, _Form]()
+        mode = str(self._pinned)
+        for form in _FORMS:
+            if not self._pinned or form.values[QUANTIZE] == _SAME_KERNELS.get(mode, mode):
+                values = exact | form.values | ({QUANTIZE: mode} if self._pinned else {})
+                distinct.setdefault(self._recipe(values).graph_key, replace(form, values=values))
+        return list(distinct.values())
+
+    def _rank(self, values: Values, saved: dict[str, float] | None) -> Ranking:
         builds, processes, start = self._builds, self._processes, time.monotonic()
         recipe = self._recipe(values)
         ranges = builds.ranges_of(recipe)
@@ -136,11 +177,9 @@ class QuantizationPlanner:
             threads=self._spec.threads,
             seconds=seconds,
         )
-        if ranked.groups and ranked.needed >= len(ranked.groups):
-            self._notes.append(f"As {values[QUANTIZE]}, no group of nodes fits the limit.")
         # A mode that the user asked for is used even where it does not pay.
         useless = 0 if self._pinned else sum(group.gain <= 0 for group in ranked.groups)
-        self._rankings[str(values[QUANTIZE])] = Ranking(
+        ranking = Ranking(
             knobs=self._space.adopted(values),
             by_size=saved is None,
             groups=ranked.groups,
@@ -148,6 +187,11 @@ class QuantizationPlanner:
             feeds=ranked.feeds,
             seconds=round(time.monotonic() - start, 1),
         )
+        mode = str(values[QUANTIZE])
+        both = [ranking, *filter(None, [self._rankings.get(mode)])]
+        better = max(both, key=lambda each: each.gain(each.seed))
+        self._rankings[mode] = replace(better, seconds=sum(each.seconds for each in both))
+        return ranking
 
     def _recipe(self, values: Values) -> Recipe:
         return self._space.recipe(values, {})
@@ -162,7 +206,7 @@ class QuantizationPlanner:
         longest = max((len(ranking.groups) for ranking in self._rankings.values()), default=0)
         knobs = {knob.name: knob for knob in space.knobs}
         modes = [m for m in knobs[QUANTIZE].choices if _SAME_KERNELS.get(str(m), m) not in hopeless]
-        first = self._likeliest or knobs[QUANTIZE].first
+        first = self._likeliest.get(QUANTIZE, knobs[QUANTIZE].first)
         fitted = {"values": tuple(modes), "first": first if first in modes else None}
         knobs[QUANTIZE] = knobs[QUANTIZE].model_copy(update=fitted)
         if KEEP_FLOAT in knobs:
@@ -172,13 +216,23 @@ class QuantizationPlanner:
             if knob.transform == QUANTIZE and not alive:
                 findings[name] = Finding(False, "no mode that uses it is faster on this processor")
                 del knobs[name]
+        unfit = [mode for mode, r in self._rankings.items() if r.groups and not r.gain(r.seed)]
+        notes = [f"As {mode}, no group of nodes both gains and fits the limit." for mode in unfit]
+        # Without the time for a ranking, the search still starts from the form that was timed.
+        unranked = {} if self._rankings else space.adopted(self._likeliest)
         return replace(
             space,
             knobs=tuple(knobs.values()),
             findings=findings,
-            rankings=self._rankings,
-            precision_notes=tuple(self._notes),
+            rankings=dict(sorted(self._rankings.items(), key=lambda item: _promise(item[1]))),
+            precision_notes=(*self._notes, *notes),
+            form=space.form or unranked,
         )
+
+
+def _promise(ranking: Ranking) -> tuple[bool, float]:
+    """The search takes rankings in order: the one for size, then those that save the most time."""
+    return not ranking.by_size, -ranking.gain(ranking.seed)
 
 
 def quantizes(space: Space) -> bool:

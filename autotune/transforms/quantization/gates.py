@@ -16,6 +16,7 @@ from autotune.transforms.graph.emit import Emitter, array
 from autotune.transforms.graph.nodes import (
     RUNTIME_DOMAIN,
     attributes_of,
+    is_used,
     is_weight,
     operand,
     optional,
@@ -27,12 +28,11 @@ from autotune.transforms.quantization.sites import PRODUCTS, has_ranges, matrix_
 from autotune.transforms.quantization.stage import write
 
 GATES = "autotune.gates"
-OPERATORS = (*PRODUCTS, "Conv", "ConvTranspose", "Gather")
 
 
 def measurable(node: ir.Node, scheme: Scheme, ranges: Ranges) -> bool:
     """Tell whether a node can be quantized apart from its graph."""
-    return has_ranges(node, ranges) if scheme.static else node.op_type in OPERATORS
+    return not scheme.static or has_ranges(node, ranges)
 
 
 def gate(
@@ -44,51 +44,58 @@ def gate(
     model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
     for index, group in enumerate(groups):
         for node in group:
-            exact, rounded = _branch(node, "exact"), _branch(node, "rounded")
-            _quantize(model, rounded, node, scheme, ranges)
+            rounded, exact = (_branch(node, alone(model, node, s, ranges)) for s in (scheme, None))
             emit = Emitter(node, "gate")
             flag = emit.op("Gather", gates, emit.const(index, np.int64))
-            emit.replace(emit.op("If", flag, then_branch=rounded, else_branch=exact))
+            count = len(_results(node))
+            results = iter(emit.multi("If", count, flag, then_branch=rounded, else_branch=exact))
+            # An output that nothing reads may be left out, and any value can stand for it.
+            emit.replace(*(next(results) if is_used(y) else flag for y in node.outputs))
     prune(model)
 
 
 def alone(model: ir.Model, node: ir.Node, scheme: Scheme | None, ranges: Ranges) -> ir.Model:
     """Make a model of one node, quantized if there is a scheme. Its inputs keep their names."""
-    graph = _branch(node, "alone")
-    inputs = {x: ir.Value(name=x.name, type=x.type) for x in node.inputs if x and not is_weight(x)}
-    for index, value in enumerate(graph[0].inputs):
-        if value in inputs:
-            graph[0].replace_input_with(index, inputs[value])
-    graph.inputs.extend(inputs.values())
-    graph.opset_imports.update({RUNTIME_DOMAIN: 1, **model.opset_imports})
+    stem = f"{_results(node)[0].name}/{'rounded' if scheme else 'exact'}"
+    # The runtime's fusions want constants in the graph of their node.
+    own = {
+        x: ir.Value(name=f"{stem}.{i}", type=x.type, shape=x.shape, const_value=x.const_value)
+        if is_weight(x)
+        else ir.Value(name=x.name, type=x.type or ir.TensorType(ir.DataType.FLOAT))
+        for i, x in enumerate(node.inputs)
+        if x is not None
+    }
+    outputs = [ir.val(f"{stem}:{i}", ir.DataType.FLOAT) for i in range(len(node.outputs))]
+    inputs, attributes = [x and own[x] for x in node.inputs], list(node.attributes.values())
+    copy = ir.Node(node.domain, node.op_type, inputs, attributes, outputs=outputs, name=stem)
+    graph = ir.Graph(
+        [x for x in own.values() if x.const_value is None],
+        [y for y, old in zip(outputs, node.outputs, strict=True) if is_used(old)],
+        nodes=[copy],
+        initializers=[x for x in own.values() if x.const_value is not None],
+        opset_imports={RUNTIME_DOMAIN: 1, **model.opset_imports},
+        name=stem,
+    )
     single = ir.Model(graph, ir_version=model.ir_version)
-    if scheme:
-        _quantize(single, graph, node, scheme, ranges)
+    if scheme and scheme.static and node.op_type != "Gather":
+        _fix_ranges(copy, node, scheme, ranges)
+    elif scheme:
+        write(single, [copy], scheme, ranges)
     prune(single)
     return single
 
 
-def _branch(node: ir.Node, tag: str) -> ir.Graph:
-    """Copy a node into a graph with constants of its own, as the runtime's fusions want them."""
-    stem = f"{node.outputs[0].name}/{tag}"
-    own = {
-        x: ir.Value(name=f"{stem}.{i}", type=x.type, shape=x.shape, const_value=x.const_value)
-        for i, x in enumerate(node.inputs)
-        if x is not None and is_weight(x)
-    }
-    y = ir.val(stem, ir.DataType.FLOAT)
-    inputs = [x and own.get(x, x) for x in node.inputs]
-    copy = ir.Node("", node.op_type, inputs, list(node.attributes.values()), outputs=[y], name=stem)
-    return ir.Graph([], [y], nodes=[copy], initializers=list(own.values()), name=stem)
+def _results(node: ir.Node) -> list[ir.Value]:
+    return [y for y in node.outputs if is_used(y)]
 
 
-def _quantize(
-    model: ir.Model, graph: ir.Graph, original: ir.Node, scheme: Scheme, ranges: Ranges
-) -> None:
-    if scheme.static and original.op_type != "Gather":
-        _fix_ranges(graph[0], original, scheme, ranges)
-    else:
-        write(model, [graph[0]], scheme, ranges)
+def _branch(node: ir.Node, single: ir.Model) -> ir.Graph:
+    """Turn a model of one node into a branch that reads what the node reads."""
+    outer = {x.name: x for x in node.inputs if x is not None}
+    for x in single.graph.inputs:
+        x.replace_all_uses_with(outer[x.name])
+    single.graph.inputs.clear()
+    return single.graph
 
 
 def _fix_ranges(node: ir.Node, original: ir.Node, scheme: Scheme, ranges: Ranges) -> None:

@@ -80,10 +80,20 @@ def smoothing(channels: Channels, matrices: list[Array], percent: int) -> Array:
 
     This is SmoothQuant: `x @ W = (x / s) @ (s W)` with `s = peak(x)^a / peak(W)^(1 - a)`.
     """
+    return _factors(*_peaks(channels, matrices), percent)
+
+
+def balancing(channels: Channels, matrices: list[Array], percent: int) -> Array:
+    """Smooth by RMS values in place of peaks, which a rotation of the channels evens out."""
+    inputs = np.sqrt(np.square(channels.rest) + np.square(channels.principal()).sum(0))
+    squares = [np.einsum("ij,ij->i", matrix, matrix, dtype=np.float64) for matrix in matrices]
+    return _factors(inputs, np.sqrt(np.sum(squares, 0)), percent)
+
+
+def _factors(inputs: Array, weights: Array, percent: int) -> Array:
     if not percent:
-        return np.ones(len(channels.low), np.float32)
+        return np.ones(len(inputs), np.float32)
     strength = percent / 100
-    inputs, weights = _peaks(channels, matrices)
     factors = _floored(inputs) ** strength / _floored(weights) ** (1 - strength)
     return np.asarray(factors / np.median(factors), np.float32)
 

@@ -25,9 +25,12 @@ class Scheme:
     smoothing: int = 50
     outliers: int = 16
     steering: int = 32
+    rotation: int = 0
     bits: int = 8
     block_size: int = 32
     accuracy_level: int = 0
+    # Not a knob: every study asks for it, and recipes stored without it keep their bytes.
+    store_once: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> Scheme:

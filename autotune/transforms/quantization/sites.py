@@ -62,11 +62,12 @@ def weighted(model: ir.Model) -> list[ir.Node]:
 def refusal(model: ir.Model) -> str:
     """Say why no scheme applies to a model, or return "" if one may."""
     nodes = list(model.graph.all_nodes())
-    if any(mark in node.op_type for node in nodes for mark in _QUANTIZED):
-        return "the model is already quantized"
     if any(_stored_as(node) in _HALF for node in nodes):
         return "the model's weights are 16-bit floats"
-    return "" if weighted(model) else "no node has constant float weights"
+    if weighted(model):
+        return ""
+    quantized = any(mark in node.op_type for node in nodes for mark in _QUANTIZED)
+    return "the model is already quantized" if quantized else "no node has constant float weights"
 
 
 def select(

@@ -11,8 +11,9 @@ from autotune.model.calibration import Ranges
 from autotune.transforms.base import Settings
 from autotune.transforms.graph.nodes import RUNTIME_DOMAIN
 from autotune.transforms.graph.normalize import prune
-from autotune.transforms.quantization import blocks, dynamic, half, stock
+from autotune.transforms.quantization import blocks, dynamic, half, rotated, stock
 from autotune.transforms.quantization.scheme import Quantized, Scheme
+from autotune.transforms.quantization.shared import store_once
 from autotune.transforms.quantization.sites import PRODUCTS, has_ranges, refusal, select
 
 _FUSED = ("Attention", "LSTM")
@@ -39,6 +40,8 @@ def quantize(
     left = write(model, nodes, scheme, ranges, kept or {})
     reasons |= dict.fromkeys(left, "it has no integer form")
     prune(model)
+    if scheme.store_once:
+        store_once(model)
     if not any(node.domain == RUNTIME_DOMAIN for node in model.graph.all_nodes()):
         model.opset_imports.pop(RUNTIME_DOMAIN, None)
     sites = tuple(name for name in names if name not in reasons)
@@ -69,7 +72,10 @@ def write(
         if computed:
             stock.static(model, computed, scheme, ranges, kept)
         return []
-    dynamic.products([node for node in computed if node.op_type in PRODUCTS], scheme, ranges)
+    products = [node for node in computed if node.op_type in PRODUCTS]
+    if scheme.rotation and products:
+        model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
+    (rotated if scheme.rotation else dynamic).products(products, scheme, ranges)
     for node in computed:
         if node.op_type == "Conv":
             dynamic.convolution(node, scheme)
@@ -85,6 +91,8 @@ def _check(scheme: Scheme) -> None:
         raise InputError(f"quantize.block_size is 16, 32, 64, 128 or 256, not {scheme.block_size}.")
     if scheme.accuracy_level > 4:
         raise InputError(f"quantize.accuracy_level is 0 to 4, not {scheme.accuracy_level}.")
+    if scheme.rotation & (scheme.rotation - 1):
+        raise InputError(f"quantize.rotation is 0 or a power of two, not {scheme.rotation}.")
     if scheme.smoothing > 100:
         raise InputError(f"quantize.smoothing is a percentage, not {scheme.smoothing}.")
     if scheme.mode == "dynamic" and "16" in scheme.weight_type:

@@ -1,0 +1,98 @@
+"""Dynamic quantization of products after a rotation, which spreads each large value over a block.
+
+    x @ W  =  step * (int8((x / s) R / step) @ int8(R' s W))  +  x[outliers] @ W[outliers]
+
+`R` is a Hadamard matrix on each block of channels, as in QuaRot. Smoothing and outliers help only
+with channels that are always large; this also helps with the few values that a GELU lets through,
+which are others in each row. Rotated rows are about symmetric, so each needs only a `step` of its
+own, and no row changes another.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from autotune.model.calibration import Channels, Ranges
+from autotune.transforms.graph.emit import Array, Emitter
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, operand, optional
+from autotune.transforms.quantization import grids
+from autotune.transforms.quantization.scheme import Scheme
+from autotune.transforms.quantization.sites import matrix_of, sharing
+from autotune.transforms.quantization.steering import Moments
+
+_TOP = 127
+_ZERO = 128
+# Keeps a row of zeros from dividing by zero.
+_TINY = 1e-30
+
+
+def products(nodes: Sequence[ir.Node], scheme: Scheme, ranges: Ranges) -> None:
+    """Replace MatMul and Gemm nodes. Those that read the same input round it once."""
+    for group in sharing(nodes, operand):
+        _replace(group, scheme, ranges.channels.get(str(operand(group[0]).name)))
+
+
+def _replace(group: Sequence[ir.Node], scheme: Scheme, channels: Channels | None) -> None:
+    emit, x = Emitter(group[0], "rotate"), operand(group[0])
+    matrices = [matrix_of(node) for node in group]
+    width = len(matrices[0])
+    rotation = _hadamard(math.gcd(width, scheme.rotation))
+    factors, outliers = _signs(width), np.zeros(0, np.int64)
+    if channels:
+        factors = factors * grids.balancing(channels, matrices, scheme.smoothing)
+        outliers = grids.outliers(channels, matrices, scheme.outliers)
+    in_float = (
+        emit.op("Gather", x, emit.const(outliers, np.int64), axis=-1) if outliers.size else None
+    )
+    shrink = 1 / factors
+    shrink[outliers] = factors[outliers] = 0
+    x = emit.op("Mul", x, emit.const(shrink))
+    if len(rotation) > 1:
+        blocks = emit.op("MatMul", emit.reshape(x, -1, len(rotation)), emit.const(rotation))
+        x = emit.op("Reshape", blocks, emit.op("Shape", x), allowzero=1)
+    values, step, middle = (
+        _by_row(emit, x) if scheme.per_row else emit.multi("DynamicQuantizeLinear", 3, x)
+    )
+    if moments := Moments.of(channels, scheme.steering, shrink):
+        rest = moments.rest.reshape(-1, len(rotation)).mean(1).repeat(len(rotation))
+        moments = Moments(rest, _rotated(moments.directions.T, rotation).T)
+    for node, matrix in zip(group, matrices, strict=True):
+        emit = Emitter(node, "int8")
+        grid = grids.by_column(_rotated(matrix * factors[:, None], rotation), scheme, moments)
+        stored, zero = (emit.const(part, grid.values.dtype) for part in (grid.values, grid.zero))
+        # Written out, this would be fused with the bias, which the kernel adds before a row's step.
+        inputs = values, stored, step, emit.const(grid.scale), middle, zero
+        y = emit.op("MatMulIntegerToFloat", *inputs, domain=RUNTIME_DOMAIN)
+        if in_float is not None:
+            y = emit.op("Add", y, emit.op("MatMul", in_float, emit.const(matrix[outliers])))
+        emit.replace(emit.plus(y, optional(node, 2)))
+
+
+def _by_row(emit: Emitter, x: ir.Value) -> Sequence[ir.Value]:
+    """Give the rows in 8 bits, the step of each, and the zero point."""
+    peaks = emit.op("ReduceMax", emit.op("Abs", x), emit.ints(-1))
+    steps = emit.op("Add", emit.op("Mul", peaks, emit.const(1 / _TOP)), emit.const(_TINY))
+    x, middle = emit.op("Mul", x, emit.op("Reciprocal", steps)), emit.const(_ZERO, np.uint8)
+    return emit.op("QuantizeLinear", x, emit.const(1), middle), steps, middle
+
+
+def _hadamard(size: int) -> Array:
+    """Give the Hadamard matrix of a power of two, scaled so that it is its own inverse."""
+    matrix = np.ones((1, 1))
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return np.asarray(matrix / math.sqrt(size), np.float32)
+
+
+def _rotated(matrix: Array, rotation: Array) -> Array:
+    blocks = matrix.reshape(-1, len(rotation), matrix.shape[1])
+    return np.asarray((rotation @ blocks).reshape(matrix.shape))
+
+
+def _signs(count: int) -> Array:
+    """Rudin and Shapiro's signs. Without them a block's mean would gather in its first channel."""
+    return np.array([(-1) ** (i & i >> 1).bit_count() for i in range(count)], np.float32)
