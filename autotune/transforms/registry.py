@@ -16,6 +16,7 @@ from autotune.transforms.lowering.lower_rank import lower_rank
 from autotune.transforms.lowering.slice_to_split import slice_to_split
 from autotune.transforms.lowering.split_operators import split_operators
 from autotune.transforms.lowering.split_to_slice import split_to_slice
+from autotune.transforms.operators import registry as operators
 from autotune.transforms.padding import registry as padding
 from autotune.transforms.quantization import registry as quantization
 from autotune.transforms.quantization.stage import quantize
@@ -38,6 +39,7 @@ FUSE: dict[str, Transform] = {
     "freeze_weights": freeze_weights,
     **quantization.BEFORE_FUSION,
     "onnxscript": onnxscript_optimizer,
+    **operators.BEFORE_FUSION,
     **attention.BEFORE_REWRITES,
 }
 REWRITE: dict[str, Transform] = {
@@ -59,6 +61,7 @@ PADDING: dict[str, Transform] = padding.TRANSFORMS | attention.AFTER_PADDING
 LOWER: dict[str, Transform] = {
     "drop_nan_guards": drop_nan_guards,
     "clamp_masks": clamp_masks,
+    **operators.AFTER_REWRITES,
     "split_operators": split_operators,
     "lower_rank": lower_rank,
     "split_to_slice": split_to_slice,

@@ -59,12 +59,12 @@ def replace(node: ir.Node, variant: str) -> None:
     rank, filters = len(axes), weight.shape[1]
     strides = [axis.stride for axis in axes]
     extras = node.attributes.get_ints("output_padding") or [0] * rank
-    inner, starts, ends = zip(*map(_inner_axis, axes, extras), strict=True)
+    inner, starts, ends = zip(*map(inner_axis, axes, extras), strict=True)
 
     image = tiling.convolve(
         emit,
         convolution.channels_last(emit, rank),
-        _phase_filters(weight, strides),
+        phase_filters(weight, strides),
         None if bias is None else np.tile(bias, math.prod(strides)),
         tiling.plan(inner, [int(variant)] * rank),
     )
@@ -80,7 +80,7 @@ def replace(node: ir.Node, variant: str) -> None:
     emit.replace(convolution.channels_first(emit, z, rank))
 
 
-def _inner_axis(axis: Axis, extra: int) -> tuple[Axis, int, int]:
+def inner_axis(axis: Axis, extra: int) -> tuple[Axis, int, int]:
     """Give the convolution's axis, and how many outputs to crop in front and behind."""
     taps = math.ceil(axis.taps / axis.stride)
     skipped = min(axis.pads[0] // axis.stride, taps - 1)
@@ -90,7 +90,7 @@ def _inner_axis(axis: Axis, extra: int) -> tuple[Axis, int, int]:
     return inner, axis.pads[0] - skipped * axis.stride, (back + 1) * axis.stride - tail
 
 
-def _phase_filters(weight: Array, strides: Sequence[int]) -> Array:
+def phase_filters(weight: Array, strides: Sequence[int]) -> Array:
     """Rearrange [channels, filters, *taps] to [phases * filters, channels, *taps a phase]."""
     channels, filters, *taps = weight.shape
     pads = [(0, -n % s) for n, s in zip(taps, strides, strict=True)]

@@ -17,7 +17,7 @@ _ELLIPSIS, _NO_ROW, _NO_COLUMN = "9876543210", "<", ">"
 
 def einsum(node: ir.Node, emit: Emitter) -> list[ir.Value] | None:
     """Emit the MatMul, if the node is one."""
-    labels = _labels(node)
+    labels = axis_labels(node)
     if labels is None:
         return None
     left, right, result = labels
@@ -32,12 +32,12 @@ def einsum(node: ir.Node, emit: Emitter) -> list[ir.Value] | None:
     row = next((label for label in result[::-1] if label not in right), _NO_ROW)
     column = next((label for label in result[::-1] if label not in left), _NO_COLUMN)
     batch = result.replace(row, "").replace(column, "")
-    a = _arranged(emit, a, left, _from_first(batch, left) + row + inner)
-    b = _arranged(emit, b, right, _from_first(batch, right) + inner + column)
-    return [_arranged(emit, emit.op("MatMul", a, b), batch + row + column, result)]
+    a = arranged(emit, a, left, _from_first(batch, left) + row + inner)
+    b = arranged(emit, b, right, _from_first(batch, right) + inner + column)
+    return [arranged(emit, emit.op("MatMul", a, b), batch + row + column, result)]
 
 
-def _labels(node: ir.Node) -> tuple[str, str, str] | None:
+def axis_labels(node: ir.Node) -> tuple[str, str, str] | None:
     """Label each axis of the operands and the result; None if a term takes a diagonal."""
     given, arrow, result = node.attributes["equation"].as_string().replace(" ", "").partition("->")
     if len(node.inputs) != 2 or min(map(rank, node.inputs)) < 1:
@@ -62,7 +62,7 @@ def _from_first(batch: str, own: str) -> str:
     return batch.lstrip("".join(label for label in batch if label not in own))
 
 
-def _arranged(emit: Emitter, x: ir.Value, have: str, want: str) -> ir.Value:
+def arranged(emit: Emitter, x: ir.Value, have: str, want: str) -> ir.Value:
     """Reorder the axes, and drop or add those of size one."""
     if extra := [i for i, label in enumerate(have) if label not in want]:
         x = emit.op("Squeeze", x, emit.ints(*extra))

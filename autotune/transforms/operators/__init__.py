@@ -1,0 +1,1 @@
+"""Exact rewrites of single operators that the runtime computes far below the machine's limit."""

@@ -1,0 +1,148 @@
+"""Time single operators against this machine's limits, as they are and as they are rewritten.
+
+Usage: python benchmarks/operators.py [NAME ...]
+
+Prints the Markdown table of docs/operators.md, for the operators with one of the NAMEs or for all.
+An operator's limit is the longer of two times: its arithmetic at the rate of a large MatMul, and a
+plain copy that moves as many bytes as it reads and writes. All times are the least of several runs
+at one thread, less the cost of an empty call.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+from typing import Any
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+from onnx import helper, numpy_helper
+from operator_cases import MICROSOFT, Array, Case, Fed, case, cases, weight, x
+
+from autotune.transforms.graph.normalize import normalize
+from autotune.transforms.operators.registry import TRANSFORMS
+
+# The runtime has no kernel for GroupNormalization before opset 21.
+OPSETS = {"GroupNormalization": 21}
+SECONDS_A_TIMING = 0.04
+FEWEST_RUNS = 3
+
+Call = Callable[[], Any]
+
+
+def model_of(timed: Case) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """Build the model of one node, and its feed."""
+    named = [("" if given is None else f"x{i}", given) for i, given in enumerate(timed.inputs)]
+    feed = {name: given.values for name, given in named if isinstance(given, Fed)}
+    results = [f"y{i}" for i in range(timed.outputs)]
+    graph = helper.make_graph(
+        [helper.make_node(timed.op_type, [name for name, _ in named], results, **timed.attributes)],
+        timed.op_type,
+        [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+            for name, a in feed.items()
+        ],
+        [helper.make_empty_tensor_value_info(name) for name in results],
+        [numpy_helper.from_array(a, name) for name, a in named if isinstance(a, np.ndarray)],
+    )
+    imports = [("", OPSETS.get(timed.op_type, 18)), (MICROSOFT, 1)]
+    opsets = [helper.make_opsetid(*each) for each in imports]
+    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feed
+
+
+def call_of(model: onnx.ModelProto, feed: dict[str, Array]) -> Call:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: session.run(None, feed)
+
+
+def least_times(*calls: Call) -> list[float]:
+    """Time the calls in turns, so that a busy moment of the machine costs all of them."""
+    least, runs, start = [np.inf] * len(calls), 0, time.thread_time()
+    while runs < FEWEST_RUNS or time.thread_time() < start + SECONDS_A_TIMING * len(calls):
+        for index, call in enumerate(calls):
+            # The first run brings the data back into the cache.
+            call()
+            before = time.perf_counter()
+            call()
+            least[index] = min(least[index], time.perf_counter() - before)
+        runs += 1
+    return least
+
+
+@cache
+def empty_call() -> float:
+    return least_times(call_of(*model_of(case("Relu", "", x(1)))))[0]
+
+
+@cache
+def flops() -> float:
+    """Measure the floating-point operations a second of a MatMul with packed weights."""
+    product = call_of(*model_of(case("MatMul", "", x(480, 512), weight(512, 512))))
+    return 2 * 480 * 512 * 512 / min(least_times(*[product] * 4))
+
+
+@cache
+def bandwidth(log_bytes: int) -> float:
+    """Measure the bytes a second that a copy reads and writes, when those are 2**log_bytes."""
+    source, target = np.ones((2, 2 ** (log_bytes - 1)), np.uint8)
+    return float(2**log_bytes / least_times(lambda: np.copyto(target, source))[0])
+
+
+def limit(timed: Case, results: Sequence[Array]) -> tuple[float, str]:
+    """Give the least time that the operator could take, and what sets it."""
+    given = [a.values if isinstance(a, Fed) else a for a in timed.inputs if a is not None]
+    written = sum(y.nbytes for y in results)
+    moved = written + (written if timed.selects else sum(a.nbytes for a in given))
+    memory = moved / bandwidth(round(np.log2(moved)))
+    return max((timed.work * results[0].size / flops(), "arithmetic"), (memory, "memory"))
+
+
+def rewritten(original: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
+    """Apply the rewrites of slow operators, and name those that acted."""
+    model = ir.from_proto(onnx.load_from_string(original.SerializeToString()))
+    normalize(model)
+    acted = [name for name, transform in TRANSFORMS.items() if transform(model, {}).sites]
+    return ir.to_proto(model), acted
+
+
+def row(timed: Case) -> Iterator[str]:
+    original, feed = model_of(timed)
+    changed, acted = rewritten(original)
+    calls = [call_of(model, feed) for model in (original, changed)[: 1 + bool(acted)]]
+    results = calls[0]()
+    for expected, got in zip(results, calls[-1](), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-3 * np.abs(expected).max(), strict=True)
+    least, bound = limit(timed, results)
+    stock, *after = (seconds - empty_call() for seconds in least_times(*calls))
+    yield from (timed.op_type, str(list(next(iter(feed.values())).shape)), timed.note)
+    yield from (f"{stock * 1e6:.0f}", f"{least * 1e6:.0f} {bound}", f"{stock / least:.1f}")
+    yield ", ".join(f"`{name}`" for name in acted)
+    yield f"{stock / after[0]:.1f}x" if after else ""
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Time single operators against their limits.")
+    parser.add_argument("names", nargs="*", metavar="NAME", help="an operator, such as Softmax")
+    names = {name.lower() for name in parser.parse_args().names}
+    chosen = [each for each in cases() if not names or each.op_type.lower() in names]
+    if unknown := names - {each.op_type.lower() for each in chosen}:
+        parser.error(f"no case has the operator {', '.join(sorted(unknown))}")
+    copies = ", ".join(f"{bandwidth(20 + n) / 1e9:.0f} GB/s at {2**n} MB" for n in (0, 2, 4))
+    print(f"onnxruntime {onnxruntime.__version__}: {flops() / 1e9:.0f} GFLOP/s; {copies}.\n")
+    print("| Operator | Input | Case | Time, µs | Limit, µs | Time / limit | Rewrite | Gain |")
+    print("|---|---|---|--:|--:|--:|---|--:|")
+    for each in chosen:
+        print(f"| {' | '.join(row(each))} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
