@@ -23,7 +23,7 @@ from autotune.transforms.kernels.cases import OPERATORS, case_of
 from autotune.transforms.kernels.registry import KERNELS
 from autotune.transforms.operators import registry as operators
 from autotune.transforms.pipeline import Pipeline
-from autotune.transforms.registry import PADDING, STAGED
+from autotune.transforms.registry import LOWER, PADDING, REWRITE, STAGED
 from tests.transforms.compositions import WIDTH, composition
 from tests.transforms.graph_checks import serialized
 
@@ -192,6 +192,7 @@ def test_exact_transforms_are_right_wherever_the_original_is(tmp_path: Path) -> 
     found = [fault for seed in SEEDS for fault in faults(seed, tmp_path / "model.onnx", fired)]
     assert not found, "\n".join(found)
     labels = [label for label, _ in feeds(np.random.default_rng(0))]
-    # Most slow operators are rewritten only on large tensors, which their own tests have.
-    wanted = [name for name in (*EXACT, *KERNELS, *labels) if name not in operators.TRANSFORMS]
+    # Slow operators, quantized layers and the forms of attention have models of their own.
+    general = ("freeze_shapes", "freeze_weights", "onnxscript", "transformer", *REWRITE, *LOWER)
+    wanted = [name for name in (*general, *KERNELS, *labels) if name not in operators.TRANSFORMS]
     assert [name for name in wanted if not fired[name]] == []
