@@ -69,7 +69,7 @@ def caveats(recipe: Recipe, changed: Mapping[str, int]) -> tuple[str, ...]:
     found = [sentence for name, sentence in (_OF_CHANGE | assumptions()).items() if name in acted]
     if "transformer" in acted and recipe.transforms.get("transformer", {}).get("attention"):
         found.append(_ATTENTION)
-    if acted & {"trim_padding", "skip_masked_keys"}:
+    if acted & {"pack_tokens", "trim_padding", "skip_masked_keys"}:
         found.append(_PADDING)
     if QUANTIZE in acted:
         found += _of_quantization(recipe)

@@ -15,7 +15,7 @@ is zero, and none makes up for a mask of -3.4e38.
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -83,49 +83,73 @@ def prove(graph: ir.Graph, mask: ir.Value, ignored: Collection[str], bounds: Bou
 
     The outputs named in `ignored` may keep a row for each position, along their second axis.
     """
-    found = _run_pass(graph, mask, bounds, None)
+    return follow_length(graph, mask, ignored, bounds).proof()
+
+
+def follow_length(
+    graph: ir.Graph,
+    mask: ir.Value,
+    ignored: Collection[str],
+    bounds: Bounds,
+    same: Sequence[InputAxis] = (),
+) -> Pass:
+    """Do the work of `prove`, and return the pass. The axes in `same` are taken as equal."""
+    found = _run_pass(graph, mask, bounds, None, same)
     relevant = found.relevant_nodes()
     # What only other parts of the graph combine, such as two towers' batches, needs no guard.
     if not found.conditions.added_by <= relevant:
-        found = _run_pass(graph, mask, bounds, relevant)
+        found = _run_pass(graph, mask, bounds, relevant, same)
     for output in graph.outputs:
         found.check_output(output, output.name in ignored)
-    conditions = found.conditions
-    firsts = {axis: conditions.axes[symbol] for axis, symbol in conditions.symbols.items()}
-    return Proof(
-        cut=tuple(axis for axis, first in firsts.items() if first == firsts[mask, 1]),
-        equal=tuple((axis, first) for axis, first in firsts.items() if axis != first),
-        limits=conditions.limits,
-        shortest=conditions.shortest,
-        shortened={v: tuple(f.positions) for v, f in found.facts.items() if f and f.positions},
-    )
+    return found
 
 
 def _run_pass(
-    graph: ir.Graph, mask: ir.Value, bounds: Bounds, sources: Collection[ir.Node] | None
-) -> _Pass:
+    graph: ir.Graph,
+    mask: ir.Value,
+    bounds: Bounds,
+    sources: Collection[ir.Node] | None,
+    same: Sequence[InputAxis],
+) -> Pass:
     conditions = Conditions(graph.inputs, sources)
+    for axis in same:
+        conditions.symbols[axis] = conditions.symbols[same[0]]
     while True:
         with suppress(NewEqualityError):
-            attempt = _Pass(graph, mask, conditions, bounds)
+            attempt = Pass(graph, (mask, 1), conditions, bounds)
+            fact = attempt.facts[mask]
+            assert fact is not None
+            attempt.facts[mask] = fact.with_positions(1, Positions(TRUE, ZEROS))
             for node in graph:
                 attempt.visit(node)
             return attempt
 
 
-class _Pass:
-    """The facts of a graph's values. None stands for an unchanged value of unknown rank."""
+class Pass:
+    """The facts of a graph's values when one input axis, of size `length`, is cut.
+
+    None stands for an unchanged value of unknown rank.
+    """
 
     def __init__(
-        self, graph: ir.Graph, mask: ir.Value, conditions: Conditions, bounds: Bounds
+        self, graph: ir.Graph, cut: InputAxis, conditions: Conditions, bounds: Bounds
     ) -> None:
-        self.conditions, self._bounds = conditions, bounds
-        self._length = Size(1, (conditions.symbols[mask, 1],))
+        self.conditions, self._bounds, self._cut = conditions, bounds, cut
+        self.length = Size(1, (conditions.symbols[cut],))
         self._affected: list[ir.Node] = []
         self.facts = {x: self._input(x) for x in graph.inputs}
-        fact = self.facts[mask]
-        assert fact is not None
-        self.facts[mask] = fact.with_positions(1, Positions(TRUE, ZEROS))
+
+    def proof(self) -> Proof:
+        """Sum up a finished pass."""
+        conditions = self.conditions
+        firsts = {axis: conditions.axes[symbol] for axis, symbol in conditions.symbols.items()}
+        return Proof(
+            cut=tuple(axis for axis, first in firsts.items() if first == firsts[self._cut]),
+            equal=tuple((axis, first) for axis, first in firsts.items() if axis != first),
+            limits=conditions.limits,
+            shortest=conditions.shortest,
+            shortened={v: tuple(f.positions) for v, f in self.facts.items() if f and f.positions},
+        )
 
     def _input(self, x: ir.Value) -> Fact | None:
         if (declared := declared_sizes(x)) is None:
@@ -135,22 +159,23 @@ class _Pass:
             for axis, size in enumerate(declared)
         )
         values = UNIT if x.dtype == ir.DataType.BOOL else ANY
-        cut = [axis for axis, size in enumerate(shape) if size == self._length]
+        cut = [axis for axis, size in enumerate(shape) if size == self.length]
         return Fact(shape, values, dict.fromkeys(cut, Positions(values, values)))
 
-    def _fact(self, value: ir.Value) -> Fact | None:
+    def fact(self, value: ir.Value) -> Fact | None:
+        """Describe a value that is constant, or whose node has been visited."""
         if value not in self.facts:
             self.facts[value] = _unchanged(value)
         return self.facts[value]
 
     def _step(self, node: ir.Node) -> Step:
-        inputs = [None if x is None else self._fact(x) for x in node.inputs]
-        return Step(node, inputs, self._length, self.conditions, self._bounds)
+        inputs = [None if x is None else self.fact(x) for x in node.inputs]
+        return Step(node, inputs, self.length, self.conditions, self._bounds)
 
     def visit(self, node: ir.Node) -> None:
         """Find the facts of a node's outputs. Any node may read values that do not change."""
         step = self._step(node)
-        read = filter(None, map(self._fact, reads(node)))
+        read = filter(None, map(self.fact, reads(node)))
         affected = any(fact.positions or step.holds_length(fact) for fact in read)
         try:
             results = self._apply(step)
@@ -194,7 +219,7 @@ class _Pass:
             return
         if self._step(node).holds_length(fact):
             raise UnprovedError(f"the output '{output.name}' holds the padded length")
-        rows = list(fact.positions) == [1] and fact.shape[1] == self._length
+        rows = list(fact.positions) == [1] and fact.shape[1] == self.length
         if fact.positions and not (ignored and rows):
             raise UnprovedError(f"the output '{output.name}' has a row for each padded position")
 

@@ -19,7 +19,8 @@ from autotune.transforms.graph.normalize import refresh
 from autotune.transforms.graph.proved import copy_type, declared_sizes
 from autotune.transforms.graph.shapes import OPEN_END
 from autotune.transforms.padding.bounds import Bounds
-from autotune.transforms.padding.facts import InputAxis, UnprovedError
+from autotune.transforms.padding.facts import UnprovedError
+from autotune.transforms.padding.guards import is_one, sizes_hold
 from autotune.transforms.padding.proof import Proof, prove
 
 # For each input, what the graph reads in its place so far.
@@ -32,10 +33,21 @@ def trim_padding(model: ir.Model, settings: Settings, /) -> Outcome:
     `masks` maps each mask to the outputs whose padded rows nobody reads. One mask may
     be given as `mask` instead, with those outputs as the list `ignored`.
     """
-    graph, bounds = model.graph, Bounds()
     masks: dict[str, list[str]] = dict(settings.get("masks", {}))
     if "mask" in settings:
         masks[str(settings["mask"])] = settings.get("ignored", [])
+    proofs, reasons = prove_masks(model.graph, masks, Bounds())
+    if not proofs:
+        return Outcome(declined="; ".join(reasons) or "the model reads no padding mask")
+    sites = tuple(str(mask.consumers()[0].name) for mask in proofs)
+    cut_inputs(model, proofs)
+    return Outcome(sites)
+
+
+def prove_masks(
+    graph: ir.Graph, masks: dict[str, list[str]], bounds: Bounds
+) -> tuple[dict[ir.Value, Proof], list[str]]:
+    """Give a proof for each mask that has one, and the reasons for the others."""
     proofs, reasons = {}, []
     for mask in (x for x in graph.inputs if x.name in masks and x.uses()):
         shape = declared_sizes(mask) or []
@@ -46,10 +58,12 @@ def trim_padding(model: ir.Model, settings: Settings, /) -> Outcome:
             proofs[mask] = prove(graph, mask, masks[str(mask.name)], bounds)
         except UnprovedError as error:
             reasons.append(f"'{mask.name}' is not shown to hide padding: {error}")
-    if not proofs:
-        return Outcome(declined="; ".join(reasons) or "the model reads no padding mask")
+    return proofs, reasons
 
-    sites = tuple(str(mask.consumers()[0].name) for mask in proofs)
+
+def cut_inputs(model: ir.Model, proofs: dict[ir.Value, Proof]) -> None:
+    """Let the graph read its inputs only as far as each mask's longest row."""
+    graph = model.graph
     readers = {x: list(x.uses()) for x in graph.inputs}
     current = {x: x for x in graph.inputs}
     emit = Emitter(graph[0], "trimmed")
@@ -61,7 +75,6 @@ def trim_padding(model: ir.Model, settings: Settings, /) -> Outcome:
         for node, index in uses:
             node.replace_input_with(index, current[value])
     refresh(model)
-    return Outcome(sites)
 
 
 def _cut(emit: Emitter, mask: ir.Value, proof: Proof, current: _Current) -> None:
@@ -78,7 +91,7 @@ def _restore(emit: Emitter, mask: ir.Value, short: ir.Value, proof: Proof) -> No
     for value, cut in proof.shortened.items():
         if value.producer() is None:
             continue
-        if value.is_graph_output():
+        if value in emit.graph.outputs:
             lengths = (emit.op("Shape", each, start=1) for each in (mask, short))
             pads = emit.op("Concat", emit.ints(0), emit.op("Sub", *lengths), axis=0)
             _pad_output(emit, value, pads)
@@ -96,22 +109,9 @@ def _end(emit: Emitter, mask: ir.Value, proof: Proof, current: _Current) -> ir.V
             shapes[value] = emit.op("Shape", current[value])
         return shapes[value]
 
-    def extents(axes: list[InputAxis]) -> ir.Value:
-        inputs = list(dict.fromkeys(value for value, _ in axes))
-        starts = np.cumsum([0, *(len(value.shape or ()) for value in inputs)])
-        at = [int(starts[inputs.index(value)]) + axis for value, axis in axes]
-        return emit.op("Gather", emit.op("Concat", *map(shape, inputs), axis=0), emit.ints(*at))
-
     zero, one = emit.ints(0), emit.ints(1)
-    exact = ir.DataType.DOUBLE if mask.dtype == ir.DataType.DOUBLE else ir.DataType.FLOAT
-    first = emit.op("Cast", emit.op("Slice", current[mask], zero, one, one), to=exact)
-    holds = [emit.reshape(emit.op("Equal", first, emit.const(1, exact.numpy())), -1)]
-    if proof.equal:
-        sides = zip(*proof.equal, strict=True)
-        holds.append(emit.op("Equal", *(extents(list(side)) for side in sides)))
-    if proof.limits:
-        most = emit.ints(*proof.limits.values())
-        holds.append(emit.op("LessOrEqual", extents(list(proof.limits)), most))
+    first = is_one(emit, emit.op("Slice", current[mask], zero, one, one), mask.dtype)
+    holds = [emit.reshape(first, -1), *sizes_hold(emit, proof, shape)]
     least = emit.op(
         "Where",
         emit.op("Concat", *holds, axis=0),
