@@ -1,7 +1,8 @@
 """The transforms of attention, by their place in a build."""
 
+from autotune.transforms.attention.fuse import fuse_attention
 from autotune.transforms.base import Transform
 from autotune.transforms.rewrites.transformer_fusion import transformer_fusion
 
 BEFORE_REWRITES: dict[str, Transform] = {"transformer": transformer_fusion}
-AFTER_PADDING: dict[str, Transform] = {}
+AFTER_PADDING: dict[str, Transform] = {"fuse_attention": fuse_attention}
