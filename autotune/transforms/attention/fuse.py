@@ -17,10 +17,11 @@ from functools import partial
 import onnx_ir as ir
 
 from autotune.transforms.attention import fused, guard, opset
+from autotune.transforms.attention.biases import drop_biases
 from autotune.transforms.attention.heads import rearrange, transposed
 from autotune.transforms.attention.match import Added, Attention, Filled, match
 from autotune.transforms.attention.plain import plain
-from autotune.transforms.attention.sizes import settle_sizes
+from autotune.transforms.attention.sizes import separate_repeats, settle_sizes
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import (
@@ -46,6 +47,7 @@ def fuse_attention(model: ir.Model, settings: Settings, /) -> Outcome:
     if not any(map(match, model.graph.all_nodes())):
         return Outcome(declined=_DECLINED)
     settle_sizes(model)
+    separate_repeats(model)
     return sweep(model, "attention", _Fuser(model, form).step, _DECLINED, reorders=True)
 
 
@@ -63,6 +65,7 @@ class _Fuser:
         if found.zeroes_nan and self._guard_is_idle(found):
             found = replace(found, zeroes_nan=False)
         form = self._form_of(found)
+        drop_biases(emit, found)
         rows = plain(emit, found) if form == "plain" else self._fused(emit, found, form)
         _deliver(emit, found, rows)
         return True
@@ -74,8 +77,7 @@ class _Fuser:
             return "plain"
         form = self._form
         if form == "auto":
-            unmasked = not found.terms and found.group == 1
-            form = "multi_head" if unmasked else "standard"
+            form = "plain" if found.group > 1 else "standard" if found.terms else "multi_head"
         if form == "standard" and not self._has_standard:
             form = "multi_head"
         return "plain" if form == "multi_head" and found.group > 1 else form
@@ -135,7 +137,7 @@ class _Fuser:
     def _guard_is_idle(self, found: Attention) -> bool:
         """Tell whether the Softmax is proved to see finite numbers only."""
         terms = sum(
-            self._bounds.magnitude(term.value) * term.factor
+            self._bounds.magnitude(term.value) * abs(term.factor)
             if isinstance(term, Added)
             else -term.fill
             for term in found.terms

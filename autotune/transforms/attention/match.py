@@ -171,6 +171,8 @@ def _scores(
     options: list[tuple[ir.Value, Term]] = []
     if kind(node) == "Add":
         options = [(operand(node, i), Added(operand(node, 1 - i), factor)) for i in (0, 1)]
+    elif kind(node) == "Sub":
+        options = [(operand(node), Added(operand(node, 1), -factor))]
     elif kind(node) == "Where":
         for i in (1, 2):
             fill = _number(operand(node, 3 - i), value)

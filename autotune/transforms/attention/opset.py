@@ -12,16 +12,15 @@ OPSET = 23
 _IR_VERSION = 11
 # The opset in which each of these changed its inputs, attributes or meaning.
 _CHANGED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
-# The runtime has kernels for these only up to an earlier opset, or had none in some releases.
-_WITHOUT_KERNEL = ("Bernoulli", "Multinomial", "RandomNormal", "RandomUniform", "RoiAlign")
 
 
 def can_raise(model: ir.Model) -> bool:
     """Tell whether every node means the same in opset 23."""
     old = model.opset_imports[""]
-    present = {node.op_type for node in model.graph.all_nodes() if not node.domain}
-    changed = any(_CHANGED.get(name, 0) > old for name in present)
-    return old >= OPSET or not (changed or any(n.startswith(_WITHOUT_KERNEL) for n in present))
+    present = {node.op_type for node in model.graph.all_nodes()}
+    # A hidden node's type ends in the name of its operator.
+    changed = tuple(name for name, since in _CHANGED.items() if since > old)
+    return not any(name.endswith(changed) for name in present)
 
 
 def raise_opset(model: ir.Model) -> None:
