@@ -10,9 +10,11 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from autotune.builder.child.observer import collect
 from autotune.plugins.contracts import RewriteContract
 from autotune.plugins.contracts.rewrite import Example
 from autotune.transforms.attention.fuse import FORMS, fuse_attention
+from autotune.transforms.quantization.stage import quantize
 from autotune.transforms.registry import STAGED
 from tests.transforms.attention_nets import Spelling, encoder, feed
 from tests.transforms.graph_checks import (
@@ -138,3 +140,13 @@ def test_it_follows_skip_masked_keys() -> None:
     assert STAGED["skip_masked_keys"](model, {}).sites
     assert len(fuse_attention(model, {}).sites) == 2
     assert_same_outputs(original, model, [feed(Spelling(), 2, 4, [[1, 1, 0, 0], [1, 0, 0, 0]])])
+
+
+@pytest.mark.parametrize("mode", ["dynamic", "static_qdq", "static_operators", "weight_only"])
+def test_every_projection_can_still_be_quantized(mode: str) -> None:
+    original, feeds = encoder(DYNAMO), [feed(DYNAMO, 3, 5)]
+    model = fused(original)
+    settings = {"mode": mode, "min_size": 0, "bits": 8}
+    outcome = quantize(model, settings, {}, collect(model, feeds, "minmax", 1))
+    assert len(outcome.sites) == 8 and operators(model).count("Attention") == 2
+    assert_same_outputs(original, model, feeds, limit=0.1, optimize=True)

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from autotune.transforms.attention.heads import Heads, transposed
 from autotune.transforms.attention.match import Attention, Filled
-from autotune.transforms.graph.emit import Array, Emitter
+from autotune.transforms.graph.emit import Array, Emitter, array
 from autotune.transforms.graph.nodes import constant, kind, made_by, only_reader, operand
 from autotune.transforms.graph.proved import sizes
 
@@ -27,7 +27,7 @@ def drop_biases(emit: Emitter, found: Attention) -> None:
         return
     if (values := _biased(found.values)) and (after := _output_layer(found)):
         (split, x, bias), (weight, add, side) = values, after
-        shift = bias.astype(np.float64) @ weight + constant(add.inputs[side])
+        shift = bias.astype(np.float64) @ weight + array(add.inputs[side])
         if np.isfinite(shift).all():
             split.replace_input_with(0, x)
             add.replace_input_with(side, emit.const(shift))

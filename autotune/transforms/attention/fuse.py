@@ -66,6 +66,8 @@ class _Fuser:
             found = replace(found, zeroes_nan=False)
         form = self._form_of(found)
         drop_biases(emit, found)
+        q, k, v = (each.unsplit() for each in (found.queries, found.keys, found.values))
+        found = replace(found, queries=q, keys=k, values=v)
         rows = plain(emit, found) if form == "plain" else self._fused(emit, found, form)
         _deliver(emit, found, rows)
         return True

@@ -19,35 +19,47 @@ from autotune.transforms.graph.proved import sizes
 
 @dataclass(frozen=True)
 class Heads:
-    """The tensor `value * scale`, whose axes are named by `layout`."""
+    """The tensor `value * scale`, whose axes are named by `layout`.
+
+    In the layout "blw", the axis w holds the features of `packed` heads, one after the other.
+    """
 
     value: ir.Value
     layout: str
     scale: float = 1.0
+    packed: int = 1
 
     def size(self, axis: str) -> Size:
         """Give the size of an axis."""
-        shape = sizes(self.value)
-        assert shape is not None
-        return shape[self.layout.index(axis)] if axis in self.layout else 1
+        shape = dict(zip(self.layout, sizes(self.value) or (), strict=True))
+        if isinstance(width := shape.get("w"), int):
+            shape |= {"h": self.packed, "d": width // self.packed}
+        return shape.get(axis, 1)
 
     def fixed(self, axis: str) -> int:
         """Give the size of an axis; 0 if it is free."""
         size = self.size(axis)
         return size if isinstance(size, int) else 0
 
-    def arranged(self, emit: Emitter, layout: str) -> ir.Value:
-        """Give the tensor, without its scale, in another layout."""
-        return rearrange(emit, self.value, self.layout, layout)
-
-    def rows(self, emit: Emitter) -> ir.Value:
-        """Give the tensor, without its scale, as [batch, position, head * feature]."""
-        if self.layout == "bld":
-            return self.value
+    def unsplit(self) -> Heads:
+        """Go back through the Reshape that splits a projection into these heads, if one does."""
         merged = [self.size("b"), self.size("l"), self.fixed("h") * self.fixed("d")]
         split = made_by(self.value, "Reshape") if self.layout == "blhd" else None
         if split and None not in merged and sizes(operand(split)) == merged:
-            return operand(split)
+            return Heads(operand(split), "blw", self.scale, self.fixed("h"))
+        return self
+
+    def arranged(self, emit: Emitter, layout: str) -> ir.Value:
+        """Give the tensor, without its scale, in another layout."""
+        if self.layout != "blw":
+            return rearrange(emit, self.value, self.layout, layout)
+        split = emit.reshape(self.value, 0, 0, self.packed, self.fixed("d"))
+        return rearrange(emit, split, "blhd", layout)
+
+    def rows(self, emit: Emitter) -> ir.Value:
+        """Give the tensor, without its scale, as [batch, position, head * feature]."""
+        if self.layout in ("bld", "blw"):
+            return self.value
         return emit.reshape(self.arranged(emit, "blhd"), 0, 0, self.fixed("h") * self.fixed("d"))
 
 

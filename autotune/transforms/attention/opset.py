@@ -12,6 +12,11 @@ OPSET = 23
 _IR_VERSION = 11
 # The opset in which each of these changed its inputs, attributes or meaning.
 _CHANGED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}
+# The runtime has no kernel for the form that these have in opset 22.
+_WITHOUT_KERNEL = (
+    "GlobalLpPool", "MaxRoiPool", "Multinomial", "RandomNormal", "RandomNormalLike",
+    "RandomUniform", "RandomUniformLike", "RoiAlign",
+)  # fmt: skip
 
 
 def can_raise(model: ir.Model) -> bool:
@@ -19,7 +24,8 @@ def can_raise(model: ir.Model) -> bool:
     old = model.opset_imports[""]
     present = {node.op_type for node in model.graph.all_nodes()}
     # A hidden node's type ends in the name of its operator.
-    changed = tuple(name for name, since in _CHANGED.items() if since > old)
+    limits = _CHANGED | dict.fromkeys(_WITHOUT_KERNEL, 22)
+    changed = tuple(name for name, since in limits.items() if since > old)
     return not any(name.endswith(changed) for name in present)
 
 
