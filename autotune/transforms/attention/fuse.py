@@ -90,7 +90,7 @@ class _Fuser:
         else:
             self._model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
         kernel = fused.standard if form == "standard" else fused.multi_head
-        fast = partial(kernel, found=found, mask=self._mask(emit, found))
+        mask = self._mask(emit, found)
         tests = []
         if needed := guard.limits(found, nonempty=form == "standard"):
             key = tuple(map(guard.limit_key, needed))
@@ -100,7 +100,13 @@ class _Fuser:
         if room and self._largest_score(found) >= (limit := min(*room, LARGEST)):
             tests.append(guard.scores_within(emit, found, limit))
         if not tests:
-            return fast(emit)
+            return kernel(emit, found, mask)
+        if made_by(found.values.value, "MatMul"):
+            # The runtime's quantizer loses a product's result that only a branch reads.
+            copy = emit.op("Identity", found.values.value)
+            copy_type(found.values.value, copy)
+            found = replace(found, values=replace(found.values, value=copy))
+        fast = partial(kernel, found=found, mask=mask)
         test = emit.op("And", *tests) if len(tests) > 1 else tests[0]
         return guard.choose(emit, test, fast, partial(plain, found=found))
 
