@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +13,20 @@ from pydantic import TypeAdapter
 import autotune
 from autotune.builder.child.build_jobs import build_recipe
 from autotune.builder.child.model_jobs import read_facts
+from autotune.builder.child.sensitivity import SensitivityProbe
 from autotune.builder.processes import open_processes
 from autotune.errors import InputError
-from autotune.model.calibration import Calibration
+from autotune.model.calibration import Calibration, Ranges
 from autotune.model.feeds import Feed, divide
+from autotune.objective.limits import Limits
+from autotune.objective.rules import Rules
 from autotune.space.precision import Group, Ranking, costliest_first
 from autotune.space.recipe import Recipe
 from autotune.targets.target import Target
+from autotune.transforms.quantization.scheme import Scheme
 from tests.cases import Case, write
 from tests.nets import ROWS, WIDTH, Net, rows
+from tests.transforms.graph_checks import normalized
 
 SETTINGS = {"quality": "close", "objective": "size", "space": "quantization", "threads": 1}
 
@@ -124,3 +130,14 @@ def test_ranges_are_shared_by_recipes_of_one_graph_and_method() -> None:
     assert key({}) == key({}, mode="static_operators", per_channel=False, keep_float=3)
     others = key({"simplify": {}}), key({}, calibration="entropy"), key({}, samples=4)
     assert len({key({}), *others}) == 4
+
+
+@pytest.mark.parametrize("seconds", [0, 60])
+def test_a_ranking_covers_every_group_however_short_the_time(seconds: float) -> None:
+    case, scheme = one_fragile_layer(), Scheme(mode="weight_only", steering=0)
+    probe = SensitivityProbe(normalized(case.model), scheme, {}, Ranges(), None, 1)
+    limits = Limits(0.05, 0.01).for_search()
+    groups, needed, _ = probe.rank(case.feeds, Rules(), limits, time.monotonic() + seconds)
+    assert len(groups) == 4 and all(group.strain > 0 for group in groups) and needed > 0
+    if seconds:
+        assert (groups[0].nodes, needed) == (("MatMul_2",), 1)

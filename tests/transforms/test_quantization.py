@@ -210,6 +210,21 @@ def test_rotated_rows_do_not_change_each_other(width: int) -> None:
     assert empty[0].shape == (0, 3, 64)
 
 
+@pytest.mark.parametrize("rotation", [0, 32])
+@pytest.mark.parametrize("sides", [(9,), (5, 7)])
+def test_a_pointwise_convolution_becomes_a_product(sides: tuple, rotation: int) -> None:
+    net, ones = Net(), [1] * len(sides)
+    loud = np.where(np.arange(64) % 20, 1, 60).reshape(64, *ones).astype(np.float32)
+    x = net.op("Conv", "x", net.const(net.normal(48, 64, *ones) / loud), net.const(net.normal(48)))
+    net.op("Conv", x, net.const(net.normal(48, 48, *ones)), strides=[2] * len(sides), out="y")
+    proto = net.model([tensor("x", [2, 64, *sides])], [tensor("y", None)])
+    feeds = [{"x": net.normal(2, 64, *sides) * loud} for _ in range(4)]
+    settings = {"pointwise": True, "rotation": rotation, "calibration": "channels"}
+    model, outcome = built(proto, feeds, **settings)
+    assert len(outcome.sites) == 2 and operators(model).count("ConvInteger") == 1
+    assert error(proto, model, feeds) < 0.03
+
+
 def test_steering_helps_on_feeds_that_it_never_saw() -> None:
     net = Net()
     net.op("MatMul", "x", net.matrix(), out="y")

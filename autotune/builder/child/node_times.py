@@ -17,6 +17,7 @@ from autotune.model.calibration import Channels, Ranges
 from autotune.model.feeds import Arrays
 from autotune.transforms.graph.nodes import is_weight, operand
 from autotune.transforms.quantization import gates
+from autotune.transforms.quantization.pointwise import channels_key, is_pointwise
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import (
     PRODUCTS,
@@ -95,7 +96,7 @@ def _runs(calls: Sequence[Callable[[Arrays], object]], feed: Arrays) -> list[lis
 
 def _form(node: ir.Node, scheme: Scheme) -> Scheme:
     """Drop the settings that only products have, so that other nodes are timed once a mode."""
-    if node.op_type in PRODUCTS:
+    if node.op_type in PRODUCTS or (scheme.pointwise and is_pointwise(node)):
         return scheme
     return replace(scheme, per_row=False, smoothing=0, outliers=0, rotation=0, bits=8)
 
@@ -108,10 +109,11 @@ def _any_ranges(node: ir.Node, feed: Arrays) -> Ranges:
     """Time does not depend on the ranges, so the probe can come before range calibration."""
     first, last = str(operand(node).name), str(node.outputs[0].name)
     channels = {}
-    if plain_product(node) and first in feed:
+    if plain_product(node) or is_pointwise(node):
+        key, axis = (channels_key(node), 1) if node.op_type == "Conv" else (first, -1)
         # Uneven peaks, so that smoothing and outliers take the time that they usually do.
-        peaks = (100.0, *[1.0] * (feed[first].shape[-1] - 1))
-        channels[first] = Channels(peaks, peaks, peaks, (), "")
+        peaks = (100.0, *[1.0] * (feed[first].shape[axis] - 1)) if first in feed else ()
+        channels = {key: Channels(peaks, peaks, peaks, (), "")} if peaks else {}
     return Ranges(tensors=dict.fromkeys((first, last), (-1.0, 1.0)), channels=channels)
 
 

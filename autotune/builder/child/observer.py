@@ -18,6 +18,7 @@ from autotune.model.calibration import CHANNELS, Channels, Ranges
 from autotune.model.feeds import Arrays
 from autotune.transforms.graph.emit import Array
 from autotune.transforms.graph.nodes import operand
+from autotune.transforms.quantization.pointwise import channels_key, is_pointwise
 from autotune.transforms.quantization.sites import matrix_of, plain_product, weight_of, weighted
 
 _ROWS = 1024
@@ -104,15 +105,25 @@ def collect(model: ir.Model, feeds: Sequence[Arrays], method: str, threads: int 
     inputs = [name for pool in pools for name in pool]
     every = [*model.graph.inputs, *(y for node in model.graph for y in node.outputs)]
     floats = [str(v.name) for v in every if v.name and v.dtype == ir.DataType.FLOAT]
-    observer = Observer(model, inputs + ([] if method == CHANNELS else floats), threads)
+    # Static modes keep a Conv as it is, so they need nothing of its channels.
+    flat = [node for node in weighted(model) if method == CHANNELS and is_pointwise(node)]
+    images = {str(operand(node).name): channels_key(node) for node in flat}
+    pools += [[key] for key in images.values()]
+    observer = Observer(model, [*inputs, *(images if method == CHANNELS else floats)], threads)
     seen: dict[str, list[tuple[Array, Array]]] = {}
     sampled: dict[str, list[Array]] = {}
-    for name, value in observer.floats(feeds):
-        rows = value.reshape(-1, value.shape[-1] if name in inputs else 1)
+
+    def note(name: str, rows: Array, *, sample: bool) -> None:
         seen.setdefault(name, []).append((rows.min(0), rows.max(0)))
-        if name in inputs:
+        if sample:
             count = min(len(rows), max(_ROWS // len(feeds), 1))
             sampled.setdefault(name, []).append(rows[np.arange(count) * len(rows) // count])
+
+    for name, value in observer.floats(feeds):
+        width = value.shape[-1] if name in inputs else 1
+        note(name, value.reshape(-1, width), sample=name in inputs)
+        if name in images:
+            note(images[name], np.moveaxis(value, 1, -1).reshape(-1, value.shape[1]), sample=True)
     tensors, channels = {}, dict[str, Channels]()
     for name, parts in seen.items():
         low, high = (float(f([f(part) for part in parts])) for f in (np.min, np.max))

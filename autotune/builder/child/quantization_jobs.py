@@ -73,6 +73,7 @@ def rank_nodes(
     limits: Limits,
     threads: int | None,
     seconds: float,
+    forced: bool = False,
 ) -> Ranked:
     """Measure each group's error, and find how far down the ranking the limits are met.
 
@@ -87,6 +88,6 @@ def rank_nodes(
     )
     scheme = Scheme.of(recipe.transforms[QUANTIZE])
     probe = SensitivityProbe(
-        model, scheme, kept, stored_ranges(ranges, source, recipe), saved, threads
+        model, scheme, kept, stored_ranges(ranges, source, recipe), saved, threads, forced=forced
     )
     return Ranked(*probe.rank([file.read() for file in feeds], rules, limits, end))

@@ -24,6 +24,11 @@ from autotune.transforms.quantization.sites import select, size_of, weight_of
 # Each group costs a run on every ranking feed, so beyond this many, neighbours are merged.
 _MAX_GROUPS = 64
 _RANKING_FEEDS = 3
+# Outputs of a few values, such as two logits, show little of a group's error on any one feed.
+_LONG_TAIL = 1.6
+_LONG_TAIL_FEEDS = 6
+# At this many times the limit, most groups will stay in float in any order.
+_FAR_OFF = 5
 # Shares of the time: for all groups together, then for each alone. The rest is for mixtures.
 _TOGETHER_SHARE = 0.3
 _ALONE_SHARE = 0.6
@@ -36,7 +41,10 @@ _ASSUMED_SECONDS = 3e-10
 
 
 class SensitivityProbe:
-    """One session that can quantize any of a graph's groups."""
+    """One session that can quantize any of a graph's groups.
+
+    Nodes that gain nothing stay in float and are not measured, unless the mode is `forced`.
+    """
 
     def __init__(
         self,
@@ -46,6 +54,8 @@ class SensitivityProbe:
         ranges: Ranges,
         saved: Mapping[str, float] | None,
         threads: int | None,
+        *,
+        forced: bool = False,
     ) -> None:
         nodes = [n for n in select(model, scheme, kept)[0] if gates.measurable(n, scheme, ranges)]
         gains = {node: _gain(node, scheme, saved) for node in nodes}
@@ -54,6 +64,8 @@ class SensitivityProbe:
             Group(tuple(str(node.name) for node in group), sum(gains[node] for node in group))
             for group in members
         ]
+        self._useless = tuple(g for g in self._groups if g.gain <= 0 and not forced)
+        del self._groups[: len(self._useless)], members[: len(self._useless)]
         gates.gate(model, members, scheme, ranges)
         self._observer = Observer(model, [str(y.name) for y in model.graph.outputs], threads)
         self._exact: dict[str, Arrays] = {}
@@ -62,20 +74,26 @@ class SensitivityProbe:
         self, arrays: Sequence[Arrays], rules: Rules, limits: Limits, end: float
     ) -> tuple[tuple[Group, ...], int, int]:
         """Return the ranking, how many groups must stay in float, and the feeds it rests on."""
+        if not self._groups:
+            return self._useless, len(self._useless), 0
         # Range calibration did not see the last feeds, so they come first.
         feeds = [Feed(str(index), each) for index, each in enumerate(arrays)][::-1]
         start = time.monotonic()
         together, hardest = self._together(feeds, rules, limits, _part(end, _TOGETHER_SHARE))
         run_seconds = (time.monotonic() - start) / (2 * len(hardest))
-        fits = not _breach(together.errors(), limits)
+        errors = together.errors()
+        fits = not _breach(errors, limits)
         # Where all groups fit, the ranking only offers safer steps, and one feed will do.
+        wanted = 1 if fits else _RANKING_FEEDS
+        if _doubt(errors) > _LONG_TAIL and _strain(errors, limits) < _FAR_OFF:
+            wanted = _LONG_TAIL_FEEDS
         runs = max(int((_part(end, _ALONE_SHARE) - time.monotonic()) / run_seconds), 1)
-        count = 1 if fits else min(max(runs // max(len(self._groups), 1), 1), _RANKING_FEEDS)
+        count = min(max(runs // len(self._groups), 1), wanted)
         used = hardest[:count]
         ranking = costliest_first(self._alone(used, together, limits, runs // count))
         ordered = [*hardest, *feeds[len(hardest) :]]
         needed = 0 if fits else self._needed(ranking, ordered, together, limits, end)
-        return ranking, needed, len(used)
+        return self._useless + ranking, len(self._useless) + needed, len(used)
 
     def _together(
         self, feeds: Sequence[Feed], rules: Rules, limits: Limits, end: float
@@ -102,7 +120,7 @@ class SensitivityProbe:
         self, feeds: Sequence[Feed], scale: ErrorTracker, limits: Limits, runs: int
     ) -> Iterator[Group]:
         """Measure each group. With fewer runs than groups, neighbours share one and its error."""
-        step = math.ceil(len(self._groups) / runs) or 1
+        step = math.ceil(len(self._groups) / runs)
         for start in range(0, len(self._groups), step):
             groups, tracker = self._groups[start : start + step], scale.with_same_scale()
             for feed in feeds:
@@ -165,10 +183,13 @@ def _strain(errors: Errors, limits: Limits) -> float:
     return _FAULT if errors.fault else min(limits.used(errors), _FAULT)
 
 
-def _breach(errors: Errors, limits: Limits) -> bool:
+def _doubt(errors: Errors) -> float:
     """The further a tail reaches beyond the worst feed, the less held-out ones will agree on it."""
-    doubt = max(errors.reach / errors.error, 1) if errors.error else 1
-    return bool(limits.violation(replace(errors, reach=doubt * errors.reach)))
+    return max(errors.reach / errors.error, 1) if errors.error else 1
+
+
+def _breach(errors: Errors, limits: Limits) -> bool:
+    return bool(limits.violation(replace(errors, reach=_doubt(errors) * errors.reach)))
 
 
 def _gain(node: ir.Node, scheme: Scheme, saved: Mapping[str, float] | None) -> float:

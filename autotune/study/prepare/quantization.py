@@ -33,7 +33,7 @@ class _Form:
     handicap: float = 1.0
 
 
-_DYNAMIC: Values = {QUANTIZE: "dynamic", "quantize.operators": "all"}
+_DYNAMIC: Values = {QUANTIZE: "dynamic", "quantize.operators": "all", "quantize.pointwise": True}
 _PLAIN: Values = {"quantize.per_row": False, "quantize.smoothing": 0, "quantize.outliers": 0}
 _PACKED: Values = {QUANTIZE: "weight_only", "quantize.accuracy_level": 4}
 # Each mode's most exact form, and its fastest.
@@ -176,14 +176,14 @@ class QuantizationPlanner:
             limits=self._evaluator.conditions.limits.for_search(),
             threads=self._spec.threads,
             seconds=seconds,
+            # A mode that the user asked for is used even where it does not pay.
+            forced=bool(self._pinned),
         )
-        # A mode that the user asked for is used even where it does not pay.
-        useless = 0 if self._pinned else sum(group.gain <= 0 for group in ranked.groups)
         ranking = Ranking(
             knobs=self._space.adopted(values),
             by_size=saved is None,
             groups=ranked.groups,
-            seed=max(ranked.needed, useless),
+            seed=ranked.needed,
             feeds=ranked.feeds,
             seconds=round(time.monotonic() - start, 1),
         )

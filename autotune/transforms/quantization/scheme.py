@@ -26,6 +26,7 @@ class Scheme:
     outliers: int = 16
     steering: int = 32
     rotation: int = 0
+    pointwise: bool = False
     bits: int = 8
     block_size: int = 32
     accuracy_level: int = 0

@@ -11,7 +11,7 @@ from autotune.model.calibration import Ranges
 from autotune.transforms.base import Settings
 from autotune.transforms.graph.nodes import RUNTIME_DOMAIN
 from autotune.transforms.graph.normalize import prune
-from autotune.transforms.quantization import blocks, dynamic, half, rotated, stock
+from autotune.transforms.quantization import blocks, dynamic, half, pointwise, rotated, stock
 from autotune.transforms.quantization.scheme import Quantized, Scheme
 from autotune.transforms.quantization.shared import store_once
 from autotune.transforms.quantization.sites import PRODUCTS, has_ranges, refusal, select
@@ -72,12 +72,14 @@ def write(
         if computed:
             stock.static(model, computed, scheme, ranges, kept)
         return []
-    products = [node for node in computed if node.op_type in PRODUCTS]
+    flat = [node for node in computed if scheme.pointwise and pointwise.is_pointwise(node)]
+    products, ranges = pointwise.as_products(flat, ranges)
+    products += [node for node in computed if node.op_type in PRODUCTS]
     if scheme.rotation and products:
         model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
     (rotated if scheme.rotation else dynamic).products(products, scheme, ranges)
     for node in computed:
-        if node.op_type == "Conv":
+        if node.op_type == "Conv" and node not in flat:
             dynamic.convolution(node, scheme)
     fused = [node for node in computed if node.op_type in _FUSED]
     return stock.dynamic(model, fused, scheme) if fused else []
