@@ -105,6 +105,7 @@ def convolutions() -> Iterator[Case]:
     yield conv("3x3 depthwise", (1, 58, 28, 28), 58, 3, 3, group=58)
     yield conv("5x5 depthwise", (1, 122, 28, 28), 122, 5, 5, group=122)
     yield conv("7x7 depthwise", (1, 96, 56, 56), 96, 7, 7, group=96)
+    yield conv("11x11 depthwise", (1, 3, 128, 128), 3, 11, 11, group=3)
     yield conv("3x3, 2 filters a channel", (1, 32, 56, 56), 64, 3, 3, group=32)
     yield conv("1-D, 7 taps", (1, 64, 2048), 64, 7)
     yield conv("1-D depthwise, 31 taps", (1, 256, 250), 256, 31, group=256)

@@ -26,13 +26,18 @@ import onnxruntime
 from onnx import helper, numpy_helper
 from operator_cases import MICROSOFT, Array, Case, Fed, case, cases, weight, x
 
-from autotune.transforms.graph.normalize import normalize
+from autotune.plugins.contracts.graphs import normalized
+from autotune.transforms.graph.nodes import fixed_shape
+from autotune.transforms.kernels.cases import case_of
+from autotune.transforms.kernels.registry import KERNELS
 from autotune.transforms.operators.registry import TRANSFORMS
+from autotune.transforms.pipeline import replace_sites
 
 # The runtime has no kernel for GroupNormalization before opset 21.
 OPSETS = {"GroupNormalization": 21}
 SECONDS_A_TIMING = 0.04
 FEWEST_RUNS = 3
+SLOW = 3
 
 Call = Callable[[], Any]
 
@@ -108,25 +113,42 @@ def limit(timed: Case, results: Sequence[Array]) -> tuple[float, str]:
 
 def rewritten(original: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
     """Apply the rewrites of slow operators, and name those that acted."""
-    model = ir.from_proto(onnx.load_from_string(original.SerializeToString()))
-    normalize(model)
+    model = normalized(original)
     acted = [name for name, transform in TRANSFORMS.items() if transform(model, {}).sites]
     return ir.to_proto(model), acted
 
 
+def kernel_forms(original: onnx.ModelProto) -> Iterator[tuple[onnx.ModelProto, list[str]]]:
+    """Apply each kernel that takes the node, in its likeliest variant."""
+    for name, kernel in KERNELS.items():
+        model = normalized(original)
+        node = model.graph[0]
+        site = case_of(node, fixed_shape(node.inputs[0]) or ())
+        if site is not None and not kernel.decline(site):
+            choice = name, kernel.variants(site)[0], site.input_shape
+            replace_sites(model, {str(node.name): choice})
+            yield ir.to_proto(model), [name]
+
+
 def row(timed: Case) -> Iterator[str]:
     original, feed = model_of(timed)
-    changed, acted = rewritten(original)
-    calls = [call_of(model, feed) for model in (original, changed)[: 1 + bool(acted)]]
+    forms = [form for form in [rewritten(original)] if form[1]]
+    calls = [call_of(original, feed)]
     results = calls[0]()
-    for expected, got in zip(results, calls[-1](), strict=True):
-        np.testing.assert_allclose(got, expected, atol=1e-3 * np.abs(expected).max(), strict=True)
     least, bound = limit(timed, results)
+    if not forms and least_times(*calls)[0] > SLOW * least:
+        forms = list(kernel_forms(original))
+    calls += [call_of(model, feed) for model, _ in forms]
+    for call in calls[1:]:
+        for expected, got in zip(results, call(), strict=True):
+            peak = np.abs(expected).max()
+            np.testing.assert_allclose(got, expected, atol=1e-3 * peak, strict=True)
     stock, *after = (seconds - empty_call() for seconds in least_times(*calls))
+    acted = forms[int(np.argmin(after))][1] if forms else []
     yield from (timed.op_type, str(list(next(iter(feed.values())).shape)), timed.note)
     yield from (f"{stock * 1e6:.0f}", f"{least * 1e6:.0f} {bound}", f"{stock / least:.1f}")
     yield ", ".join(f"`{name}`" for name in acted)
-    yield f"{stock / after[0]:.1f}x" if after else ""
+    yield f"{stock / min(after):.1f}x" if after else ""
 
 
 def main() -> None:

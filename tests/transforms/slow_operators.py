@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 
 import numpy as np
 
+from autotune.transforms.graph.nodes import RUNTIME_DOMAIN
 from tests.nets import Net, Shape, tensor
 
 # The sizes of the free axes: ordinary, odd, least, and an empty batch.
@@ -28,7 +30,9 @@ class Example:
     def built(self):
         net, shapes = Net(), {"x": self.shape} | self.others
         result = tensor(net.op("Identity", self.make(net), out="y"), None)
-        model = net.model([tensor(*each) for each in shapes.items()], [result], self.opset)
+        model = net.model(
+            [tensor(*each) for each in shapes.items()], [result], self.opset, [RUNTIME_DOMAIN]
+        )
         feeds = [
             {name: net.normal(*(free.get(n, n) for n in shape)) for name, shape in shapes.items()}
             for free in self.sizes
@@ -84,6 +88,21 @@ def einsums() -> Iterator[Example]:
         )
 
 
+def skip_norm(net, op_type, weights, read):
+    """The fused node, of which the result is read, or another output, or it and the sum."""
+    given = [net.const(net.normal(24)) for _ in range(weights)]
+    y = net.op(op_type, "x", net.op("Tanh", "x"), *given, domain=RUNTIME_DOMAIN, epsilon=0.1)
+    net.nodes[-1].output.extend(["mean", "spread", "total"])
+    return net.op("Add", y, "total") if read == "both" else read or y
+
+
+def skip_norms() -> Iterator[Example]:
+    for name, most in (("SkipLayerNormalization", 3), ("SkipSimplifiedLayerNormalization", 2)):
+        for weights, read in product(range(1, most + 1), ("", "both")):
+            make = partial(skip_norm, op_type=name, weights=weights, read=read)
+            yield Example(("n", "m", 24), make, SIZES[:3])
+
+
 def fouriers() -> Iterator[Example]:
     lengths = [{"n": n, "m": m} for n, m in ((2, 1300), (1, 1001), (1, 512))]
     for points, step, onesided in ((400, 160, 1), (64, 17, 0), (512, 128, 1), (257, 300, 1)):
@@ -137,7 +156,7 @@ def pruned_block(net):
 
 def pruned_branches(net):
     """Branches that are joined, divided by, resized, and read by what needs the real channels."""
-    a, b = conv(net, "x", 3, 18), net.op("Exp", conv(net, "x", 3, 21))
+    a, b = conv(net, conv(net, "x", 3, 18), 18, 18, 3, 18), net.op("Exp", conv(net, "x", 3, 21))
     b = net.op("Div", net.const(net.normal(21, 1, 1)), b)
     both = net.op("Concat", a, "x", b, axis=1)
     both = net.op("Add", both, net.op("Softmax", both, axis=1))
@@ -151,7 +170,7 @@ def pruned_branches(net):
 def odd_channels() -> Iterator[Example]:
     yield from (Example(("n", 3, "m", 9), f, SIZES[:3]) for f in (pruned_block, pruned_branches))
     yield Example(("n", 58, "m", 9), lambda net: conv(net, "x", 58, 58, 3, 58))
-    yield Example(("n", 30, "m", 9), lambda net: conv(net, "x", 30, 30))
+    yield Example(("n", 30, "m", 9), lambda net: conv(net, "x", 30, 30, 3))
 
 
 def pools() -> Iterator[Example]:
@@ -226,6 +245,7 @@ def reductions() -> Iterator[Example]:
             yield single(f"Reduce{name}", IMAGE, axes, sizes=sizes, keepdims=keepdims % 2)
     for op_type, channels in product(("ReduceMax", "ReduceMin"), (3, 16, 21)):
         yield single(op_type, ("n", channels, "m", 40), (1,), keepdims=channels % 2)
+    yield from (single(f"Reduce{name}", ("n", 16, "m", 3), (3,)) for name in ("Mean", "L2"))
     for p, axis in product((1, 2), (1, -1)):
         yield single("LpNormalization", IMAGE, sizes=SIZES[:3], p=p, axis=axis)
 
@@ -250,11 +270,19 @@ def broadcasts() -> Iterator[Example]:
     peak = lambda net: net.op("ReduceMax", "x", net.ints(3))  # noqa: E731
     yield Example(("n", 16, "m", 4), lambda net: net.op("Mul", "x", peak(net)))
     yield single("Expand", ("n", 16, "m", 1), (1, 3))
+    yield single("Mul", ("n", 20, "m", 3), weight(3))
+    yield Example(("n", "m", 1, 3), lambda net: net.op("Sub", "x", "z"), others={"z": (1, 40, 3)})
+    yield Example(
+        ("n", "m", 3, 4),
+        lambda net: net.op("MatMul", "x", net.op("Transpose", "x", perm=[0, 1, 3, 2])),
+        SIZES[:3],
+    )
     yield single("Tile", (2, 64, 32, 1), (1, 1, 1, 2))
 
 
 MATCHES: dict[str, Callable[[], Iterator[Example]]] = {
     "einsum_matmul": einsums,
+    "split_skip_norms": skip_norms,
     "fourier_matmul": fouriers,
     "planar_convs": planars,
     "merge_groups": lambda: (
@@ -281,6 +309,9 @@ NEAR_MISSES: dict[str, list[Example]] = {
         single("Einsum", (4, 4), weight(4, 3), equation="ii,ij->j"),
         single("Einsum", (5, 4), weight(4, 3), equation="ki,ij->j"),
     ],
+    "split_skip_norms": [
+        Example((2, 3, 24), lambda net: skip_norm(net, "SkipLayerNormalization", 1, "mean"))
+    ],
     "fourier_matmul": [
         single("DFT", ("n", "m", 1), sizes=SIZES[:2]),
         single("DFT", ("n", 20, 1), 16, sizes=SIZES[:2]),
@@ -291,10 +322,12 @@ NEAR_MISSES: dict[str, list[Example]] = {
     ],
     "merge_groups": [single("Conv", ("n", 24, "m", 8), weight(24, 4, 1, 1), group=6)],
     "pad_channels": [
+        Example(IMAGE, lambda net: conv(net, conv(net, "x", 16, 17, 3), 17, 16, 3)),
         Example(IMAGE, lambda net: conv(net, conv(net, "x", 16, 24), 24, 21)),
         Example(("n", 18, "m", 9), lambda net: conv(net, "x", 18, 18, 1, 2)),
     ],
     "fast_pools": [
+        single("MaxPool", ("n", 32, "m"), kernel_shape=[2], sizes=SIZES[:2]),
         single("MaxPool", ("n", 32, "m"), kernel_shape=[1], strides=[2], ceil_mode=1),
         single("LpPool", IMAGE, kernel_shape=[1, 2], p=3),
     ],
@@ -314,6 +347,6 @@ NEAR_MISSES: dict[str, list[Example]] = {
     "fast_transposes": [single("Transpose", IMAGE, perm=[0, 2, 3, 1]), single("CumSum", IMAGE, 1)],
     "fast_broadcasts": [
         single("Expand", ("n", 16, "m", 1), (2, 1, 1, 1, 3)),
-        single("Mul", ("n", 20, "m", 3), weight(3)),
+        single("MatMul", ("n", "m", 4, 4), weight(4, 4)),
     ],
 }

@@ -187,7 +187,11 @@ def is_promised(each: Expected, changed: list[str]) -> bool:
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_exact_transforms_are_right_wherever_the_original_is(tmp_path: Path) -> None:
+def test_exact_transforms_are_right_wherever_the_original_is(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    # These models are small, and slow operators are otherwise rewritten only on large tensors.
+    monkeypatch.setattr("autotune.transforms.operators.rule.LARGE", 2)
     fired: Counter[str] = Counter()
     found = [fault for seed in SEEDS for fault in faults(seed, tmp_path / "model.onnx", fired)]
     assert not found, "\n".join(found)

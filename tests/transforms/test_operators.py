@@ -70,7 +70,7 @@ def test_a_cubic_resize_spreads_a_bad_pixel_no_further(value):
 
 def test_added_channels_turn_no_infinity_into_nan():
     def make(net):
-        return conv(net, net.op("Tanh", conv(net, "x", 18, 21)), 21, 4)
+        return conv(net, net.op("Tanh", conv(net, "x", 18, 30)), 30, 4)
 
     x = weight(1, 18, 4, 4)
     x[0, 1, 2, 2] = np.inf

@@ -14,7 +14,7 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.graph.emit import Array, Emitter, array, names_in
+from autotune.transforms.graph.emit import Array, Emitter, array
 from autotune.transforms.graph.nodes import (
     ELEMENTWISE,
     attributes_of,
@@ -28,9 +28,12 @@ from autotune.transforms.graph.nodes import (
     reduced_axes,
 )
 from autotune.transforms.graph.sweep import sweep
-from autotune.transforms.operators.rule import BLOCK, fixed_size
+from autotune.transforms.operators.rule import BLOCK, all_names, fixed_size
 
 _ALIGNMENT = 4
+# A dense Conv gains little from the blocked layout by itself, so away from a depthwise one, which
+# gains several times, its channels may grow only by this factor.
+_MOST_GROWTH = 1.15
 _POOLS = ("AveragePool", "GlobalAveragePool", "GlobalMaxPool", "MaxPool")
 # Every input but the first has one number for each channel.
 _NORMS = ("BatchNormalization", "InstanceNormalization")
@@ -46,13 +49,14 @@ class _Wide:
 
 def pad_channels(model: ir.Model, settings: Settings, /) -> Outcome:
     """Widen each such Conv, and the operators that lead from it to the next."""
-    return sweep(model, "wide", _Widening(model).step, "no 2-D Conv has an odd number of channels")
+    return sweep(model, "wide", _Widening(model).step, "no Conv would gain from more channels")
 
 
 class _Widening:
     def __init__(self, model: ir.Model) -> None:
-        self.taken = {name for graph in model.graphs() for name in names_in(graph)}
+        self.taken = all_names(model)
         self.wide: dict[ir.Value, _Wide] = {}
+        self.near_depthwise = _near_depthwise(model)
         # The values from which a Conv is reached with their channels kept apart.
         self.convolved: set[ir.Value | None] = set()
         for node in reversed(list(model.graph.all_nodes())):
@@ -84,12 +88,17 @@ class _Widening:
     def _dense(self, node: ir.Node, emit: Emitter) -> bool:
         x, weight, bias = operand(node), array(node.inputs[1]), constant(optional(node, 2))
         filters, channels = weight.shape[:2]
+        most = np.inf if node in self.near_depthwise else _MOST_GROWTH
         # Below one block, the runtime has a kernel that reads the plain layout.
-        odd_input = x in self.wide or (channels > BLOCK and channels % _ALIGNMENT != 0)
-        odd_output = filters > BLOCK and filters % _ALIGNMENT != 0
+        odd_input, odd_output = (
+            n > BLOCK and n % _ALIGNMENT != 0 and len(_repeated(n)) <= most * n
+            for n in (channels, filters)
+        )
         odd_output &= node.outputs[0] in self.convolved
-        if not odd_input and not odd_output:
+        # A lone 1x1 Conv is one matrix product in the plain layout too.
+        if not (odd_output or x in self.wide or (odd_input and weight[0, 0].size > 1)):
             return False
+        odd_input |= x in self.wide
         if odd_input:
             read = self.wide[x].sources if x in self.wide else _repeated(channels)
             x, copies = self._spread(emit, x, read), np.bincount(read)[read]
@@ -143,6 +152,19 @@ class _Widening:
         assert successor is not None
         # Kernels and quantization know a layer by its name.
         successor.name = node.name
+
+
+def _near_depthwise(model: ir.Model) -> set[ir.Node]:
+    """Find the nodes that values with odd channel counts join to a depthwise Conv."""
+    pending = [n for n in model.graph.all_nodes() if (g := _conv_groups(n)) > 1 and g % _ALIGNMENT]
+    found: set[ir.Node] = set()
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            for x in filter(None, (*node.inputs, *node.outputs)):
+                if rank(x) == 4 and fixed_size(x, 1) % _ALIGNMENT:
+                    pending += filter(None, (x.producer(), *x.consumers()))
+    return found
 
 
 def _repeated(channels: int) -> Array:

@@ -24,6 +24,9 @@ def _axes(node: ir.Node) -> list[Axis]:
     """Give the axes of a large pool whose windows all lie within its explicit pads."""
     axes = axes_of(attributes_of(node), node.attributes.get_ints("kernel_shape", ()))
     plain = all(axis.dilation == 1 and not axis.auto_pad.startswith("SAME") for axis in axes)
+    # The blocked kernel divides by zero where the result is empty. An input never is.
+    least = (fixed_size(operand(node), 2 + i) or 1 for i in range(len(axes)))
+    plain &= all(axis.outputs(size) > 0 for axis, size in zip(axes, least, strict=True))
     return axes * (plain and is_large(operand(node)) and not node.attributes.get_int("ceil_mode"))
 
 

@@ -2,9 +2,10 @@
 
 Its vector loops reduce the last axes, or inner ones if at least two slices lie before them: so not
 the channels or the tokens of a single sample. There, a sum is a product with a row of ones, and a
-maximum is that of two halves. Norms have no such loop at all, and are sums of squares or of
-absolute values. Softmax swaps an inner axis with the last element by element, and pays a fixed
-price for each row, so one with few classes is written out with the classes as whole planes.
+maximum is that of a few parts. A sum over very short rows is such a product too. Norms have no
+vector loop at all, and are sums of squares or of absolute values. Softmax swaps an inner axis with
+the last element by element, and pays a fixed price for each row, so one with few classes is
+written out with the classes as whole planes.
 """
 
 from __future__ import annotations
@@ -49,9 +50,18 @@ def _is_inner(x: ir.Value, first: int, last: int) -> bool:
     return before == 1 and count > 1 and after >= _LONG
 
 
+def _is_short(x: ir.Value, first: int, last: int, most: int) -> bool:
+    """Tell whether the axes are the last one alone, with at most this many elements."""
+    return first == last == rank(x) - 1 and 1 < fixed_size(x, last) <= most
+
+
+def _ones(emit: Emitter, count: Ints) -> ir.Value:
+    return emit.op("Expand", emit.const(1), vector(emit, 1, count))
+
+
 def _column_sums(emit: Emitter, x: ir.Value, count: Ints) -> ir.Value:
     """Sum [before, count, after] to [before, 1, after]."""
-    return emit.op("MatMul", emit.op("Expand", emit.const(1), vector(emit, 1, count)), x)
+    return emit.op("MatMul", _ones(emit, count), x)
 
 
 def _planes(emit: Emitter, op_type: str, x: ir.Value, count: int) -> ir.Value:
@@ -66,11 +76,11 @@ def _result(emit: Emitter, y: ir.Value, shape: Sequence[Ints], first: int, last:
 
 def _sum(node: ir.Node, emit: Emitter) -> ir.Value | None:
     x, span = operand(node), _span(node)
-    if span is None or not _is_inner(x, *span):
+    if span is None or not (_is_inner(x, *span) or _is_short(x, *span, _SHORT_ROW)):
         return None
     shape = extents(emit, x)
     merged = around(emit, shape, *span)
-    y = _column_sums(emit, view(emit, x, *merged), merged[1])
+    y = _summed(emit, x, x, *span)
     if node.op_type == "ReduceMean":
         # The runtime's mean of nothing is 0.
         y = emit.op("Div", y, emit.op("Cast", merged[1].at_least(1).value, to=ir.DataType.FLOAT))
@@ -97,18 +107,25 @@ def _extreme(node: ir.Node, emit: Emitter) -> ir.Value | None:
 
 def _has_fast_sum(x: ir.Value, first: int, last: int) -> bool:
     _, count, after = _likely(x, first, last)
-    return _is_inner(x, first, last) or (count if after == 1 else after) >= _LONG
+    long = (count if after == 1 else after) >= _LONG
+    return long or _is_inner(x, first, last) or _is_short(x, first, last, _LONG)
+
+
+def _summed(emit: Emitter, terms: ir.Value, like: ir.Value, first: int, last: int) -> ir.Value:
+    """Sum terms of the shape of `like` over these axes, into a shape that the caller has to set."""
+    before, count, after = around(emit, extents(emit, like), first, last)
+    if _is_inner(like, first, last):
+        return _column_sums(emit, view(emit, terms, before, count, after), count)
+    if not after.equals(1):
+        return emit.op("ReduceSum", view(emit, terms, before, count, after), emit.ints(1))
+    rows = view(emit, terms, before, count)
+    if _is_short(like, first, last, _LONG):
+        return emit.op("Gemm", _ones(emit, count), rows, transB=1)
+    return emit.op("ReduceSum", rows, emit.ints(1))
 
 
 def _powers_summed(emit: Emitter, x: ir.Value, power: int, first: int, last: int) -> ir.Value:
-    """Sum |x|^power over these axes, into a shape that the caller has to set."""
-    merged = around(emit, extents(emit, x), first, last)
-    terms = emit.op("Abs", x) if power == 1 else emit.op("Mul", x, x)
-    if _is_inner(x, first, last):
-        return _column_sums(emit, view(emit, terms, *merged), merged[1])
-    # A last axis of size 1 would make the summed axis an inner one.
-    terms = view(emit, terms, *merged[: 2 if merged[2].equals(1) else 3])
-    return emit.op("ReduceSum", terms, emit.ints(1))
+    return _summed(emit, emit.op("Abs", x) if power == 1 else emit.op("Mul", x, x), x, first, last)
 
 
 def _norm(node: ir.Node, emit: Emitter) -> ir.Value | None:

@@ -10,10 +10,14 @@ from autotune.transforms.operators.fourier import fourier_matmul
 from autotune.transforms.operators.pools import fast_pools
 from autotune.transforms.operators.reductions import fast_reductions, fast_softmax
 from autotune.transforms.operators.resizes import fast_resizes
+from autotune.transforms.operators.skip_norms import split_skip_norms
 from autotune.transforms.operators.transposes import fast_transposes
 
-# Attention and the other patterns are recognized by their MatMuls.
-BEFORE_FUSION: dict[str, Transform] = {"einsum_matmul": einsum_matmul}
+# Attention and the other patterns are recognized by their MatMuls, and a fusion may be chosen anew.
+BEFORE_FUSION: dict[str, Transform] = {
+    "einsum_matmul": einsum_matmul,
+    "split_skip_norms": split_skip_norms,
+}
 # These take apart the operators that other transforms look for, so they come after them.
 AFTER_REWRITES: dict[str, Transform] = {
     "fourier_matmul": fourier_matmul,

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings, Transform
 from autotune.transforms.graph.emit import Emitter, names_in
-from autotune.transforms.graph.nodes import is_used, kind
+from autotune.transforms.graph.nodes import is_used, is_weight, kind
 from autotune.transforms.graph.proved import sizes
 from autotune.transforms.graph.sweep import sweep
 
@@ -26,11 +26,13 @@ _TYPICAL = 128
 
 def apply(model: ir.Model, tag: str, rules: dict[str, Rule], declined: str) -> Outcome:
     """Offer each float32 node that has one result to the rule for its operator."""
-    taken = {name for graph in model.graphs() for name in names_in(graph)}
+    if not any(kind(node) in rules for node in model.graph.all_nodes()):
+        return Outcome(declined=declined)
+    taken, folded = all_names(model), _folded(model)
 
     def step(node: ir.Node, _: Emitter) -> bool:
         rule = rules.get(kind(node))
-        if rule is None or is_used(*node.outputs[1:]):
+        if rule is None or node in folded or is_used(*node.outputs[1:]):
             return False
         x = node.inputs[0]
         if x is None or x.dtype != ir.DataType.FLOAT:
@@ -42,6 +44,21 @@ def apply(model: ir.Model, tag: str, rules: dict[str, Rule], declined: str) -> O
         return result is not None
 
     return sweep(model, tag, step, declined)
+
+
+def all_names(model: ir.Model) -> set[str | None]:
+    """Collect the names that the emitters of one pass share."""
+    return {name for graph in model.graphs() for name in names_in(graph)}
+
+
+def _folded(model: ir.Model) -> set[ir.Node]:
+    """Find the nodes that depend on no input, which the runtime computes once, as it loads."""
+    found: set[ir.Node] = set()
+    for node in model.graph.all_nodes():
+        fixed = all(x is None or is_weight(x) or x.producer() in found for x in node.inputs)
+        if fixed and kind(node) not in ("", "If", "Loop", "Scan"):
+            found.add(node)
+    return found
 
 
 def rewriting(tag: str, declined: str, **rules: Rule) -> Transform:

@@ -84,9 +84,9 @@ def _transpose(node: ir.Node, emit: Emitter) -> ir.Value | None:
     order = tuple(node.attributes.get_ints("perm") or range(len(likely))[::-1])
     if not is_large(x) or sum(fixed_size(x, axis) != 1 for axis in order) > _MOST_AXES:
         return None
-    # The runtime merges Transposes that follow each other, and folds those of constants.
+    # The runtime merges Transposes that follow each other.
     neighbours = x.producer(), *node.outputs[0].consumers()
-    if _moves_one_axis(order) or "Transpose" in map(kind, neighbours) or x.const_value is not None:
+    if _moves_one_axis(order) or "Transpose" in map(kind, neighbours):
         return None
     last_moved = max(i for i, axis in enumerate(order) if axis != i)
     cost, swaps = _plan(tuple(likely), order)
