@@ -48,7 +48,11 @@ def fuse_attention(model: ir.Model, settings: Settings, /) -> Outcome:
         return Outcome(declined=_DECLINED)
     settle_sizes(model)
     separate_repeats(model)
-    return sweep(model, "attention", _Fuser(model, form).step, _DECLINED, reorders=True)
+    fuser = _Fuser(model, form)
+    outcome = sweep(model, "attention", fuser.step, _DECLINED, reorders=True)
+    for choice in fuser.choices:
+        guard.defer_to_general(choice)
+    return outcome
 
 
 class _Fuser:
@@ -58,6 +62,7 @@ class _Fuser:
         self._bounds = Bounds()
         # Masks and tests, which the layers of one graph share.
         self._shared: dict[tuple[object, ...], ir.Value] = {}
+        self.choices: list[ir.Node] = []
 
     def step(self, node: ir.Node, emit: Emitter) -> bool:
         if (found := match(node)) is None:
@@ -90,25 +95,26 @@ class _Fuser:
         else:
             self._model.opset_imports.setdefault(RUNTIME_DOMAIN, 1)
         kernel = fused.standard if form == "standard" else fused.multi_head
-        mask = self._mask(emit, found)
-        tests = []
-        if needed := guard.limits(found, nonempty=form == "standard"):
+        direct, needed = guard.unstretched(found)
+        mask, tests = self._mask(emit, direct), []
+        if needed := needed + guard.limits(direct, nonempty=form == "standard"):
             key = tuple(map(guard.limit_key, needed))
             tests.append(self._once(emit, key, lambda: guard.sizes_fit(emit, needed)))
         # A sum stands for a Where only while the scores are far smaller than the fill.
         room = [-term.fill - GAP for term in found.terms if isinstance(term, Filled)]
         if room and self._largest_score(found) >= (limit := min(*room, LARGEST)):
-            tests.append(guard.scores_within(emit, found, limit))
+            tests.append(guard.scores_within(emit, direct, limit))
         if not tests:
-            return kernel(emit, found, mask)
-        if made_by(found.values.value, "MatMul"):
-            # The runtime's quantizer loses a product's result that only a branch reads.
-            copy = emit.op("Identity", found.values.value)
-            copy_type(found.values.value, copy)
-            found = replace(found, values=replace(found.values, value=copy))
-        fast = partial(kernel, found=found, mask=mask)
+            return kernel(emit, direct, mask)
+        if made_by(direct.values.value, "MatMul"):
+            # The runtime's quantizer loses a product's result that only branches read.
+            copy = emit.op("Identity", direct.values.value)
+            copy_type(direct.values.value, copy)
+            direct = replace(direct, values=replace(direct.values, value=copy))
         test = emit.op("And", *tests) if len(tests) > 1 else tests[0]
-        return guard.choose(emit, test, fast, partial(plain, found=found))
+        fast, general = partial(kernel, found=direct, mask=mask), partial(plain, found=found)
+        self.choices.append(choice := guard.choose(emit, test, fast, general))
+        return choice.outputs[0]
 
     def _mask(self, emit: Emitter, found: Attention) -> ir.Value | None:
         if not found.terms:
@@ -116,14 +122,16 @@ class _Fuser:
         mask = self._once(
             emit, (found.layout, found.terms), lambda: fused.joined_terms(emit, found)
         )
-        lengths = {"s": found.queries.size("l"), "t": found.keys.size("l")}
-        if all(
-            size is not None and size in {found.term_size(term, axis) for term in found.terms}
-            for axis, size in lengths.items()
-        ):
+        along = [
+            heads
+            if heads.size("l") != 1 and {found.term_size(t, axis) for t in found.terms} == {1}
+            else None
+            for axis, heads in (("s", found.queries), ("t", found.keys))
+        ]
+        if not any(along):
             return mask
-        key = (mask, *(size or found for size in lengths.values()))
-        return self._once(emit, key, lambda: fused.spread(emit, found, mask))
+        key = (mask, *(heads and (heads.size("l") or heads) for heads in along))
+        return self._once(emit, key, lambda: fused.spread(emit, mask, along))
 
     def _once(self, emit: Emitter, key: object, make: Callable[[], ir.Value]) -> ir.Value:
         if (emit.graph, key) not in self._shared:

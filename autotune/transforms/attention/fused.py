@@ -7,12 +7,13 @@ cache (flash attention). Neither broadcasts as MatMul and Add do; `guard` deals 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.attention.heads import rearrange
+from autotune.transforms.attention.heads import Heads, rearrange
 from autotune.transforms.attention.match import Attention, Filled
 from autotune.transforms.attention.plain import with_term, without_nan
 from autotune.transforms.graph.emit import Emitter
@@ -75,10 +76,12 @@ def joined_terms(emit: Emitter, found: Attention) -> ir.Value:
     return emit.op("Where", lowest, emit.const(_NEAR_LOWEST), mask)
 
 
-def spread(emit: Emitter, found: Attention, mask: ir.Value) -> ir.Value:
-    """Give the mask a row for each query and a column for each key."""
+def spread(emit: Emitter, mask: ir.Value, along: Sequence[Heads | None]) -> ir.Value:
+    """Repeat the mask's last two axes, each for every position of the heads that are given."""
     lengths = []
-    for each in (found.queries, found.keys):
-        axis = each.layout.index("l")
-        lengths.append(emit.op("Shape", each.value, start=axis, end=axis + 1))
+    for heads in along:
+        axis = heads.layout.index("l") if heads else 0
+        lengths.append(
+            emit.op("Shape", heads.value, start=axis, end=axis + 1) if heads else emit.ints(1)
+        )
     return emit.op("Expand", mask, emit.op("Concat", *lengths, axis=0))
