@@ -97,7 +97,7 @@ def test_an_empty_mask_and_an_idle_guard_leave_the_flash_kernel_alone() -> None:
 
 def test_layers_share_one_mask_and_shared_heads_are_not_copied() -> None:
     assert operators(fused(encoder(DYNAMO))).count("Equal") == 1
-    assert "Expand" not in operators(fused(encoder(SPELLINGS["grouped"])))
+    assert "Expand" not in operators(fused(encoder(SPELLINGS["grouped"]), "plain"))
 
 
 @pytest.mark.parametrize("form", FORMS[1:])

@@ -94,7 +94,7 @@ class TestContract(RewriteContract):
         return ((model, STEPS) for model in (decoder("unequal"), decoder(sign="Abs")))
 
 
-@pytest.mark.parametrize("form", ["auto", "standard"])
+@pytest.mark.parametrize("form", ["standard", "plain"])
 def test_a_step_stays_right_and_repeats_no_head(form: str) -> None:
     original = decoder()
     model = normalized(original)

@@ -84,7 +84,7 @@ class _Fuser:
             return "plain"
         form = self._form
         if form == "auto":
-            form = "plain" if found.group > 1 else "standard" if found.terms else "multi_head"
+            form = "standard" if found.terms or found.group > 1 else "multi_head"
         if form == "standard" and not self._has_standard:
             form = "multi_head"
         return "plain" if form == "multi_head" and found.group > 1 else form
@@ -110,7 +110,8 @@ class _Fuser:
             # The runtime's quantizer loses a product's result that only branches read.
             copy = emit.op("Identity", direct.values.value)
             copy_type(direct.values.value, copy)
-            direct = replace(direct, values=replace(direct.values, value=copy))
+            values = replace(direct.values, value=copy)
+            direct, found = replace(direct, values=values), replace(found, values=values)
         test = emit.op("And", *tests) if len(tests) > 1 else tests[0]
         fast, general = partial(kernel, found=direct, mask=mask), partial(plain, found=found)
         self.choices.append(choice := guard.choose(emit, test, fast, general))
