@@ -7,6 +7,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+from optuna.samplers import BaseSampler
+
 from autotune.bundle.compare import Validation
 from autotune.bundle.contents import LOCKED
 from autotune.bundle.replay import Replay, replay_bundle
@@ -18,7 +20,7 @@ from autotune.study.progress import Progress
 from autotune.study.study_file import build_spec, find_model, given_as_absolute, make_spec
 
 _PLACES = ("model", "inputs", "dataset", "custom_ops", "runner")
-_RESUMABLE = (*_PLACES, "budget", "trials", "leave_out", "storage", "memory_limit")
+_RESUMABLE = (*_PLACES, "budget", "trials", "leave_out", "storage", "memory_limit", "sampler")
 _REPLAYABLE = (*_PLACES, "evaluator")
 _JUDGING = LOCKED - {"leave_out", "context"} | {*_REPLAYABLE[1:], "max_drop", "lower_is_better"}
 
@@ -31,20 +33,23 @@ def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report:
         report = autotune.tune("model.onnx", inputs="feeds", threads=1, budget="2m")
         print(report.verdict, report.speedup, report.bundle)
 
+    `sampler` may also be any Optuna sampler itself, which `resume` has to be given again.
     Bad input raises `InputError`. Progress goes to standard error unless `quiet`.
     """
-    spec = make_spec(model, settings)
-    return start(spec, Progress(quiet=quiet), time.monotonic(), given_as_absolute(model, settings))
+    sampler = _instance(settings)
+    spec, absolute = make_spec(model, settings), given_as_absolute(model, settings)
+    return start(spec, Progress(quiet=quiet), time.monotonic(), absolute, sampler)
 
 
 def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> Report:
     """Go on with the study in a folder, on a new `budget`. `trials` is the study's total.
 
     `model`, `inputs`, `dataset`, `custom_ops`, `runner` and `storage` can be given anew, as after a
-    move, and so can `leave_out` and `memory_limit`.
+    move, and so can `leave_out`, `memory_limit` and `sampler`.
     """
+    sampler = _instance(changes)
     _only(changes, _RESUMABLE, "setting of resume")
-    return resume_study(Path(folder), changes, Progress(quiet=quiet), time.monotonic())
+    return resume_study(Path(folder), changes, Progress(quiet=quiet), time.monotonic(), sampler)
 
 
 def build(model: Path | str, recipe: Path | str, *, quiet: bool = False, **settings: Any) -> Report:
@@ -80,6 +85,11 @@ def export(folder: Path | str, trial: int, out: Path | str, *, quiet: bool = Fal
     Its bundle goes to `out`/bundle; the study's own stays as it is.
     """
     return export_trial(Path(folder), trial, Path(out), Progress(quiet=quiet))
+
+
+def _instance(settings: dict[str, Any]) -> BaseSampler | None:
+    """Take a sampler object out of the settings, since only its name could be stored."""
+    return settings.pop("sampler") if isinstance(settings.get("sampler"), BaseSampler) else None
 
 
 def _only(settings: Mapping[str, Any], known: Collection[str], kind: str) -> None:

@@ -278,6 +278,9 @@ class Settings:
         Duration,
         Flag("TIME", "Wall time of this whole command, such as 90s or 1h30m. Default: 5m."),
     ] = 300
+    quick: Annotated[
+        bool, Flag("", "Try only the first informed recipe, checked and confirmed.")
+    ] = False
     trials: Annotated[Count | None, Flag("N", "Stop once the study has this many trials.")] = None
     patience: Annotated[Count | None, Flag("N", "Stop after this many trials with no gain.")] = None
     goal: Annotated[
@@ -299,7 +302,7 @@ class Settings:
     sampler: Annotated[
         str | None,
         _Read(word),
-        Flag("NAME", "Let this sampler propose every second trial: tpe, random, or a plugin's."),
+        Flag("NAME", "After the informed recipes, sample with tpe, random, nsgaii or a plugin's."),
     ] = None
     warm_start: Annotated[
         Paths, Flag("DIR", "Try the winning knobs of a study or bundle first.")

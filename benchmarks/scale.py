@@ -37,7 +37,7 @@ from autotune.store.membership import Membership
 from autotune.store.ranking import best_trial
 from autotune.store.records import Result
 from autotune.store.store import Store
-from autotune.study.search.sampler import Sampler
+from autotune.study.search.proposer import Proposer
 
 PARTS = ("large", "nodes", "feeds", "trials")
 TRIALS = 1000
@@ -107,7 +107,7 @@ def trials(folder: Path, storage: str | None) -> None:
         for name in names
     )
     space, rng = Space(knobs, {}, {}, {}), random.Random(0)
-    sampler, seconds = Sampler(space, {}, {}, [], seed=0), []
+    sampler, seconds = Proposer(space, {}, {}, [], seed=0), []
     times = tuple(rng.random() for _ in range(16))
     readings = (Reading((Pair("x=1x4", times, times),) * 16, Footprint(), Footprint(), ()),)
     folder.mkdir(parents=True)

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import shutil
 from collections import OrderedDict
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
-from autotune.builder.child.build_jobs import Built, build_recipe, collect_ranges
+from autotune.builder.child.build_jobs import Built, build_recipe, collect_ranges, share_weights
 from autotune.builder.processes import Processes
 from autotune.builder.ranges import RangeStore
+from autotune.measure.child import ChildError
 from autotune.model.facts import ModelFacts, ModelFile
 from autotune.model.feeds import Feeds
 from autotune.space.recipe import Recipe, digest
@@ -18,7 +21,9 @@ from autotune.targets.plan import Plan
 CHAMPION = "champion.onnx"
 _KEPT_MODELS = 6
 # Beyond this only two are kept, which is what one comparison needs.
-_KEPT_BYTES = 2 << 30
+_KEPT_BYTES = 4 << 30
+_SHARED = "shared"
+_WORTH_SHARING = 30 << 20
 
 
 @dataclass(frozen=True)
@@ -59,29 +64,37 @@ class BuildCache:
         key = digest([model.file.sha256, feeds.sha256])[:12]
         own = (folder or processes.scratch) / "ranges" / key
         self.ranges = RangeStore(own, processes.scratch, feeds.calibration)
-        self._built: OrderedDict[str, Built] = OrderedDict()
+        self._built: OrderedDict[tuple[str, bool], Built] = OrderedDict()
+        self._lasting: set[str] = set()
 
     def original(self, plan: Plan | None = None) -> Candidate:
         """Return the user's own file under a plan, by default the baseline's."""
         return Candidate(Recipe(), Built(self.model.file), plan or self.processes.target.plan())
 
-    def build(self, recipe: Recipe) -> Candidate:
-        """Build a recipe."""
-        plan = self.processes.target.plan(recipe.session)
-        if not recipe.changes_graph:
-            return Candidate(recipe, Built(self.model.file), plan)
-        key = recipe.graph_key
-        if key not in self._built:
+    def build(self, recipe: Recipe, *, shared: bool = False) -> Candidate:
+        """Build a recipe as the file that would be published, or quicker with `shared` weights."""
+        plan, key = self.processes.target.plan(recipe.session), (recipe.graph_key, shared)
+        if recipe.changes_graph and key not in self._built:
             self._make_room()
-            (folder := self.processes.scratch / key).mkdir(exist_ok=True)
+            (path := self._path(*key)).parent.mkdir(exist_ok=True)
             try:
-                arguments = self.model, recipe, folder / CHAMPION, self.ranges_of(recipe)
+                arguments = self.model, recipe, path, self.ranges_of(recipe), shared
                 self._built[key] = self.processes.run(build_recipe, *arguments)
             finally:
                 if key not in self._built:
-                    shutil.rmtree(folder, ignore_errors=True)
-        self._built.move_to_end(key)
-        return Candidate(recipe, self._built[key], plan)
+                    self._remove(*key)
+        built = Built(self.model.file)
+        if recipe.changes_graph:
+            self._built.move_to_end(key)
+            built = self._built[key]
+        if shared and built.file == self.model.file:
+            built = replace(built, file=self._shared_original)
+        return Candidate(recipe, built, plan)
+
+    def normalized(self) -> ModelFile:
+        """Write the normalized graph with shared weights. A later build may delete it."""
+        (path := self._path("normalized", shared=True)).parent.mkdir(exist_ok=True)
+        return self.processes.run(build_recipe, self.model, Recipe(), path, None, True).file
 
     def ranges_of(self, recipe: Recipe) -> Path | None:
         """Return the file of a recipe's ranges, which are collected the first time only."""
@@ -95,9 +108,38 @@ class BuildCache:
             processes.builder.run(timeout, collect_ranges, file, recipe, feeds, threads, path)
         return path
 
+    @cached_property
+    def _shared_original(self) -> ModelFile:
+        """A form of a large original that loads faster. It keeps the hash, which it stands for."""
+        file, path = self.model.file, self._path("original", shared=True)
+        if file.size > _WORTH_SHARING and not file.weights:
+            path.parent.mkdir(exist_ok=True)
+            with suppress(ChildError):
+                shared = self.processes.run(share_weights, file, path)
+                self._lasting.update(shared.weights, [path.name])
+                return replace(shared, sha256=file.sha256, size=file.size)
+        return file
+
+    def _path(self, graph_key: str, shared: bool) -> Path:
+        scratch = self.processes.scratch
+        return scratch / _SHARED / f"{graph_key}.onnx" if shared else scratch / graph_key / CHAMPION
+
     def _make_room(self) -> None:
         built, size = self._built, self.model.file.size
         while len(built) >= _KEPT_MODELS or (
             len(built) > 1 and size + sum(each.file.size for each in built.values()) > _KEPT_BYTES
         ):
-            shutil.rmtree(self.processes.scratch / built.popitem(last=False)[0], ignore_errors=True)
+            self._remove(*built.popitem(last=False)[0])
+
+    def _remove(self, graph_key: str, shared: bool) -> None:
+        """Delete a model that is no longer kept, and the weights that no kept one shares."""
+        folder = self._path(graph_key, shared).parent
+        if not shared:
+            shutil.rmtree(folder, ignore_errors=True)
+            return
+        kept = [each.file for each in self._built.values()]
+        used = self._lasting.union(*((file.path.name, *file.weights) for file in kept))
+        for path in folder.iterdir():
+            if path.name not in used:
+                with suppress(OSError):  # Windows refuses while a session has it mapped.
+                    path.unlink()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import islice
 from typing import Literal
 
 from pydantic import BaseModel
@@ -55,7 +56,7 @@ def compare(evaluator: TargetEvaluator, candidate: Candidate, objective: Objecti
         if breach := check.violation(conditions.limits) if check else breach:
             checked = checked.model_copy(update={"status": "provisional", "caveats": (breach,)})
             return Validation.wrong("numerics", breach, quality=checked, placement=result.placement)
-        readings = evaluator.confirm(candidate, check, PROCESS_PAIRS)
+        readings = tuple(islice(evaluator.confirm(candidate, check), PROCESS_PAIRS))
     except ChildError as error:
         return Validation.wrong("numerics", f"it does not run: {plain_error(str(error))}")
     if reason := over_resource_limit(conditions.resource_limits, readings):

@@ -53,6 +53,8 @@ def replay_staged(evaluator: TargetEvaluator, staged: Path) -> None:
         champion = as_shipped(rebuilt, staged)
         if (rebuilt.file.sha256, champion.file.sha256) != (lock.built, lock.champion.sha256):
             raise ReplayFailed("the recipe built other bytes than the champion's")
+        if champion.fingerprint == evaluator.conditions.fingerprint:
+            return  # The baseline itself, which this command has run.
         with evaluator.builds.processes.worker() as worker:
             worker.open(champion.file, champion.plan.data())
             errors = evaluator.checker.search(champion, worker)

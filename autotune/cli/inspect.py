@@ -72,7 +72,7 @@ def _show(found: Inspection, *, full: bool) -> None:
 
 
 def _costs(found: Inspection) -> Iterator[tuple[str, str]]:
-    from autotune.commands.suggested_budget import TRIALS
+    from autotune.study.budget import TRIALS
 
     if found.run_seconds is not None:
         sizes = ((name, "x".join(map(str, s)) or "scalar") for name, s in found.run_shapes.items())

@@ -32,7 +32,7 @@ def init(
     *("out", *options.TARGET, "config", "freeze_shapes", "require_offload", "context"),
     *(*options.FEEDS, "distribution", *options.QUALITY, "objective", "limit", "criterion"),
     *("space", "set", "allow", "exclude", "load_calibration", "save_calibration"),
-    *("budget", "trials", "patience", "goal", "trial_timeout", "memory_limit", "storage"),
+    *("budget", "quick", "trials", "patience", "goal", "trial_timeout", "memory_limit", "storage"),
     *("approve", "max_changes", "sampler", "warm_start", "leave_out", "seed"),
 )
 def tune(source: options.Source, settings: options.Given, json: options.Json = False) -> None:
@@ -52,7 +52,7 @@ def tune(source: options.Source, settings: options.Given, json: options.Json = F
 
 @options.takes(
     *("budget", "trials", "runner", "custom_ops", "leave_out", "memory_limit"),
-    *("storage", "model", "inputs", "dataset"),
+    *("storage", "model", "inputs", "dataset", "sampler"),
     budget="Wall time. Default: what `tune` had.",
     storage="The database, with its password or moved.",
     model="The model, if it was moved.",

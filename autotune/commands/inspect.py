@@ -13,7 +13,6 @@ from pydantic import BaseModel
 from autotune.builder.cache import BuildCache, Candidate
 from autotune.builder.child.model_jobs import read_facts
 from autotune.builder.processes import open_processes
-from autotune.commands.suggested_budget import suggest_budget
 from autotune.configs.exchange import check_document
 from autotune.errors import InputError
 from autotune.evaluate.placement import placer_for
@@ -27,6 +26,7 @@ from autotune.space.catalog import Catalog, read_catalog
 from autotune.space.recipe import FREEZE
 from autotune.space.space import Space
 from autotune.spec import Spec, Value
+from autotune.study.budget import Costs
 from autotune.study.prepare.probes import probe
 from autotune.targets.placement import Placement
 from autotune.targets.readback import Hotspot, hotspots, plain_error, telling_lines
@@ -167,13 +167,7 @@ def _measure(builds: BuildCache, read: float, found: Inspection) -> None:
     found.operator_hotspots, found.node_hotspots = (
         tuple(hotspots(events, by_operator=by, runs=runs)[:_SHOWN]) for by in (True, False)
     )
-    found.budget_seconds = suggest_budget(
-        read=read,
-        load=load,
-        run=found.run_seconds,
-        search_feeds=len(feeds.search),
-        held_out_feeds=len(feeds.held_out),
-    )
+    found.budget_seconds = Costs(read, load, found.run_seconds, len(feeds.weights)).full
 
 
 def _place(builds: BuildCache, candidate: Candidate, found: Inspection) -> Placement:

@@ -18,6 +18,7 @@ from autotune.evaluate.reference import Reference
 from autotune.evaluate.stress_test import StressTest
 from autotune.measure.client import WorkerClient
 from autotune.model.facts import ModelFacts
+from autotune.model.feeds import Arrays, Feed
 from autotune.model.resize import batched, free_axes
 from autotune.model.state import Feedback, State
 from autotune.model.stream import Stream
@@ -111,13 +112,16 @@ class Checker:
         hopeless: float = math.inf,
         *,
         drift: bool = False,
+        seconds: float = math.inf,
     ) -> Errors:
         """Check a candidate, which the worker has loaded, on the search feeds.
 
-        The check ends early once the error is `hopeless`. With `drift` it adds a quick long run.
+        The check ends early after some `seconds`, or once the error is `hopeless`. With `drift`
+        it adds a quick long run.
         """
         with self.reference.comparable_in(worker, candidate) as checked:
-            errors = compare(self.reference, self.rules, checked, self.times.trial, hopeless)
+            seconds = min(seconds, self.times.trial)
+            errors = compare(self.reference, self.rules, checked, seconds, hopeless)
             if not drift or errors.fault or errors.error > hopeless:
                 return errors
             later = self._long_run(self.state.certain, final=False).errors(checked)[1]
@@ -196,15 +200,18 @@ class Checker:
             opened = aside.submit(reference.open, other)
             worker.open(file, candidate.plan.data())
             opened.result()
+
+            def both(feed: Feed) -> tuple[Arrays, Arrays]:
+                loaded = Feed(feed.name, feed.arrays)  # Only this thread may read files.
+                due = aside.submit(reference.run, other, feed, _REPEAT_SECONDS, loaded)
+                actual, own[feed] = worker.timed_run(loaded, _REPEAT_SECONDS)
+                return due.result(), actual
+
             # The search feeds go first, and one of them twice, since a session's first run is slow.
             for feed in (feeds.typical, *feeds.search) if timed else ():
-                due = aside.submit(reference.run, other, feed, _REPEAT_SECONDS)
-                own[feed] = worker.timed_run(feed, _REPEAT_SECONDS)[1]
-                due.result()
+                both(feed)
             for feed in _for_seconds(feeds.held_out, _HELD_OUT_TRIALS * self.times.trial):
-                due = aside.submit(reference.run, other, feed, _REPEAT_SECONDS)
-                actual, own[feed] = worker.timed_run(feed, _REPEAT_SECONDS)
-                tracker.add(feed, due.result(), actual)
+                tracker.add(feed, *both(feed))
         every = feeds.weights if timed else ()
         return tracker, tuple((round(reference.seconds[f], 7), round(own[f], 7)) for f in every)
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,22 +18,32 @@ from autotune.evaluate.compile import compile_context, stored_context
 from autotune.evaluate.long_run import STEPS
 from autotune.evaluate.placement_rules import PlacementRules, refusal_log
 from autotune.evaluate.protocol import Durations, Readings
+from autotune.evaluate.racing import RacingTiming
 from autotune.evaluate.records import Conditions, FinalCheck, Finalist
 from autotune.evaluate.scorer import Scorer
+from autotune.evaluate.timer import Timer
 from autotune.evaluate.timing import Timing
 from autotune.measure.child import ChildError, Crashed
 from autotune.measure.client import WorkerClient
+from autotune.objective.metrics import Reading
 from autotune.objective.resource_limits import over_resource_limit
 from autotune.objective.task import DROP
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
-from autotune.store.records import Result
+from autotune.store.ranking import discounted_gain
+from autotune.store.records import Result, Trial
 from autotune.targets.readback import plain_error, telling_lines
 
 T = TypeVar("T")
 
 # A check ends early at this many times the limit.
 _HOPELESS = 1.25
+# Before it is timed, a trial is checked on as many feeds as fit these seconds, and at least one.
+_FIRST_CHECK_SECONDS = 0.03
+# The bytes of a model that are saved and hashed, or copied and hashed, in a second at the least.
+_SAVED_BYTES, _COPIED_BYTES = 150e6, 400e6
+# In starts of a worker process: starting a builder, and writing the reports.
+_BUILDER_IN_STARTS, _PUBLISH_IN_STARTS = 6, 6
 
 
 class OtherBytes(AutotuneError):
@@ -57,13 +69,20 @@ class TargetEvaluator:
     start_seconds: float
     reading_seconds: float
 
-    def build(self, recipe: Recipe) -> Candidate:
-        return self.builds.build(recipe)
+    @property
+    def shares_weights(self) -> bool:
+        """Whether trials can leave their weights in shared files, which moves no time of a run."""
+        return isinstance(self.timing, RacingTiming) and self.builds.processes.target.local
 
-    def trial(self, recipe: Recipe, claim: Callable[[str], bool], bar: float) -> Result | None:
+    def build(self, recipe: Recipe, *, final: bool = False) -> Candidate:
+        return self.builds.build(recipe, shared=self.shares_weights and not final)
+
+    def trial(
+        self, recipe: Recipe, claim: Callable[[str], bool], best: Trial | None
+    ) -> Result | None:
         start = time.monotonic()
-        # The worker imports the runtime while the builder builds.
-        with self.builds.processes.worker() as worker:
+        # A new worker imports the runtime while the builder builds.
+        with self.timing.worker(self.builds.processes.target.plan(recipe.session)) as worker:
             try:
                 candidate = self.build(recipe)
             except ChildError as error:
@@ -71,19 +90,34 @@ class TargetEvaluator:
             seconds = time.monotonic() - start
             if not claim(candidate.fingerprint):
                 return None
-            return replace(self._measure(candidate, worker, bar), build_seconds=seconds)
+            if isinstance(self.timing, RacingTiming):
+                result = self._race(self.timing, candidate, worker, best)
+            else:
+                bar = discounted_gain(best.gain, best.recipe) if best else 0
+                result = self._measure(candidate, worker, bar)
+        cold, size = candidate.built.cold_seconds, candidate.file.size
+        return replace(result, build_seconds=seconds, rebuild_seconds=cold, size=size)
 
     def time(self, recipe: Recipe, against: Recipe | None = None) -> Readings:
         opponent = self.build(against) if against else None
         return self.timing.fresh(self.build(recipe), opponent)
 
     def durations(self, like: Result | None) -> Durations:
-        start = self.start_seconds + (like.load_seconds if like else 0)
+        original, load = self.conditions.model.file.size, self.conditions.baseline.load_seconds
+        size = like.size if like and like.size else original
+        # A file with its weights inside loads more slowly than a trial with shared ones.
+        start = self.start_seconds + (max(like.load_seconds, load * size / original) if like else 0)
         feed_seconds = like.feed_seconds if like else self.checker.reference.seconds_a_feed
+        saving, python = size / _SAVED_BYTES, self.start_seconds - load
+        publish = _PUBLISH_IN_STARTS * python + (size + original) / _COPIED_BYTES
+        if like:
+            replay = start + feed_seconds * len(self.builds.feeds.search)
+            publish += _BUILDER_IN_STARTS * python + like.rebuild_seconds + saving + replay
         return Durations(
-            build=like.build_seconds if like else 0,
+            build=like.build_seconds + saving if like else 0,
             reading=start + self.reading_seconds + self.builds.processes.timing_lock.usual_wait,
             final_check=2 * start + self.checker.final_check_seconds(feed_seconds),
+            publish=publish,
         )
 
     def check(self, candidate: Candidate) -> Result:
@@ -97,7 +131,7 @@ class TargetEvaluator:
             return finalist
         if "size" in self.spec.aims:
             return replace(finalist, uncompiled="the size that was searched is the plain model's")
-        candidate, embedded = self.build(finalist.recipe), context == "embedded"
+        candidate, embedded = self.builds.build(finalist.recipe), context == "embedded"
         try:
             done = self._retried(
                 lambda: compile_context(processes, self.compiled, candidate, embedded)
@@ -107,7 +141,7 @@ class TargetEvaluator:
         return replace(finalist, compiled=done.file.sha256)
 
     def shipped(self, finalist: Finalist) -> Candidate:
-        candidate = self.build(finalist.recipe)
+        candidate = self.builds.build(finalist.recipe)
         if finalist.compiled:
             candidate = stored_context(self.compiled, candidate)
         compiled = candidate.compiled.sha256 if candidate.compiled else ""
@@ -124,9 +158,12 @@ class TargetEvaluator:
     def survives(self, candidate: Candidate) -> bool:
         return self.checker.survives(candidate)
 
-    def confirm(self, candidate: Candidate, check: FinalCheck | None, count: int) -> Readings:
-        timer = self.timing.final_timer(check, count)
-        return self._retried(lambda: timer.fresh(self.timing.opponent, candidate, count))
+    def confirm(
+        self, candidate: Candidate, check: FinalCheck | None, first: int = 0
+    ) -> Iterator[Reading]:
+        timer, opponent = self.timing.final_timer(check), self.timing.opponent
+        for index in itertools.count(first):
+            yield self._retried(partial(_reading, timer, opponent, candidate, index))
 
     def _retried(self, step: Callable[[], T]) -> T:
         """A connection that drops is not the finalist's fault, and it took no result with it."""
@@ -136,6 +173,32 @@ class TargetEvaluator:
             if not self.spec.runner:
                 raise
             return step()
+
+    def _race(
+        self, timing: RacingTiming, candidate: Candidate, worker: WorkerClient, best: Trial | None
+    ) -> Result:
+        """Check a candidate on a few feeds, race it, and check it on all if it has not lost."""
+        leader = best if best and (best.gain > 1 or self.conditions.baseline.unfit) else None
+        bar = best.gain if best else 0
+        result = self._check(candidate, worker, bar, hastily=best is not None)
+        if result.status != "measured":
+            return result
+        try:
+            if not timing.stands((leader or timing.opponent).recipe.key):
+                timing.stand(self.build(leader.recipe) if leader else timing.opponent)
+            if best is None:
+                return replace(result, readings=timing.trial(candidate, worker, 0))
+            reading, lost = timing.race(candidate, worker)
+        except ChildError as error:
+            return Result.failed(error, "timing", candidate.fingerprint)
+        if result.pruned and not lost:
+            result = self._judge(candidate, worker, result)
+        if result.status != "measured":
+            return result
+        readings = (reading.scaled(leader.gain if leader else 1),)
+        return replace(
+            result, readings=readings, pruned=lost, against=leader.number if leader else None
+        )
 
     def _measure(self, candidate: Candidate, worker: WorkerClient, bar: float) -> Result:
         """Check a candidate and, only if it is right, time it."""
@@ -150,12 +213,37 @@ class TargetEvaluator:
             result = replace(result, status="rejected", reason=reason, excess=1.0)
         return replace(result, readings=readings)
 
-    def _check(self, candidate: Candidate, worker: WorkerClient, bar: float) -> Result:
-        """Compile a candidate in the worker and hold it to a trial's limits."""
+    def _check(
+        self, candidate: Candidate, worker: WorkerClient, bar: float, *, hastily: bool = False
+    ) -> Result:
+        """Compile a candidate in the worker and hold it to a trial's limits.
+
+        One that passes `hastily`, on a few feeds, counts as pruned until it has passed on all.
+        """
         fingerprint, rules = candidate.fingerprint, self.placement_rules
         for limit in self.conditions.resource_limits:
             if limit.metric == "size" and (reason := limit.violation(candidate.file.size)):
                 return Result("rejected", reason, fingerprint)
+        try:
+            seconds, placement, reason = rules.open(candidate, worker, self.timing.opponent, bar)
+            if reason:
+                log = refusal_log(worker, placement)
+                return Result("rejected", reason, fingerprint, placement=placement, log=log)
+            opened = Result("measured", "", fingerprint, load_seconds=seconds, placement=placement)
+            if hastily and not rules.placer.own_rounding:
+                errors = self.checker.search(candidate, worker, seconds=_FIRST_CHECK_SECONDS)
+                # A few feeds can mislead either way, so only all of them can reject.
+                if (excess := self.conditions.limits.for_search().excess(errors)) <= 0:
+                    feed_seconds = self.checker.reference.seconds_a_feed
+                    found = replace(opened, errors=errors, excess=excess, feed_seconds=feed_seconds)
+                    return replace(found, pruned=True)
+        except ChildError as error:
+            return _failed_on_target(error, worker, fingerprint)
+        return self._judge(candidate, worker, opened)
+
+    def _judge(self, candidate: Candidate, worker: WorkerClient, opened: Result) -> Result:
+        """Hold a candidate that the worker has open to the limits, on all search feeds."""
+        fingerprint, rules = candidate.fingerprint, self.placement_rules
         limits = self.conditions.limits.for_search() if self.searches else self.conditions.limits
         # Other trials differ by rounding, and their finalists' long run is enough.
         drift = self.searches and candidate.recipe.lossy and self.checker.sees_drift
@@ -165,17 +253,12 @@ class TargetEvaluator:
         hasty = self.searches and not rules.placer.own_rounding
         hopeless = _HOPELESS * limits.error if hasty else math.inf
         try:
-            seconds, placement, reason = rules.open(candidate, worker, self.timing.opponent, bar)
-            if reason:
-                log = refusal_log(worker, placement)
-                return Result("rejected", reason, fingerprint, placement=placement, log=log)
             start = time.monotonic()
             errors = self.checker.search(candidate, worker, hopeless, drift=drift)
             feed_seconds = (time.monotonic() - start) / (errors.feeds + STEPS * drift)
             placement = rules.placer.timed(candidate, worker)
         except ChildError as error:
-            failed = Result.failed(error, "target", fingerprint)
-            return replace(failed, log=telling_lines(worker.log()))
+            return _failed_on_target(error, worker, fingerprint)
         if self.scorer and not limits.violation(errors):
             try:
                 score, drop = self.scorer.score(candidate)
@@ -189,7 +272,17 @@ class TargetEvaluator:
             fingerprint=fingerprint,
             errors=errors,
             excess=limits.excess(errors),
-            load_seconds=seconds,
+            load_seconds=opened.load_seconds,
             feed_seconds=feed_seconds,
             placement=placement,
         )
+
+
+def _reading(
+    timer: Timer[Candidate], opponent: Candidate, candidate: Candidate, index: int
+) -> Reading:
+    return next(timer.fresh(opponent, candidate, index))
+
+
+def _failed_on_target(error: ChildError, worker: WorkerClient, fingerprint: str) -> Result:
+    return replace(Result.failed(error, "target", fingerprint), log=telling_lines(worker.log()))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from autotune.builder.cache import Candidate
@@ -35,26 +35,37 @@ class Loaded:
         self._size = candidate.file.size
         self._streams = int(candidate.plan.serving.get("streams", 1))
         self._batch = candidate.plan.batch
-        # Buffers are planned by shape, so one feed warms a session for all that are like it.
-        # Time can depend on values too, so where that is cheap each feed gets a run of its own.
-        warm: dict[str, float] = {}
-        self.warm_seconds = []
-        for slot, feed in enumerate(feeds):
-            runs = 2 if feed.shape not in warm else int(warm[feed.shape] < _CHEAP_RUN)
-            seconds = min(worker.keep(slot, feed, runs) or [warm[feed.shape]])
-            warm.setdefault(feed.shape, seconds)
-            self.warm_seconds.append(seconds)
+        self._feeds = feeds
+        self._warm: dict[int, float] = {}
         self._first_batch = len(feeds) if self._batch > 1 else 0
         if self._batch > 1:
             for slot, feed in enumerate(feeds, self._first_batch):
                 worker.keep(slot, batched(feed, inputs, self._batch))
 
+    def warm_up(self) -> list[float]:
+        """Hand over every feed now, and give the seconds of a run of each."""
+        return [*map(self._keep, range(len(self._feeds)))]
+
     def block(self, slot: int, runs: int, warm_up: int) -> list[float]:
         """Time runs of one feed, one after the other."""
+        self._keep(slot)
         return self.worker.block(slot, runs, warm_up)
+
+    def _keep(self, slot: int) -> float:
+        """Buffers are planned by shape, so one feed warms a session for all that are like it.
+
+        Time can depend on values too, so where that is cheap each feed gets a run of its own.
+        """
+        if slot not in self._warm:
+            feed = self._feeds[slot]
+            like = [t for other, t in self._warm.items() if self._feeds[other].shape == feed.shape]
+            runs = int(like[0] < _CHEAP_RUN) if like else 2 - (feed.shape in self.worker.shapes_run)
+            self._warm[slot] = min(self.worker.keep(slot, feed, runs) or like)
+        return self._warm[slot]
 
     def burst(self, slot: int, runs: int, warm_up: int) -> list[float]:
         """Give the seconds a feed with the plan's batch and streams all at work."""
+        self._keep(slot)
         calls = max(2, runs // self._batch)
         return [
             self.worker.burst(self._first_batch + slot, calls, warm_up, self._streams) / self._batch
@@ -84,21 +95,17 @@ class Loader:
     def open(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
         """Open the candidate in a worker, and hand it the feeds."""
         worker.open(candidate.file, candidate.plan.data())
-        return self.hold(worker, candidate, feeds)
+        (loaded := self.hold(worker, candidate, feeds)).warm_up()
+        return loaded
 
     @contextmanager
     def fresh(
-        self, feeds: Sequence[Feed], candidates: Sequence[Candidate]
+        self, draws: Sequence[Sequence[Feed]], candidates: Sequence[Candidate], reading: int
     ) -> Iterator[list[Loaded]]:
-        """Open each candidate in a new process, in order."""
+        """Open each candidate in a new process, in order, with a reading's draw of feeds."""
+        feeds = draws[reading % len(draws)]
         with ExitStack() as stack:
             workers = [stack.enter_context(self.processes.worker()) for _ in candidates]
             for worker in workers:
                 worker.ready()
             yield [self.open(*pair, feeds) for pair in zip(workers, candidates, strict=True)]
-
-    def fresh_next(
-        self, draws: Iterator[Sequence[Feed]], candidates: Sequence[Candidate]
-    ) -> AbstractContextManager[list[Loaded]]:
-        """Do the same on the next draw of feeds."""
-        return self.fresh(next(draws), candidates)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,27 +10,30 @@ from autotune.builder.cache import Candidate
 from autotune.evaluate.records import FinalCheck, Finalist
 from autotune.objective.metrics import Reading
 from autotune.space.recipe import Recipe
-from autotune.store.records import Result
+from autotune.store.records import Result, Trial
 
 Readings = tuple[Reading, ...]
 
 
 @dataclass(frozen=True)
 class Durations:
-    """The seconds that a build, a reading in fresh processes and the final check should take."""
+    """The seconds that each step should take. A `reading` is one in fresh processes."""
 
     build: float = 0.0
     reading: float = 0.0
     final_check: float = 0.0
+    publish: float = 0.0
 
 
 class Evaluator(Protocol):
     """All that the search needs. A step that fails outside a trial raises `ChildError`."""
 
-    def trial(self, recipe: Recipe, claim: Callable[[str], bool], bar: float) -> Result | None:
+    def trial(
+        self, recipe: Recipe, claim: Callable[[str], bool], best: Trial | None
+    ) -> Result | None:
         """Build a recipe and, if `claim` takes its fingerprint, check and time it.
 
-        Timing may end early once the gain is clearly below `bar`.
+        Timing may end early once it clearly does not beat the `best` trial.
         """
 
     def time(self, recipe: Recipe, against: Recipe | None = None) -> Readings:
@@ -43,8 +46,8 @@ class Evaluator(Protocol):
 class FinalEvaluator(Evaluator, Protocol):
     """What the stages after the search need as well."""
 
-    def build(self, recipe: Recipe) -> Candidate:
-        """Build a recipe."""
+    def build(self, recipe: Recipe, *, final: bool = False) -> Candidate:
+        """Build a recipe to be measured or, if it is `final`, as the file to be published."""
 
     def check(self, candidate: Candidate) -> Result:
         """Hold a candidate to the limits of a trial."""
@@ -61,5 +64,7 @@ class FinalEvaluator(Evaluator, Protocol):
     def survives(self, candidate: Candidate) -> bool:
         """Try it on the stress input that the last final check failed on."""
 
-    def confirm(self, candidate: Candidate, check: FinalCheck | None, count: int) -> Readings:
-        """Take `count` readings in fresh processes, which together stand for all feeds."""
+    def confirm(
+        self, candidate: Candidate, check: FinalCheck | None, first: int = 0
+    ) -> Iterator[Reading]:
+        """Yield readings in fresh processes, from number `first` on, each on other feeds."""

@@ -9,6 +9,7 @@ from autotune.model.facts import ModelFacts
 from autotune.objective.errors import Errors
 from autotune.objective.limits import Limits
 from autotune.objective.metrics import HOLD_WHEN_EMULATED, Footprint, Reading
+from autotune.objective.objective import MIN_PROCESS_PAIRS
 from autotune.objective.resource_limits import ResourceLimit
 from autotune.space.recipe import Recipe
 from autotune.targets.placement import Placement
@@ -151,6 +152,7 @@ class Finalist:
 
     `errors` are on the search feeds, `worth` is the gain that each knob proved, `vetting` its
     final check, `breach` the reason that it is out, and `confirmation` its fresh readings.
+    An `early` one secured a result before the search, so its trial may be a finalist again.
     """
 
     trial: int
@@ -168,6 +170,17 @@ class Finalist:
     # The knobs that were taken out for being wrong, and the limit on CPUs that it was timed under.
     removed: dict[str, str] = field(default_factory=dict)
     cpu_notice: str = ""
+    early: bool = False
+
+    @property
+    def key(self) -> tuple[int, bool]:
+        """What tells it from a study's other finalists."""
+        return self.trial, self.early
+
+    @property
+    def confirmed(self) -> bool:
+        """Whether it is right, and has enough readings for an interval."""
+        return not self.breach and len(self.confirmation) >= MIN_PROCESS_PAIRS
 
     @property
     def outdated(self) -> bool:

@@ -87,10 +87,12 @@ class Reference:
         near = min(self.seconds, key=lambda other: abs(other.size - feed.size))
         return self.seconds[near] * max(feed.size, 1) / max(near.size, 1)
 
-    def run(self, worker: WorkerClient, feed: Feed, patience: float = 0) -> Arrays:
-        """Run one of the user's feeds, which it has to accept."""
+    def run(
+        self, worker: WorkerClient, feed: Feed, patience: float = 0, loaded: Feed | None = None
+    ) -> Arrays:
+        """Run one of the user's feeds, which it has to accept. `loaded` is its copy in memory."""
         try:
-            outputs, seconds = worker.timed_run(feed, patience)
+            outputs, seconds = worker.timed_run(loaded or feed, patience)
         except ChildError as error:
             advice = " Give real feeds with --inputs, or sizes with --shape." * self.feeds.made_up
             raise InputError(

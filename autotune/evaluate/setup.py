@@ -16,6 +16,7 @@ from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.evaluate.loaded import Loader
 from autotune.evaluate.placement import Placer, placer_for
 from autotune.evaluate.placement_rules import PlacementRules, refusal_log
+from autotune.evaluate.racing import RacingTiming
 from autotune.evaluate.records import Baseline, Conditions
 from autotune.evaluate.reference import Reference
 from autotune.evaluate.scorer import Scorer
@@ -25,7 +26,7 @@ from autotune.measure.client import WorkerClient
 from autotune.model.state import find_state, named_state
 from autotune.objective.errors import Errors
 from autotune.objective.limits import Limits
-from autotune.objective.metrics import HOLD_WHEN_EMULATED
+from autotune.objective.metrics import BY_TOTAL, HOLD_WHEN_EMULATED
 from autotune.objective.objective import objectives_of
 from autotune.objective.resource_limits import over_resource_limit, read_resource_limits
 from autotune.objective.rules import Rules
@@ -99,14 +100,18 @@ def make_evaluator(
         (worker := processes.worker()).open(opponent.file, opponent.plan.data())
     counts_offload = any(objective.metric == "offload" for objective in objectives)
     sides = Loader(processes, model.inputs, placer if counts_offload else None), opponent, worker
+    by_total = [each.metric for each in objectives] == ["latency"] and objectives[
+        0
+    ].criterion in BY_TOTAL
+    paired = RacingTiming if searches and by_total and not resource_limits else PairedTiming
     timing = (
         Timing(*sides, objectives)
         if target.emulated
-        else PairedTiming(*sides, objectives, reference, placer)
+        else paired(*sides, objectives, reference, placer)
     )
     final = timing.final_timer()
     if resource_limits and baseline.runs and not baseline.over:
-        over = over_resource_limit(resource_limits, final.fresh(default, default))
+        over = over_resource_limit(resource_limits, [next(final.fresh(default, default))])
         baseline = replace(baseline, over=over)
     step = baseline.load_seconds + final.round_seconds
     processes.clock.timeout = spec.trial_timeout or placer.min_timeout + _TIMEOUT_FACTOR * step

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from autotune.measure.paired import Pair, Slot, rounds
+from autotune.measure.race import Noise, race
 from autotune.measure.stats import pair_ratio
 from autotune.objective.metrics import Footprint, Reading
 
 C = TypeVar("C")
 
-# Each process has a bias of its own, so confirmation counts processes, not runs.
-MIN_PROCESS_PAIRS = 6
-MAX_PROCESS_PAIRS = 10
-_READING_SECONDS = 1.2
+_READING_SECONDS = 0.8
 _MAX_ROUNDS = 8
 
 
@@ -39,13 +37,14 @@ class Side(Protocol):
 class Timer(Generic[C]):
     """Times candidates against each other.
 
-    `load` puts each of several candidates into a fresh process, in the order given.
+    `load` puts each of several candidates into a fresh process, in the order given, with the
+    feeds of the reading that it is given the number of.
     `round_seconds` is what an AB and a BA pair take together. A reading has at least
     `min_runs` runs a side, and with `bursts` it measures throughput too. Without slots, as on an
     emulator, a reading has only footprints. All timing is done under the `lock`.
     """
 
-    load: Callable[[Sequence[C]], AbstractContextManager[Sequence[Side]]]
+    load: Callable[[Sequence[C], int], AbstractContextManager[Sequence[Side]]]
     slots: Sequence[Slot]
     round_seconds: float
     min_runs: int = 0
@@ -54,12 +53,13 @@ class Timer(Generic[C]):
 
     @property
     def rounds(self) -> int:
-        """The rounds of a full reading, in which every slot has its turn."""
+        """The rounds of a full reading, in which every stratum has its turn."""
         if not self.slots:
             return 0
         affordable = min(_MAX_ROUNDS, int(_READING_SECONDS / self.round_seconds))
         needed = math.ceil(self.min_runs / 2 / min(slot.runs for slot in self.slots))
-        return max(affordable, needed, len(self.slots), 3)
+        strata = [slot.stratum for slot in self.slots]
+        return max(affordable, needed, strata.index(strata[-1]) + 1, 2)
 
     @property
     def reading_seconds(self) -> float:
@@ -85,12 +85,21 @@ class Timer(Generic[C]):
         bursts = tuple(itertools.chain(*itertools.islice(loaded, self.rounds * self.bursts)))
         return Reading(tuple(pairs), baseline.footprint(), candidate.footprint(), bursts)
 
-    def fresh(self, baseline: C, candidate: C, count: int = 1) -> tuple[Reading, ...]:
-        """Take full readings, each in a new pair of processes; the sides take turns to load."""
-        readings = []
-        for index in range(count):
+    def race(self, leader: Side, candidate: Side, noise: Noise) -> tuple[Reading, bool]:
+        """Time a candidate only until it has won or lost, and tell whether it lost."""
+        with self.lock():
+            pairs, lost = race(leader.block, candidate.block, self.slots, 2 * self.rounds, noise)
+        return Reading(pairs, leader.footprint(), candidate.footprint()), lost
+
+    def fresh(self, baseline: C, candidate: C, first: int = 0, bar: float = 0) -> Iterator[Reading]:
+        """Yield readings from number `first` on, each from a new pair of processes.
+
+        Each process has a bias of its own, so an observation is a reading, not a run. The sides
+        take turns to load.
+        """
+        for index in itertools.count(first):
             order = -1 if index % 2 else 1
-            with self.lock(), self.load([baseline, candidate][::order]) as sides:
-                first, second = sides[::order]
-                readings.append(self.read(first, second))
-        return tuple(readings)
+            with self.lock(), self.load([baseline, candidate][::order], index) as sides:
+                before, after = sides[::order]
+                reading = self.read(before, after, bar)
+            yield reading

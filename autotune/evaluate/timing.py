@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 
@@ -13,11 +14,12 @@ from autotune.evaluate.placement import Placer
 from autotune.evaluate.protocol import Readings
 from autotune.evaluate.records import FinalCheck
 from autotune.evaluate.reference import Reference
-from autotune.evaluate.timer import MIN_PROCESS_PAIRS, Timer
+from autotune.evaluate.timer import Timer
 from autotune.evaluate.workload import Workload
 from autotune.measure.client import WorkerClient
 from autotune.model.feeds import Feed
-from autotune.objective.objective import Objective
+from autotune.objective.objective import MAX_PROCESS_PAIRS, Objective
+from autotune.targets.plan import Plan
 from autotune.targets.readback import Hotspot, hotspots
 
 _PROFILED_RUNS = 5
@@ -44,8 +46,14 @@ class Timing:
         self._objectives = objectives
         self._feeds = feeds
         self._standing = loader.hold(worker, opponent, feeds)
-        self._timer: Timer[Candidate] = Timer(partial(loader.fresh, feeds), (), 0.0)
+        self._timer: Timer[Candidate] = Timer(partial(loader.fresh, [feeds]), (), 0.0)
+        self._warm_seconds = self._standing.warm_up()
+        self._by_latency = [objective.metric for objective in objectives] == ["latency"]
         self.footprint = self._standing.footprint()
+
+    def worker(self, plan: Plan) -> AbstractContextManager[WorkerClient]:
+        """Give a process in which to open a trial with this plan."""
+        return self._loader.processes.worker()
 
     def trial(self, candidate: Candidate, worker: WorkerClient, bar: float) -> Readings:
         """Measure a candidate that a worker has open. `bar` is the best gain so far."""
@@ -53,29 +61,32 @@ class Timing:
             worker.close()
             return self.fresh(candidate)
         if not self._standing.worker.alive:  # A deadline or a hang has ended it.
-            self._standing.worker.close()
-            self._standing = self._loader.open(
-                self._loader.processes.worker(), self.opponent, self._feeds
-            )
+            self._stand(self.opponent)
         self._prepare(candidate, worker)
-        loaded = self._loader.hold(worker, candidate, self._feeds)
-        by_latency = [objective.metric for objective in self._objectives] == ["latency"]
-        return (self._timer.read(self._standing, loaded, bar * by_latency),)
+        (loaded := self._loader.hold(worker, candidate, self._feeds)).warm_up()
+        return (self._timer.read(self._standing, loaded, bar * self._by_latency),)
 
     def fresh(self, candidate: Candidate, opponent: Candidate | None = None) -> Readings:
-        """Take the fewest readings in fresh processes."""
+        """Take the fewest readings in fresh processes. A clear loss to an `opponent` ends one."""
         count = max(1, *(objective.fresh_pairs for objective in self._objectives))
-        return self._timer.fresh(opponent or self.opponent, candidate, count)
+        bar = float(bool(opponent) and self._by_latency)
+        return (
+            *itertools.islice(
+                self._timer.fresh(opponent or self.opponent, candidate, 0, bar), count
+            ),
+        )
 
-    def final_timer(
-        self, check: FinalCheck | None = None, count: int = MIN_PROCESS_PAIRS
-    ) -> Timer[Candidate]:
-        """Make the timer of a confirmation, whose `count` readings together stand for all feeds."""
+    def final_timer(self, check: FinalCheck | None = None) -> Timer[Candidate]:
+        """Make the timer of a confirmation, whose readings take other feeds of each stratum."""
         return self._timer
 
     def hotspots(self, candidate: Candidate) -> tuple[Hotspot, ...]:
         """Give the operators that take the most time."""
         return ()
+
+    def _stand(self, opponent: Candidate) -> None:
+        self._standing.worker.close()
+        self._standing = self._loader.open(self._loader.processes.worker(), opponent, self._feeds)
 
     def _prepare(self, candidate: Candidate, worker: WorkerClient) -> None:
         pass
@@ -97,7 +108,7 @@ class PairedTiming(Timing):
         super().__init__(loader, opponent, worker, objectives, workload.draws(1)[0])
         self._reference = reference
         self._placer = placer
-        slots, start = workload.slots(self._standing.warm_seconds), time.monotonic()
+        slots, start = workload.slots(self._warm_seconds), time.monotonic()
         for index, slot in enumerate(slots):
             self._standing.block(index, slot.runs, slot.warm_up)
         self._timer = replace(
@@ -109,18 +120,16 @@ class PairedTiming(Timing):
             lock=loader.processes.timing_lock.take,
         )
 
-    def final_timer(
-        self, check: FinalCheck | None = None, count: int = MIN_PROCESS_PAIRS
-    ) -> Timer[Candidate]:
+    def final_timer(self, check: FinalCheck | None = None) -> Timer[Candidate]:
         reference = self._reference
         workload = Workload.of(reference.feeds.weights, check.seconds if check else ())
-        draws = workload.draws(count)
+        draws = workload.draws(MAX_PROCESS_PAIRS)
         # The reference's single runs, scaled to the baseline's warm ones.
-        scale = sum(self._standing.warm_seconds) / sum(map(reference.estimate, self._feeds))
+        scale = sum(self._warm_seconds) / sum(map(reference.estimate, self._feeds))
         seconds = [scale * reference.estimate(feed) for feed in draws[0]]
         return replace(
             self._timer,
-            load=partial(self._loader.fresh_next, itertools.cycle(draws)),
+            load=partial(self._loader.fresh, draws),
             slots=workload.slots(seconds),
             round_seconds=max(self._timer.round_seconds, 4 * sum(seconds) / len(seconds)),
         )

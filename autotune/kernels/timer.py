@@ -33,7 +33,7 @@ _MEMORY_FACTOR = 24
 _ROUNDS = 8
 _BLOCK_SECONDS = 0.006
 # Waiting out the threads' spinning after each block would take most of the time.
-_NO_SPIN_AFTER_RUN = Setting("config", "session.force_spinning_stop")
+NO_SPIN_AFTER_RUN = Setting("config", "session.force_spinning_stop")
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ class KernelTimer(AbstractContextManager["KernelTimer"]):
         return self._stock[2:]
 
     def _plan(self, threads: int) -> Plan:
-        return replace(self.processes.target, threads=threads).plan([_NO_SPIN_AFTER_RUN])
+        return replace(self.processes.target, threads=threads).plan([NO_SPIN_AFTER_RUN])
 
     def _close(self) -> None:
         for worker in self._workers:

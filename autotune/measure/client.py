@@ -52,6 +52,8 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
 
     def __post_init__(self) -> None:
         self._ready = False
+        # The shapes of the feeds that the open session has returned outputs for.
+        self.shapes_run: set[str] = set()
         self._child = self._start()
 
     def __exit__(self, *_: object) -> None:
@@ -99,6 +101,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
 
     def open(self, model: ModelFile, plan: Mapping[str, Any]) -> float:
         """Load and compile a model in place of the last; return the seconds that took."""
+        self.shapes_run.clear()
         plan = {**plan, "libraries": [*map(self._path, self.libraries)]}
         return float(self._ask("open", model=self._path(model), plan=plan)[0]["seconds"])
 
@@ -117,6 +120,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
     def timed_run(self, feed: Feed, max_seconds: float = 0) -> tuple[Arrays, float]:
         """Return the outputs for a feed, and its best time in the runs within `max_seconds`."""
         reply, outputs = self._ask("run", feed.arrays, max_seconds=max_seconds)
+        self.shapes_run.add(feed.shape)
         return outputs, reply["seconds"]
 
     def keep(self, slot: int, feed: Feed, runs: int = 2) -> list[float]:

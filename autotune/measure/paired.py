@@ -24,13 +24,14 @@ class Slot:
     warm_up: int
     feeds: int = 1
     stratum: int = 0
+    seconds: float = 1.0
 
     @classmethod
     def sized(cls, shape: str, seconds: float, block: float = BLOCK_SECONDS) -> Slot:
         """Size the block for a feed that takes about this long."""
         runs = max(1, min(_MAX_RUNS, round(block / max(seconds, 1e-9))))
         # The other side has just emptied the caches, which a short run feels.
-        return cls(shape, runs, warm_up=int(seconds < BLOCK_SECONDS))
+        return cls(shape, runs, warm_up=int(seconds < BLOCK_SECONDS), seconds=max(seconds, 1e-9))
 
 
 @dataclass(frozen=True)

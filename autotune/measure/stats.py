@@ -38,14 +38,14 @@ def typical_ratio(ratios: Sequence[float]) -> float:
     return statistics.geometric_mean(sorted(ratios)[cut : len(ratios) - cut])
 
 
-def jackknife(estimate: float, without_each: Sequence[float]) -> Interval:
+def jackknife(estimate: float, without_each: Sequence[float], tail: float = 0.025) -> Interval:
     """Bound a ratio, given what it comes to with each independent observation left out.
 
-    For a geometric mean this is the t-interval on the logs.
+    For a geometric mean this is the t-interval on the logs, with the chance `tail` beyond each end.
     """
     from scipy.special import stdtrit  # A fraction of the import time of scipy.stats.
 
     count = len(without_each)
     error = statistics.pstdev(map(math.log, without_each)) * math.sqrt(count - 1)
-    margin = math.exp(stdtrit(count - 1, 0.975) * error)
+    margin = math.exp(stdtrit(count - 1, 1 - tail) * error)
     return Interval(estimate, estimate / margin, estimate * margin)

@@ -2,7 +2,8 @@
 
 This one file imports only numpy and onnxruntime, so that it runs in any Python from 3.10 on that
 has them, on this machine or on a board.
-A message, in either direction, is a line of JSON followed by the NPY arrays that it names.
+A message, in either direction, is a line of JSON followed by the bytes of the arrays that it
+describes. NPY would not do: in Python 3.11, two threads cannot parse its headers at once.
 """
 
 from __future__ import annotations
@@ -12,8 +13,8 @@ import ctypes
 import functools
 import hashlib
 import importlib.util
-import io
 import json
+import math
 import mmap
 import os
 import platform
@@ -46,15 +47,10 @@ _FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp"
 
 def write_message(stream: IO[bytes], header: dict[str, Any], arrays: dict[str, Any]) -> None:
     """Send a header and its arrays."""
-    blobs = {}
-    for name, array in arrays.items():
-        buffer = io.BytesIO()
-        np.lib.format.write_array(buffer, array, allow_pickle=False)
-        blobs[name] = buffer.getbuffer()
-    sizes = {name: len(blob) for name, blob in blobs.items()}
-    stream.write(json.dumps({"header": header, "arrays": sizes}).encode() + b"\n")
-    for blob in blobs.values():
-        stream.write(blob)
+    layouts = {name: [array.dtype.str, array.shape] for name, array in arrays.items()}
+    stream.write(json.dumps({"header": header, "arrays": layouts}).encode() + b"\n")
+    for array in arrays.values():
+        stream.write(array.tobytes())
     stream.flush()
 
 
@@ -68,11 +64,11 @@ def read_message(stream: IO[bytes]) -> Message:
             raise EOFError
     envelope = json.loads(line)
     arrays = {}
-    for name, size in envelope["arrays"].items():
-        blob = stream.read(size)
+    for name, (dtype, shape) in envelope["arrays"].items():
+        blob = stream.read(size := np.dtype(dtype).itemsize * math.prod(shape))
         if len(blob) < size:
             raise EOFError
-        arrays[name] = np.lib.format.read_array(io.BytesIO(blob), allow_pickle=False)
+        arrays[name] = np.frombuffer(bytearray(blob), dtype).reshape(shape)
     return envelope["header"], arrays
 
 
@@ -321,6 +317,7 @@ class Worker:
     def open(self, model: str, plan: dict[str, Any]) -> Message:
         """Load and compile a model."""
         self._session = None
+        self._run = list  # It holds the last session, whose memory the next one may need.
         for path in filter(Path.is_file, self._home.iterdir()):
             path.unlink()
         start = time.perf_counter()
@@ -459,7 +456,7 @@ def _feed(arrays: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def _flatten(name: str, value: Any, into: dict[str, Any]) -> None:
-    """Turn sequences and maps into named arrays, which NPY can carry."""
+    """Turn sequences and maps into named arrays, which a message can carry."""
     if isinstance(value, list) and value and isinstance(value[0], dict):
         keys = sorted(value[0])
         into[f"{name}.keys"] = np.array([sorted(item) for item in value]).astype(str)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,9 @@ from pathlib import Path
 Axis = int | str | None
 # The random operators whose noise can be held fixed.
 DRAWS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
+# Hashing this much takes longer than a tick of the clock that dates writes.
+_SLOW_TO_HASH = 32 << 20
+_HASHES: dict[tuple[int, ...], str] = {}
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,11 @@ class ModelFacts:
 
 
 def file_hash(path: Path) -> str:
-    """Return the SHA-256 of a file."""
+    """Return the SHA-256 of a file. A large one is read again only if it has been written to."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        stat = os.fstat(file.fileno())
+        key = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        found = _HASHES.get(key) or hashlib.file_digest(file, "sha256").hexdigest()
+    if stat.st_size > _SLOW_TO_HASH and stat.st_ino:
+        _HASHES[key] = found
+    return found

@@ -45,6 +45,12 @@ class Reading:
     candidate: Footprint = Footprint()
     bursts: tuple[Pair, ...] = ()
 
+    def scaled(self, gain: float) -> Reading:
+        """Restate a reading against a model with this gain as one against the baseline."""
+        times = (tuple(round(gain * t, 9) for t in pair.baseline) for pair in self.pairs)
+        pairs = (replace(pair, baseline=own) for pair, own in zip(self.pairs, times, strict=True))
+        return replace(self, pairs=tuple(pairs))
+
 
 @dataclass(frozen=True)
 class Amounts:

@@ -23,6 +23,13 @@ from autotune.spec import Spec
 
 # The low end of the confirmed interval must be above this. Two figures closer than this tie.
 MIN_GAIN = 1.02
+# A confirmation is looked at after each pair of processes. Each look may err by this chance on
+# either side, so that the intervals of all looks hold at once, 95 times in 100.
+_TAILS = {3: 0.001, 4: 0.003, 5: 0.003, 6: 0.006} | dict.fromkeys(range(7, 12), 0.004) | {12: 0.008}
+MIN_PROCESS_PAIRS, MAX_PROCESS_PAIRS = min(_TAILS), max(_TAILS)
+USUAL_PROCESS_PAIRS = 6
+# Before the usual number of pairs, a win is settled only if its interval is as narrow as this.
+_PRECISE = 1.07
 
 
 @dataclass(frozen=True)
@@ -52,9 +59,15 @@ class Objective:
         return combined_gain(pooled(self.metric, readings), self.criterion)
 
     def interval(self, readings: Sequence[Reading]) -> Interval:
-        """Bound the gain, taking each pair of processes as one observation."""
-        rest = ([*readings[:i], *readings[i + 1 :]] for i in range(len(readings)))
-        return jackknife(self.gain(readings), [*map(self.gain, rest)])
+        """Bound the gain after a number of pairs of processes that was fixed beforehand."""
+        return jackknife(self.gain(readings), self._without_each(readings))
+
+    def confirmed(self, readings: Sequence[Reading]) -> Interval:
+        """Bound the gain in a confirmation, which may have stopped at any look."""
+        return jackknife(self.gain(readings), self._without_each(readings), _TAILS[len(readings)])
+
+    def _without_each(self, readings: Sequence[Reading]) -> list[float]:
+        return [self.gain([*readings[:i], *readings[i + 1 :]]) for i in range(len(readings))]
 
     def amounts(self, readings: Sequence[Reading]) -> tuple[Amounts, ...]:
         """Give both sides' amounts, from which the gain follows."""
@@ -63,7 +76,7 @@ class Objective:
 
     def won(self, readings: Sequence[Reading]) -> bool:
         """Tell whether a confirmation proves a gain."""
-        return self.interval(readings).low > MIN_GAIN
+        return self.confirmed(readings).low > MIN_GAIN
 
 
 def objectives_of(spec: Spec) -> tuple[Objective, ...]:
@@ -79,6 +92,17 @@ def first_won(objectives: Sequence[Objective], readings: Sequence[Reading]) -> O
         if objective.gain(readings) < 1 / MIN_GAIN:
             break
     return None
+
+
+def settled(objectives: Sequence[Objective], readings: Sequence[Reading]) -> bool:
+    """Tell whether a confirmation can stop: it has won, or more readings would hardly help."""
+    if not MIN_PROCESS_PAIRS < len(readings) < MAX_PROCESS_PAIRS:
+        return len(readings) >= MAX_PROCESS_PAIRS
+    usual = len(readings) >= USUAL_PROCESS_PAIRS
+    if won := first_won(objectives, readings):
+        return usual or won.gain(readings) < _PRECISE * won.confirmed(readings).low
+    bounds = (objective.interval(readings) for objective in objectives)
+    return all((each.estimate if usual else each.high) <= MIN_GAIN for each in bounds)
 
 
 def slower_feeds(amounts: Sequence[Amounts]) -> str:

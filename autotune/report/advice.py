@@ -73,6 +73,8 @@ def advice(report: Report, record: Record) -> Iterator[str]:
         yield "For times, run this study on the hardware with --runner."
     if report.verdict == "unconfirmed":
         yield "Resume the study with a larger --budget."
+    elif record.spec.quick:
+        yield "--quick left the rest of the search out: `autotune resume` goes on with it."
     elif "budget" in report.stop_reasons and any(u.reason == NOT_REACHED for u in report.untried):
         yield "The budget left some knobs untried: `autotune resume` goes on with them."
     if conditions.made_up_feeds:

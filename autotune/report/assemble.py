@@ -37,11 +37,15 @@ def assemble(record: Record) -> Report:
     conditions = outcome.conditions
     finalist, finalists, champion = record.finalist, record.finalists, outcome.champion
     objectives, latency = objectives_of(spec), Objective.named("latency", spec.criterion)
-    confirmed = finalist or next((f for f in reversed(finalists) if f.confirmation), None)
+    confirmed = finalist or next((f for f in reversed(finalists) if f.confirmed), None)
     limited = [Objective.named(limit.metric) for limit in conditions.resource_limits]
     confirmation = _confirmation(record.objective, [*objectives, *limited, latency], confirmed)
     errors = finalist.errors if finalist else conditions.baseline.errors
-    looks, worth = finalists.index(finalist) if finalist else 0, _worth(record)
+    before = finalists[: finalists.index(finalist)] if finalist else ()
+    looks, worth = (
+        sum(bool(f.vetting and (f.breach or not f.early)) for f in before),
+        _worth(record),
+    )
     cpus = finalist.cpu_notice if finalist else conditions.cpu_notice
     readings = finalist.confirmation if finalist else ()
     cost = costs(conditions, champion, readings) if champion else None
@@ -128,7 +132,7 @@ def _worth(record: Record) -> dict[str, float]:
     found = {name: worth_in_search(space, trials, [name]) for name in tried}
     if champion:
         found |= {k: v for k, v in champion.worth.items() if k in champion.recipe.knobs}
-        for name in champion.recipe.knobs if champion.confirmation else ():
+        for name in champion.recipe.knobs if champion.confirmed else ():
             rest = {k: v for k, v in champion.recipe.knobs.items() if k != name}
             if not space.changed(rest):  # Then its worth is the result itself.
                 found[name] = objectives_of(record.spec)[0].gain(champion.confirmation)
@@ -152,7 +156,7 @@ def _interval(objective: Objective, record: Record) -> Interval | None:
         return None
     if finalist is None:
         return NO_CHANGE
-    return objective.interval(finalist.confirmation) if finalist.confirmation else None
+    return objective.confirmed(finalist.confirmation) if finalist.confirmed else None
 
 
 def _gain(objective: Objective, record: Record) -> Gain:
@@ -163,13 +167,13 @@ def _gain(objective: Objective, record: Record) -> Gain:
 def _confirmation(
     objective: Objective, shown: Sequence[Objective], finalist: Finalist | None
 ) -> Confirmation | None:
-    if finalist is None or not finalist.confirmation:
+    if finalist is None or not finalist.confirmed:
         return None
     return Confirmation(
         trial=finalist.trial,
         knobs=finalist.recipe.knobs,
         process_pairs=len(finalist.confirmation),
-        gain=objective.interval(finalist.confirmation),
+        gain=objective.confirmed(finalist.confirmation),
         amounts={each.metric: each.amounts(finalist.confirmation) for each in shown},
         gains=tuple(objective.gain([reading]) for reading in finalist.confirmation),
         pairs=tuple(

@@ -13,7 +13,9 @@ from autotune.space.space import Space
 from autotune.store.records import Trial
 
 NOT_REACHED = "the search ended before a trial that it would change"
-_NOISE = 1.1
+NEGLIGIBLE = "it touches under 1% of the run, or lost when its layers were timed"
+# How far apart two trials can be by chance: timed apart, and timed against each other.
+_NOISE, _PAIRED_NOISE = 1.1, 1.04
 
 
 def history(trials: Sequence[Trial], objectives: Sequence[str]) -> tuple[TrialRow, ...]:
@@ -44,14 +46,17 @@ def worth_in_search(space: Space, trials: Sequence[Trial], names: Sequence[str])
     """
     measured = [trial for trial in trials if trial.gains]
     gains = {digest(trial.recipe.knobs): trial.gains for trial in measured}
-    factors = []
+    by_knobs = {digest(trial.recipe.knobs): trial for trial in measured}
+    factors, noise = [], _NOISE
     for trial in measured:
         if set(names) <= trial.recipe.knobs.keys():
             rest = space.changed({k: v for k, v in trial.recipe.knobs.items() if k not in names})
             without = gains.get(digest(rest)) if rest else (1.0,) * len(trial.gains)
             if without and rest != trial.recipe.knobs:
                 factors.append(max(a / b for a, b in zip(trial.gains, without, strict=True)))
-    if len(factors) == 1 and 1 / _NOISE < factors[0] < _NOISE:
+                if (other := by_knobs.get(digest(rest))) and other.result.against == trial.number:
+                    noise = _PAIRED_NOISE
+    if len(factors) == 1 and 1 / noise < factors[0] < noise:
         return None
     return median(factors) if factors else None
 
@@ -70,6 +75,8 @@ def untried(space: Space, trials: Sequence[Trial]) -> tuple[Untried, ...]:
     for name, finding in space.findings.items():
         if name in space.pinned:
             reasons[name] = "it was pinned"
+        elif finding.holds and space.negligible(name):
+            reasons[name] = NEGLIGIBLE
         else:
             reasons[name] = NOT_REACHED if finding.holds else finding.text
     return tuple(

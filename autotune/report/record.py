@@ -32,6 +32,7 @@ class Outcome:
     config: ConfigFile | None = None
     date: str = ""
     seconds: float = 0
+    early: bool = False
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ class Record:
     @property
     def finalist(self) -> Finalist | None:
         """The champion, unless that is the original."""
-        return next((each for each in self.finalists if each.trial == self.outcome.trial), None)
+        key = self.outcome.trial, self.outcome.early
+        return next((each for each in self.finalists if each.key == key), None)
 
     @property
     def final_check(self) -> FinalCheck | None:

@@ -39,11 +39,13 @@ class Survey:
 
     `findings` is keyed by the name of a transform or kernel, and by `name.parameter` where
     a parameter acts on sites of its own. `blocked` says why no graph can be built at all.
+    `touched` names the nodes that each transform changed or removed.
     """
 
     findings: dict[str, Finding] = field(default_factory=dict)
     sites: dict[str, tuple[Site, ...]] = field(default_factory=dict)
     blocked: str = ""
+    touched: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

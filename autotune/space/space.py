@@ -18,6 +18,8 @@ from autotune.targets.plan import Setting
 
 # A threshold on partitions is in millionths of the model's arithmetic.
 MILLION = 1_000_000
+# A knob that touches less of a run than this cannot change the result.
+NEGLIGIBLE = 0.01
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,17 @@ class Space:
     # The quantization to start from, where nodes could not be timed to choose one.
     form: dict[str, Value] = field(default_factory=dict)
     notices: tuple[str, ...] = ()
+    # The share of a run that each knob touches, where that is known and time is what counts.
+    shares: dict[str, float] = field(default_factory=dict)
 
     @property
     def free(self) -> list[Knob]:
         """The knobs that the search varies."""
         return [knob for knob in self.knobs if knob.name not in self.pinned]
+
+    def negligible(self, knob: str) -> bool:
+        """Tell whether a knob touches too little of a run to be worth a trial of its own."""
+        return self.shares.get(knob, 1) < NEGLIGIBLE
 
     def settled(self, values: Mapping[str, Value]) -> dict[str, Value]:
         """Apply pins and defaults, and keep only the knobs that have an effect."""

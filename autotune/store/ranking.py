@@ -29,9 +29,12 @@ def promising(trial: Trial) -> bool:
     return next((g > 1 for g in trial.gains if not 1 / MIN_GAIN <= g <= _WORTH_CONFIRMING), False)
 
 
-def best_trial(trials: Iterable[Trial]) -> Trial | None:
-    """Return the best trial on the first objective. Later objectives settle its ties."""
-    pool = [trial for trial in trials if trial.gains]
+def best_trial(trials: Iterable[Trial], *, pruned: bool = False) -> Trial | None:
+    """Return the best trial on the first objective. Later objectives settle its ties.
+
+    A trial that was pruned has not passed on all feeds, and counts only if `pruned` is set.
+    """
+    pool = [trial for trial in trials if trial.gains and (pruned or not trial.result.pruned)]
     if not pool:
         return None
     for index in range(len(pool[0].gains) - 1):
@@ -40,10 +43,10 @@ def best_trial(trials: Iterable[Trial]) -> Trial | None:
     return max(pool, key=lambda trial: discounted_gain(trial.gains[-1], trial.recipe))
 
 
-def top_trials(trials: Iterable[Trial], count: int) -> list[Trial]:
+def top_trials(trials: Iterable[Trial], count: int, *, pruned: bool = False) -> list[Trial]:
     """Return the best trial, then the best of the rest, and so on."""
     rest, found = list(trials), list[Trial]()
-    while len(found) < count and (top := best_trial(rest)):
+    while len(found) < count and (top := best_trial(rest, pruned=pruned)):
         found.append(top)
         rest = [trial for trial in rest if trial is not top]
     return found
@@ -52,7 +55,8 @@ def top_trials(trials: Iterable[Trial], count: int) -> list[Trial]:
 def pareto_front(trials: Sequence[Trial]) -> list[Trial]:
     """Return the trials that no other beats on one objective without losing on another."""
     kept: list[Trial] = []
-    for trial in sorted((t for t in trials if t.gains), key=lambda t: t.gains, reverse=True):
+    whole = (trial for trial in trials if trial.gains and not trial.result.pruned)
+    for trial in sorted(whole, key=lambda trial: trial.gains, reverse=True):
         if not any(all(a >= b for a, b in zip(k.gains, trial.gains, strict=True)) for k in kept):
             kept.append(trial)
     return kept

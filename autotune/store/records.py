@@ -14,8 +14,8 @@ from autotune.targets.readback import plain_error
 
 # `interrupted` says nothing about the recipe, which may run again; the rest are final.
 Status = Literal["running", "measured", "rejected", "crashed", "interrupted"]
-# The origin of a trial whose recipe the user gave.
-GIVEN = "given"
+# The origins of a trial whose recipe the user gave, and of an informed recipe.
+GIVEN, QUEUED = "given", "queued"
 # The step in which a trial raised an error, crashed or hung.
 Step = Literal["build", "target", "timing", "evaluator"]
 _STEPS: dict[Step, str] = {
@@ -33,6 +33,9 @@ class Result:
     `fingerprint` stands for the built graph and the plan, and `excess` is the quality
     constraint: above zero when broken. The seconds to build, to load and to check one feed plan
     the budget. `log` has the lines that a failure on the target rests on.
+
+    A trial that was timed `against` another has that one's gain multiplied into its readings.
+    One that was `pruned` could not have gained 2% over it, and has seen only a few feeds.
     """
 
     status: Status
@@ -47,6 +50,11 @@ class Result:
     placement: Placement | None = None
     log: tuple[str, ...] = ()
     failed_in: Step | None = None
+    against: int | None = None
+    pruned: bool = False
+    # What the build takes in a process that has nothing cached, and the size of its result.
+    rebuild_seconds: float = 0.0
+    size: int = 0
 
     def __post_init__(self) -> None:
         """Release 0.1.0 stored the step only as the beginning of the reason."""
@@ -73,6 +81,10 @@ class Trial:
     gains: tuple[float, ...] = ()
     # The member that ran it.
     owner: str = ""
+
+    def __deepcopy__(self, memo: object) -> Trial:
+        """It never changes, and Optuna copies each trial that it is told of."""
+        return self
 
     @property
     def gain(self) -> float:

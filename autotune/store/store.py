@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import optuna
-from optuna.distributions import BaseDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.storages import RDBStorage
-from optuna.trial import FrozenTrial, TrialState
+from optuna.trial import FrozenTrial, TrialState, create_trial
 from pydantic import TypeAdapter
 
 from autotune.errors import InputError, unknown_name
@@ -28,7 +28,7 @@ from autotune.store.address import DATABASE, OWN_NAME, POINTER, Address, databas
 from autotune.store.connection import Connection
 from autotune.store.database import UNREADABLE, Damaged, NoStudy, cause
 from autotune.store.location import Located, locate
-from autotune.store.records import Result, Trial
+from autotune.store.records import QUEUED, Result, Trial
 from autotune.store.sqlite import SQLite
 
 FORMAT = 1
@@ -36,7 +36,6 @@ FORMAT = 1
 T = TypeVar("T")
 _RECIPE = TypeAdapter(Recipe)
 _RESULT = TypeAdapter(Result)
-_STATES = {"measured": TrialState.COMPLETE, "rejected": TrialState.PRUNED}
 # Every key that has been declared, so that a study can be read in full before it is changed.
 _KEYS: dict[str, Key[Any]] = {}
 
@@ -201,11 +200,12 @@ class Store:
     ) -> int:
         """Record a running trial with all its parameters at once, and return its number."""
         attributes = {"origin": origin, "owner": owner, "fingerprint": fingerprint}
-        template = optuna.trial.create_trial(
+        template = create_trial(
             state=TrialState.RUNNING,
             params=dict(params),
             distributions={name: distributions[name] for name in params},
             user_attrs=attributes | {"recipe": _RECIPE.dump_python(recipe, mode="json")},
+            system_attrs={"fixed_params": dict(params)} if origin == QUEUED else {},
         )
         storage = self.connection.storage
         return self.connection.retry(
@@ -228,13 +228,29 @@ class Store:
             trial.set_user_attr(checksums.CHECKSUM, checksum)
             if result.reason:
                 trial.set_user_attr("reason", result.reason)
-            with warnings.catch_warnings():
-                # A trial that was killed while it ended has its constraint already.
-                warnings.simplefilter("ignore")
-                trial.set_constraint("quality", result.excess)
-            storage.set_trial_state_values(own, _STATES.get(result.status, TrialState.FAIL), gains)
+            tell(trial, result, gains or ())
 
         self.connection.atomically(write)
+
+    def add_layer_study(self, label: str, speedups: Mapping[str, float]) -> None:
+        """Record how each choice did on one kind of layer, as a study beside this one."""
+
+        def write() -> None:
+            name, storage = f"{self._study.study_name}/{label}", self.connection.storage
+            study = optuna.create_study(
+                storage=storage, study_name=name, direction="maximize", load_if_exists=True
+            )
+            if not study.get_trials(deepcopy=False):
+                choices: dict[str, BaseDistribution] = {
+                    "choice": CategoricalDistribution([*speedups])
+                }
+                for choice, speedup in speedups.items():
+                    params = {"choice": choice}
+                    study.add_trial(
+                        create_trial(value=speedup, params=params, distributions=choices)
+                    )
+
+        self.connection.retry(write)
 
     def _read_all(self) -> None:
         """Find damage now, before anything is shown or written."""
@@ -250,6 +266,20 @@ class Store:
 
     def _attributes(self) -> dict[str, Any]:
         return self.connection.retry(self.connection.storage.get_study_user_attrs, self.study_id)
+
+
+def tell(trial: optuna.Trial, result: Result, gains: Sequence[float]) -> None:
+    """End an Optuna trial with its constraint. Only one that can be the best is `COMPLETE`."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # A trial that was killed while it ended has these already.
+        trial.set_constraint("quality", result.excess)
+        if result.pruned and gains:
+            trial.report(gains[0], 0)
+    if gains and not result.pruned:
+        trial.study.tell(trial, gains)
+    else:
+        judged = result.status in ("measured", "rejected")
+        trial.study.tell(trial, state=TrialState.PRUNED if judged else TrialState.FAIL)
 
 
 @contextmanager
@@ -271,7 +301,8 @@ def studies(storage: RDBStorage) -> dict[str, str]:
 
 
 def _begin(storage: RDBStorage, name: str, spec: Spec, attributes: Mapping[str, Any]) -> None:
-    earlier = sum(each.study_name.partition("-")[0] == name for each in storage.get_all_studies())
+    names = (each.study_name for each in storage.get_all_studies() if "/" not in each.study_name)
+    earlier = sum(each.partition("-")[0] == name for each in names)
     study = optuna.create_study(
         storage=storage,
         study_name=f"{name}-{earlier + 1}" if earlier else name,

@@ -2,32 +2,45 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
+from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.evaluate.protocol import Durations, Evaluator
 from autotune.evaluate.records import MAX_GROWTH
-from autotune.evaluate.timer import MAX_PROCESS_PAIRS, MIN_PROCESS_PAIRS
 from autotune.measure.clock import Clock
+from autotune.objective.objective import USUAL_PROCESS_PAIRS
+from autotune.spec import Spec
 from autotune.store.records import Trial
 
-# Probes and kernel calibration together.
-PREPARATION_SHARE = 0.25
-# Without a ranking of its nodes, a study finds hardly any quantized recipe that is right.
+# Probes and the timing of layers together, and with the ranking for quantization.
+PREPARATION_SHARE = 0.2
 QUANTIZING_PREPARATION_SHARE = 0.35
-# A confirmation that is nearly done is worth more than ending on the second.
-GRACE_SHARE = 0.05
+# What the layers get even if the steps before them took all of that.
+LAYER_SHARE = 0.08
+# The trials that a suggested budget has room for.
+TRIALS = 20
 # Timing the best trials again and ablation, which a result can do without.
-_OPTIONAL_SHARE = 0.22
-_MARGIN = 1.25
-# The smallest confirmation can hardly miss a gain of this size.
-_PLAIN_GAIN = 1.3
-# Starting a builder for the replay, and writing the files.
-_PUBLISH_SECONDS = 3.5
+_OPTIONAL_SHARE = 0.1
+_MARGIN = 1.2
+# The pairs of processes that confirming a gain of at least each size usually takes.
+_PAIRS = {1.3: 5, 1.1: USUAL_PROCESS_PAIRS, 0: 8}
+# A trial whose constraint is above this has used half of a limit, and may fail as a finalist.
+_NEAR_THE_LIMIT = -0.5
+# A first recipe is confirmed at once from this gain, if that takes no more than this share of the
+# budget. From the larger gain it is confirmed whatever that takes.
+_EARLY_GAIN, _EARLY_SHARE, _LARGE_GAIN = 1.05, 0.2, 1.3
+# Building normalizes, checks, writes and hashes what reading the model only parses and hashes.
+_BUILD_IN_READS = 1.5
+# Probes and the timing of layers; and ablation and publishing.
+_PREPARATION_IN_TRIALS, _FINISH_IN_TRIALS = 12, 12
+_LEAST_READING_SECONDS = 0.8
+_RUNS_IN_A_READING = 10
 
 
 @dataclass(frozen=True)
 class FinalTime:
-    """The seconds that the stages after the search need for one trial."""
+    """The seconds that the stages after the search need for one trial, or else for a tie."""
 
     steps: Durations
     trial: Trial | None
@@ -38,29 +51,84 @@ class FinalTime:
         return cls(evaluator.durations(trial.result if trial else None), trial)
 
     @property
-    def essential(self) -> float:
-        """The least that a verdict needs."""
-        steps = self.steps
-        verdict = steps.build + steps.final_check + MIN_PROCESS_PAIRS * steps.reading
-        return _MARGIN * verdict + self._publishing
-
-    def reserve(self, clock: Clock, *, ablates: bool) -> float:
-        """Return the seconds to keep back from the search. A larger file is always ablated."""
-        assert self.trial is not None
-        readings = self.trial.result.readings
-        grows = any(each.candidate.size > MAX_GROWTH * each.baseline.size for each in readings)
-        ablations = 3 + len(self.trial.recipe.knobs) if ablates else 2 * grows
-        optional = ablations * (self.steps.build + 1.3 * self.steps.reading)
-        return self.essential + min(optional, _OPTIONAL_SHARE * clock.budget)
-
-    def process_pairs(self, clock: Clock) -> int:
-        """Fix the size of a confirmation, before any of it is measured."""
-        if self.trial and self.trial.gain > _PLAIN_GAIN:
-            return MIN_PROCESS_PAIRS
-        affordable = int((clock.left - self._publishing) / (_MARGIN * self.steps.reading))
-        return max(MIN_PROCESS_PAIRS, min(MAX_PROCESS_PAIRS, affordable))
+    def publishing(self) -> float:
+        """What writing and replaying the bundle takes."""
+        return _MARGIN * self.steps.publish
 
     @property
-    def _publishing(self) -> float:
-        """What the replay and the report's profiles take."""
-        return _PUBLISH_SECONDS + self.steps.build + self.steps.reading
+    def essential(self) -> float:
+        """The least that a verdict needs."""
+        steps, gain = self.steps, self.trial.gain if self.trial else math.inf
+        pairs = next(count for least, count in _PAIRS.items() if gain >= least)
+        return _MARGIN * (steps.build + steps.final_check + pairs * steps.reading) + self.publishing
+
+    @property
+    def safe(self) -> float:
+        """That, and the checks of two safer finalists where this one may fail."""
+        risky = self.trial and self.trial.result.excess > _NEAR_THE_LIMIT
+        return self.essential + 2 * (self.steps.build + self.steps.final_check) * bool(risky)
+
+    def reserve(self, clock: Clock, *, ablates: bool, original_size: int) -> float:
+        """Return the seconds to keep back from the search. A larger file is always ablated."""
+        assert self.trial is not None
+        grows = self.trial.result.size > MAX_GROWTH * original_size
+        ablations = 2 + len(self.trial.recipe.knobs) if ablates else 2 * grows
+        optional = ablations * (self.trial.result.build_seconds + 1.3 * self.steps.reading)
+        return self.safe + min(optional, _OPTIONAL_SHARE * clock.budget)
+
+    def worth_securing(self, clock: Clock) -> bool:
+        """Tell whether to confirm a first recipe before the search goes on."""
+        gain = self.trial.gain if self.trial else 0
+        cheap = self.essential - self.publishing < _EARLY_SHARE * clock.budget
+        return gain > (_EARLY_GAIN if cheap else _LARGE_GAIN)
+
+
+@dataclass(frozen=True)
+class Costs:
+    """The seconds to `read` a model, to `load` it in a new process, and of one `run`."""
+
+    read: float
+    load: float
+    run: float
+    feeds: int
+
+    @property
+    def trial(self) -> float:
+        """What a trial takes."""
+        return _BUILD_IN_READS * self.read + self.load + _RUNS_IN_A_READING * self.run
+
+    @property
+    def quick(self) -> int:
+        """The seconds for one confirmed recipe, rounded up to tens."""
+        return 10 * math.ceil((self._result + _FINISH_IN_TRIALS / 2 * self.trial) / 10)
+
+    @property
+    def full(self) -> int:
+        """The seconds for `TRIALS` trials and two confirmed results, rounded up to minutes."""
+        trials = _PREPARATION_IN_TRIALS + TRIALS + _FINISH_IN_TRIALS
+        return 60 * math.ceil((trials * self.trial + 2 * self._result) / 60)
+
+    @property
+    def _result(self) -> float:
+        reading = 2 * self.load + max(_LEAST_READING_SECONDS, _RUNS_IN_A_READING * self.run)
+        return 2 * (self.load + self.feeds * self.run) + USUAL_PROCESS_PAIRS * reading
+
+
+def costs_of(evaluator: TargetEvaluator) -> Costs:
+    """Take the costs from what the reference and the baseline took."""
+    load, feeds = evaluator.start_seconds, evaluator.builds.feeds
+    return Costs(load, load, evaluator.checker.reference.seconds_a_feed, len(feeds.weights))
+
+
+def needed(evaluator: TargetEvaluator, spec: Spec) -> str:
+    """Say how long a study of this model takes, and warn if its budget is less."""
+    costs = costs_of(evaluator)
+    text = f"This model needs about {costs.quick} s for a first result"
+    if not spec.quick:
+        text += f", and {costs.full // 60} min for a full search"
+    least = costs.quick if spec.quick or spec.trials else costs.full
+    if spec.budget < costs.quick:
+        return f"{text}. The budget of {spec.budget:g} s may end before anything is confirmed."
+    return (
+        f"{text}. The budget of {spec.budget:g} s is less." if spec.budget < least else f"{text}."
+    )

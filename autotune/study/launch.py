@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from optuna.samplers import BaseSampler
+
 from autotune.builder.processes import open_processes
 from autotune.bundle.contents import read_recipe
 from autotune.configs.exchange import check_document
@@ -42,7 +44,13 @@ from autotune.study.study_file import relocated
 from autotune.targets.target import Target
 
 
-def start(spec: Spec, progress: Progress, started: float, absolute: Sequence[str] = ()) -> Report:
+def start(
+    spec: Spec,
+    progress: Progress,
+    started: float,
+    absolute: Sequence[str] = (),
+    sampler: BaseSampler | None = None,
+) -> Report:
     """Run a new study, whose budget counts from `started` on the monotonic clock.
 
     The user wrote the paths in `absolute` as such, so they do not follow a copy of the study.
@@ -74,7 +82,7 @@ def start(spec: Spec, progress: Progress, started: float, absolute: Sequence[str
                 with Store.open(folder, spec.storage) as store:
                     _announce(folder, store, progress, shared=bool(spec.storage))
                     try:
-                        return Run(folder, store, processes, progress).tune()
+                        return Run(folder, store, processes, progress, sampler).tune()
                     except Exception as error:
                         may_pass = isinstance(
                             error, Unavailable | Unreachable | OSError | MemoryError
@@ -88,7 +96,11 @@ def start(spec: Spec, progress: Progress, started: float, absolute: Sequence[str
 
 
 def resume_study(
-    folder: Path, changes: Mapping[str, Any], progress: Progress, started: float
+    folder: Path,
+    changes: Mapping[str, Any],
+    progress: Progress,
+    started: float,
+    sampler: BaseSampler | None = None,
 ) -> Report:
     """Resume a study, with those of its settings replaced that are not None in `changes`."""
     folder, url = folder.expanduser().absolute(), changes.get("storage")
@@ -100,6 +112,10 @@ def resume_study(
         given = {name: value for name, value in changes.items() if value is not None}
         progress.note(*store.located.notices(given))
         spec = relocated(before, changes)
+        if spec.quick and stage_of(store) == "done":
+            spec = spec.model_copy(update={"quick": False})
+        if spec.sampler != before.sampler and spec.sampler:
+            make_sampler(spec.sampler)
         Membership(store).require_no_coordinator(folder)
         if url:
             address.point(folder)
@@ -110,7 +126,7 @@ def resume_study(
         store.put(SPEC, spec.model_copy(update={"budget": before.budget}))
         clock = Clock(spec.budget, started)
         with open_processes(Target.of(spec), clock, folder / folders.SCRATCH) as processes:
-            return Run(folder, store, processes, progress).tune()
+            return Run(folder, store, processes, progress, sampler).tune()
 
 
 def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Report:

@@ -56,6 +56,8 @@ class Progress:
     def trial(self, trial: Trial, best: Trial | None, seconds_left: float) -> None:
         """Show a finished trial."""
         outcome = self._figures(trial) or trial.result.status
+        if trial.result.pruned:
+            outcome = f"~{outcome}"
         detail = trial.result.reason or changes(trial, best)
         if (
             (placement := trial.result.placement)

@@ -1,14 +1,17 @@
 """One command on a study, from top to bottom. A resume takes the same way as a first run.
 
-Stages take values and return values. This file alone stores them, and skips what is stored.
+Stages take values and return values. This file stores them, and skips what is stored.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
+
+from optuna.samplers import BaseSampler
 
 from autotune.builder.processes import Processes
 from autotune.bundle import write as bundle
@@ -19,17 +22,17 @@ from autotune.evaluate.evaluator import OtherBytes, TargetEvaluator
 from autotune.evaluate.records import REVISION, Finalist
 from autotune.evaluate.setup import make_evaluator
 from autotune.kernels.study_calibration import KernelCalibration
-from autotune.measure.child import ChildError
+from autotune.measure.child import ChildError, RequestFailed
 from autotune.measure.clock import OutOfTime
-from autotune.objective.objective import objectives_of
+from autotune.objective.objective import USUAL_PROCESS_PAIRS, first_won, objectives_of
 from autotune.report.record import Outcome
 from autotune.report.schema import Report, StopReason
 from autotune.space.from_plugins import study_plugins
 from autotune.space.recipe import KEEP
 from autotune.space.space import Space
 from autotune.store.membership import Membership
-from autotune.store.ranking import top_trials
-from autotune.store.records import Trial
+from autotune.store.ranking import best_trial, promising, top_trials
+from autotune.store.records import GIVEN, Trial
 from autotune.store.store import Store
 from autotune.study import budget, gates, state
 from autotune.study.context import Study
@@ -42,16 +45,23 @@ from autotune.study.prepare.baseline import baseline_notices, read_inputs
 from autotune.study.prepare.quantization import quantizes
 from autotune.study.progress import Progress
 from autotune.study.search.diagnosis import diagnose
-from autotune.study.search.initial_recipes import weights_in_reach
-from autotune.study.search.loop import Search, sampler_for
+from autotune.study.search.initial_recipes import exact_values, weights_in_reach
+from autotune.study.search.loop import Search, proposer_for
+from autotune.study.search.proposer import Proposal, Proposer
 
 
 class Run:
     """Takes a study as far as one budget allows."""
 
     def __init__(
-        self, folder: Path, store: Store, processes: Processes, progress: Progress
+        self,
+        folder: Path,
+        store: Store,
+        processes: Processes,
+        progress: Progress,
+        sampler: BaseSampler | None = None,
     ) -> None:
+        self._sampler = sampler
         self._folder = folder
         self._store = store
         self._spec = store.spec
@@ -61,17 +71,23 @@ class Run:
         self._membership = Membership(store)
 
     def tune(self) -> Report:
-        """Measure the baseline, find the space, search, finalize, decide and publish."""
+        """Measure the baseline, secure a first result, prepare, search, finalize and publish."""
         store, spec = self._store, self._spec
         with self._baseline(may_begin_again=True) as evaluator:
             reasons: list[StopReason] = ["budget"] if spec.searches else []
             finished = False
             if spec.searches:
-                with suppress(OutOfTime), self._within_budget():
-                    study = self._prepare(evaluator)
-                    reasons = self._search(study)
-                    self._record(finalize(study, store.trials(), self._finalists))
-                    finished = searched_enough(store.trials(), reasons)
+                self._progress.say(budget.needed(evaluator, spec))
+                with suppress(OutOfTime):
+                    if self._secure(evaluator) and spec.quick:
+                        reasons, finished = ["trials"], True
+                    else:
+                        with self._before_publishing(evaluator):
+                            study = self._prepare(evaluator)
+                        reasons = self._search(study)
+                        finished = self._finalize(study) and searched_enough(
+                            store.trials(), reasons
+                        )
             else:
                 self._build(self._prepare(evaluator))
             # A resume that adds no evidence takes none away, however short it is.
@@ -137,12 +153,34 @@ class Run:
             self._forget_rebuilt_finalists(evaluator)
             yield evaluator
 
+    def _secure(self, evaluator: TargetEvaluator) -> bool:
+        """Try the exact rewrites before anything is calibrated, and tell whether they have won."""
+        store, probed = self._store, self._store.get(state.PROBED)
+        if (probed and probed.complete) or not spaces.starts_with_rewrites(evaluator):
+            return False
+        with self._before_publishing(evaluator):
+            probed = probed or spaces.find_first_space(evaluator, self._progress)
+            self._add_plugins(probed.space)
+            store.put(state.PROBED, probed)
+            study = self._study(evaluator, probed.space, KernelCalibration())
+            proposer = Proposer(probed.space, {}, {}, [exact_values(probed.space)], self._spec.seed)
+            if not exact_values(probed.space) or not (first := proposer.propose([], self._clock)):
+                return False
+            trial = Search(study, proposer, store, self._membership).only(first)
+        needed = budget.FinalTime.of(evaluator, trial)
+        if promising(trial) and (self._spec.quick or needed.worth_securing(self._clock)):
+            self._finalize(study, early=True)
+        return any(
+            f.confirmed and first_won(study.objectives, f.confirmation) for f in self._finalists
+        )
+
     def _prepare(self, evaluator: TargetEvaluator) -> Study[TargetEvaluator]:
         """Freeze the space and calibrate the kernels, in a share of the budget."""
         store, spec, clock, progress = self._store, self._spec, self._clock, self._progress
         start, share = clock.spent, budget.PREPARATION_SHARE
-        if (probed := store.get(state.PROBED)) is None:
-            probed = spaces.find_space(evaluator, store.get(state.GIVEN), progress)
+        if (probed := store.get(state.PROBED)) is None or not probed.complete:
+            seconds = share / 2 * clock.budget if spec.searches else math.inf
+            probed = spaces.find_space(evaluator, store.get(state.GIVEN), progress, seconds)
             self._add_plugins(probed.space)
             if quantizes(probed.space) and spec.searches:
                 share = budget.QUANTIZING_PREPARATION_SHARE
@@ -153,13 +191,37 @@ class Run:
             store.put(state.PROBED, probed)
         kernels = store.get(state.KERNEL_CALIBRATION)
         if spaces.needs_kernel_times(evaluator) and not (kernels and kernels.complete):
-            with clock.within(start + share * clock.budget - clock.spent):
-                kernels = spaces.calibrate_kernels(evaluator, probed, progress)
+            seconds = max(
+                start + share * clock.budget - clock.spent, budget.LAYER_SHARE * clock.budget
+            )
+            with clock.within(seconds):
+                kernels = spaces.calibrate_kernels(evaluator, probed, store.trials(), progress)
+            store.put(state.PROBED, probed := spaces.with_kernel_shares(probed, kernels))
             store.put(state.KERNEL_CALIBRATION, kernels)
-        known = spec, objectives_of(spec), probed.space, kernels or KernelCalibration()
-        study = Study(*known, evaluator.conditions, evaluator, clock, progress)
-        self._record(revalidate(study, store.trials(), self._finalists))
+            for label, speedups in kernels.layers.items():
+                store.add_layer_study(label, speedups)
+        study = self._study(evaluator, probed.space, kernels or KernelCalibration())
+        self._record(revalidate(study, self._finalists))
         return study
+
+    def _study(
+        self, evaluator: TargetEvaluator, space: Space, kernels: KernelCalibration
+    ) -> Study[TargetEvaluator]:
+        spec = self._spec
+        if spec.quick:  # The first recipe may have needed the layers' times.
+            done = sum(trial.finished for trial in self._store.trials())
+            spec = spec.model_copy(update={"trials": min(done + 1, spec.trials or done + 1, 2)})
+        known = spec, objectives_of(spec), space, kernels, evaluator.conditions
+        return Study(*known, evaluator, self._clock, self._progress)
+
+    def _finalize(self, study: Study[TargetEvaluator], *, early: bool = False) -> bool:
+        """Test finalists, and tell whether that came to an answer in the time."""
+        trials, early = self._store.trials(), early or self._spec.quick
+        with suppress(OutOfTime), self._before_publishing(study.evaluator):
+            self._record(finalize(study, trials, self._finalists, early=early))
+            return True
+        last = [finalist for finalist in self._finalists[-1:] if finalist.early == early]
+        return any(f.confirmed and len(f.confirmation) >= USUAL_PROCESS_PAIRS for f in last)
 
     def _search(self, study: Study[TargetEvaluator]) -> list[StopReason]:
         """Search, unless a command was cut short after its search: then the open gates are next."""
@@ -183,10 +245,10 @@ class Run:
             weights_in_reach(study.space), {}
         )
         self._progress.stage(f"Building: {recipe}", self._clock.left)
-        trial = self._begin_search(study).only(recipe)
+        trial = self._begin_search(study).only(Proposal(recipe, GIVEN, {}))
         self._diagnose(study, [trial])
         if trial.gains:
-            changes = study.evaluator.build(recipe).built.changes
+            changes = study.evaluator.build(recipe, final=True).built.changes
             wanted = dict.fromkeys((*recipe.transforms, *(c.kernel for c in recipe.sites.values())))
             if idle := [name for name in wanted if name not in (*changes, KEEP)]:
                 self._progress.notice(f"These found nothing to change: {', '.join(idle)}.")
@@ -204,18 +266,25 @@ class Run:
         progress.stage("Replaying and writing the bundle", self._clock.left)
         finalist = decision.finalist
         champion = evaluator.shipped(finalist) if finalist else None
+        needed = budget.FinalTime.of(
+            evaluator, store.trials()[finalist.trial] if finalist else None
+        )
         if not finalist and decision.verdict != "failed":
             champion, check = evaluator.builds.original(), store.get(state.ORIGINAL)
             if check is None or check.revision < REVISION:
-                with suppress(OutOfTime, ChildError), self._within_budget():
+                with (
+                    suppress(OutOfTime, ChildError),
+                    self._clock.within(self._clock.left - needed.publishing),
+                ):
                     store.put(state.ORIGINAL, evaluator.final_check(champion))
         progress.notice(*publication_notices(champion, to))
-        with self._within_budget():
+        with self._clock.within(self._clock.left - needed.publishing):
             hotspots = profile(evaluator, champion, store.get(state.REPORT))
         outcome = Outcome(
             verdict=decision.verdict,
             objective=decision.objective.name,
             trial=finalist.trial if finalist else None,
+            early=bool(finalist and finalist.early),
             champion=champion,
             conditions=evaluator.conditions,
             stop_reasons=tuple(reasons),
@@ -255,7 +324,7 @@ class Run:
         """Store each finalist as soon as it has taken a test."""
         seen = []
         for finalist in tested:
-            stored = {each.trial: each for each in self._finalists} | {finalist.trial: finalist}
+            stored = {each.key: each for each in (*self._finalists, finalist)}
             self._store.put(state.FINALISTS, [*stored.values()])
             if not finalist.breach:
                 gates.seal(self._store, "correctness")
@@ -275,8 +344,8 @@ class Run:
         store.put(state.STAGE, "search")
         # With the same seed, a resumed sampler would draw its first recipes again.
         seed = self._spec.seed + len(store.trials())
-        sampler = sampler_for(study, seed, *state.first_recipes(store))
-        return Search(study, sampler, store, self._membership)
+        proposer = proposer_for(study, seed, *state.first_recipes(store), self._sampler)
+        return Search(study, proposer, store, self._membership)
 
     def _diagnose(self, study: Study[TargetEvaluator], trials: Sequence[Trial]) -> None:
         if self._store.get(state.DIAGNOSIS) is None and (found := diagnose(study, trials)):
@@ -291,7 +360,9 @@ class Run:
         retired = bundle.retire(self._folder)
         membership.close()
         membership.release("the study began again", everyone=True)
-        given = state.GIVEN.entry(store.get(state.GIVEN))
+        given = state.GIVEN.entry(store.get(state.GIVEN)) | state.HINTS.entry(
+            store.get(state.HINTS)
+        )
         store.begin_again(given | state.EARLIER_RECIPES.entry(state.EarlierRecipes(knobs)))
         membership.register()
         self._progress.notice(
@@ -304,7 +375,7 @@ class Run:
         """Where this release builds a recipe otherwise, the earlier checks do not hold."""
         kept = []
         for finalist in (finalists := self._finalists):
-            with suppress(OtherBytes, ChildError):
+            with suppress(OtherBytes, RequestFailed):
                 if not finalist.outdated or evaluator.shipped(finalist):
                     kept.append(finalist)
         if len(kept) < len(finalists):
@@ -320,5 +391,9 @@ class Run:
         ends = self._store.connection.now() + self._clock.left
         self._store.put(state.ACTIVITY, state.Activity(stage, ends))
 
-    def _within_budget(self) -> AbstractContextManager[None]:
-        return self._clock.within(self._clock.left + budget.GRACE_SHARE * self._clock.budget)
+    def _before_publishing(self, evaluator: TargetEvaluator) -> AbstractContextManager[None]:
+        """End a block while there is time left to publish the best trial."""
+        best = best_trial(filter(promising, self._store.trials()))
+        return self._clock.within(
+            self._clock.left - budget.FinalTime.of(evaluator, best).publishing
+        )

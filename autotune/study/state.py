@@ -61,10 +61,14 @@ class WorkerRequirements:
 
 @dataclass(frozen=True)
 class Probed:
-    """The frozen space, and each node's share of the time of a run."""
+    """The frozen space, and each site's share of the time of a run.
+
+    Until it is `complete`, the space has only the knobs of the first recipe.
+    """
 
     space: Space
     shares: dict[str, float]
+    complete: bool = True
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ from autotune.study.context import Study
 from autotune.study.prepare.baseline import baseline_notices, read_inputs
 from autotune.study.prepare.space import load_ranges
 from autotune.study.progress import Progress
-from autotune.study.search.loop import Search, sampler_for
+from autotune.study.search.loop import Search, proposer_for
 from autotune.study.state import (
     IDENTITY,
     KERNEL_CALIBRATION,
@@ -83,7 +83,7 @@ def work(
                 raise _no_coordinator(store)
             seed = random.SystemRandom().randrange(2**30)
             search = Search(
-                study, sampler_for(study, seed, *first_recipes(store)), store, membership
+                study, proposer_for(study, seed, *first_recipes(store)), store, membership
             )
             search.help()
             return WorkerResult(study=store.name, trials=search.own_trials)

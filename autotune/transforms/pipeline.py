@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
@@ -35,9 +36,11 @@ class Pipeline:
     """Builds candidates of one model, and remembers the graph after each transform."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        start, self._path = time.monotonic(), path
         self._normalized = load(path)
         normalize(self._normalized)
+        self._load_seconds = time.monotonic() - start
+        self._seconds: dict[str, float] = {}
         self._stages: OrderedDict[str, tuple[ir.Model, Outcomes]] = OrderedDict()
 
     def build(
@@ -63,7 +66,7 @@ class Pipeline:
         """Build up to quantization, and give the reason for each node that must stay in float."""
         if unknown := transforms.keys() - TRANSFORMS.keys() - {KEEP}:
             raise ValueError(f"there is no transform named {min(unknown)}")
-        staged, outcomes = self._staged(transforms)
+        staged, outcomes = self.staged(transforms)
         model = staged.clone()
         outcomes = outcomes | replace_sites(model, choices)
         reasons = {
@@ -75,7 +78,13 @@ class Pipeline:
         amplified = dict.fromkeys(kept.reveal(model), "the model amplifies its rounding")
         return model, outcomes, reasons | amplified
 
-    def _staged(self, transforms: Mapping[str, Settings]) -> tuple[ir.Model, Outcomes]:
+    def staged_seconds(self, transforms: Mapping[str, Settings]) -> float:
+        """Give what loading and the stages of these transforms took, when they were not cached."""
+        self.staged(transforms)
+        return self._load_seconds + sum(self._seconds.get(name, 0) for name in transforms)
+
+    def staged(self, transforms: Mapping[str, Settings]) -> tuple[ir.Model, Outcomes]:
+        """Give the graph before kernels and quantization. It is cached, so do not change it."""
         model, history = self._normalized, ""
         outcomes: Outcomes = {}
         if KEEP in transforms:
@@ -86,8 +95,9 @@ class Pipeline:
                 continue
             key = f"{history}/{name}{sorted(transforms[name].items())}"
             if key not in self._stages:
-                changed = model.clone()
+                start, changed = time.monotonic(), model.clone()
                 outcome = transform(changed, transforms[name])
+                self._seconds[name] = time.monotonic() - start
                 self._stages[key] = changed if outcome.sites else model, {name: outcome}
             self._stages.move_to_end(key)
             model, step = self._stages[key]

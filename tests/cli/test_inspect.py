@@ -2,11 +2,11 @@
 
 import re
 
+from autotune.commands.suggested_budget import suggest_budget
 from typer.testing import CliRunner
 
 from autotune.cli.main import app
 from autotune.commands import inspect as inspection
-from autotune.commands.suggested_budget import suggest_budget
 from tests.nets import Net, tensor
 from tests.support import save
 

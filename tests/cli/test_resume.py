@@ -33,7 +33,7 @@ def test_neither_ctrl_c_nor_kill_loses_or_repeats_a_trial(tmp_path):
     model, inputs = save(one_hot_model(), tmp_path), save_feeds(one_hot_feeds(), tmp_path / "in")
     out = tmp_path / "my study"
     with start("tune", model, "--inputs", inputs, "--out", out, "--threads", 1) as process:
-        wait_for(process, "leader #")
+        wait_for(process, "best #")
         status = run_json("status", out)
         assert (status["state"], status["leader"]["search_gain"] > 0) == ("running", True)
         assert "Another autotune command" in run("resume", out, status=2).stderr
@@ -44,7 +44,7 @@ def test_neither_ctrl_c_nor_kill_loses_or_repeats_a_trial(tmp_path):
     assert "autotune resume" in run("status", out).stdout
 
     with start("resume", out) as process:
-        wait_for(process, "leader #")
+        wait_for(process, "best #")
         while not optuna_study(out).get_trials(states=[TrialState.RUNNING]):
             assert process.poll() is None
         children = psutil.Process(process.pid).children()

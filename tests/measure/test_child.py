@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import pytest
 from autotune.measure.child import Crashed, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.measure.clock import Clock, OutOfTime
+from autotune.measure.worker import read_message, write_message
 from autotune.model.facts import ModelFile
 from autotune.model.feeds import Feed
 from autotune.targets.target import Target
@@ -109,3 +111,20 @@ WorkerClient(here, Clock(), 600).evaluate(here / "hang.py", "score", here)
         parent.kill()
     _, alive = psutil.wait_procs([worker], timeout=10)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
+
+
+def test_a_message_carries_every_kind_of_array():
+    arrays = {
+        "scalar": np.array(3),
+        "empty": np.zeros((0, 2), np.float16),
+        "strided": np.arange(6.0).reshape(2, 3).T,
+        "text": np.array(["", "größe"]),
+        "flags": np.array([True, False]),
+    }
+    write_message(stream := io.BytesIO(), {"do": "run"}, arrays)
+    header, read = read_message(io.BytesIO(stream.getvalue()))
+    assert header == {"do": "run"}
+    np.testing.assert_equal(read, arrays)
+    assert [(a.dtype, a.shape) for a in read.values()] == [
+        (a.dtype, a.shape) for a in arrays.values()
+    ]

@@ -1,11 +1,15 @@
 import itertools
+from dataclasses import replace
+
+import optuna
+from optuna.trial import TrialState
 
 from autotune.measure.clock import Clock
 from autotune.objective.errors import Errors
 from autotune.space.knob import Knob
 from autotune.space.space import Space
 from autotune.store.records import Result, Trial
-from autotune.study.search.sampler import Sampler
+from autotune.study.search.proposer import Proposer
 
 
 def flag(name, **more):
@@ -17,7 +21,7 @@ def space_of(*knobs):
 
 
 def search(space, gain, trials=(), queue=(), limit=1000):
-    sampler, trials = Sampler(space, {}, {}, queue, seed=len(trials)), list(trials)
+    sampler, trials = Proposer(space, {}, {}, queue, seed=len(trials)), list(trials)
     while len(trials) < limit and (proposal := sampler.propose(trials, Clock())):
         gains = (gain(proposal.recipe.knobs),)
         trials.append(
@@ -38,7 +42,7 @@ def test_every_recipe_comes_once_across_a_resume():
 
 def test_an_opening_over_the_limit_is_followed_by_safer_forms():
     care = flag("care", type="int", default=0, values=(1, 2, 3), safer=True)
-    sampler, trials = Sampler(space_of(flag("a"), care), {}, {}, [{"a": True}, {"care": 3}], 0), []
+    sampler, trials = Proposer(space_of(flag("a"), care), {}, {}, [{"a": True}, {"care": 3}], 0), []
     for excess in (2, -0.1, -0.9, -0.9):
         proposal = sampler.propose(trials, Clock())
         result = Result("rejected" if excess > 0 else "measured", errors=Errors(), excess=excess)
@@ -57,3 +61,46 @@ def test_it_finds_two_gains_among_knobs_that_do_harm():
     assert set(max(trials, key=lambda trial: trial.gain).recipe.knobs) == {"k3", "k11"}
     assert {"step", "tpe"} <= {trial.origin for trial in trials}
     assert all(a.recipe != b.recipe for a, b in itertools.combinations(trials, 2))
+
+
+def test_knobs_are_tried_by_the_time_that_they_touch_and_negligible_ones_never():
+    knobs = [Knob(name=name, type="bool", default=False, transform=name) for name in "abc"]
+    space = replace(space_of(*knobs), shares={"a": 0.2, "b": 0.001, "c": 0.6})
+    assert [str(trial.recipe) for trial in search(space, lambda knobs: 1)] == ["c", "a", "a, c"]
+
+
+def test_minor_flags_are_screened_together_and_split_where_they_matter():
+    space = space_of(*(flag(f"k{n}", catalog="flags") for n in range(8)))
+    (idle,) = search(space, lambda knobs: 1, limit=1)
+    assert (idle.origin, len(idle.recipe.knobs)) == ("group", 8)
+    trials = search(space, lambda knobs: 0.5 if "k5" in knobs else 1, limit=7)
+    assert [len(trial.recipe.knobs) for trial in trials] == [8, 4, 4, 2, 2, 1, 1]
+    assert [*trials[-1].recipe.knobs] == ["k5"]
+
+
+def test_any_sampler_is_told_of_every_trial_with_its_constraint_and_pruning():
+    told = []
+
+    class Listener(optuna.samplers.RandomSampler):
+        def after_trial(self, study, trial, state, values):
+            if state != TrialState.FAIL:
+                told.append(
+                    (state, values, trial.constraints, "fixed_params" in trial.system_attrs)
+                )
+
+    space = space_of(*map(flag, "abcdef"))
+    proposer, trials = Proposer(space, {}, {}, [{"a": True}], 0, sampler=Listener(seed=0)), []
+    for result, gains in (
+        (Result("measured", excess=-0.9), (1.5,)),
+        (Result("rejected", excess=2), ()),
+        (Result("measured", excess=-0.5, pruned=True), (1.1,)),
+    ):
+        proposal = proposer.propose(trials, Clock())
+        trials.append(Trial(len(trials), proposal.recipe, proposal.origin, result, gains))
+    proposer.propose(trials, Clock())
+    assert [trial.origin for trial in trials] == ["queued", "Listener", "Listener"]
+    assert told == [
+        (TrialState.COMPLETE, [1.5], {"quality": -0.9}, True),
+        (TrialState.PRUNED, None, {"quality": 2}, False),
+        (TrialState.PRUNED, [1.1], {"quality": -0.5}, False),
+    ]

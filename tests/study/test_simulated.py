@@ -13,11 +13,12 @@ from autotune.evaluate.records import REVISION, Baseline, Conditions, FinalCheck
 from autotune.evaluate.timer import Timer
 from autotune.kernels.study_calibration import KernelCalibration
 from autotune.measure.clock import Clock
-from autotune.measure.paired import Slot
+from autotune.measure.paired import Pair, Slot
+from autotune.measure.race import Noise
 from autotune.objective.errors import Errors
 from autotune.objective.limits import Limits
-from autotune.objective.metrics import Footprint
-from autotune.objective.objective import Objective
+from autotune.objective.metrics import Footprint, Reading
+from autotune.objective.objective import MIN_GAIN, MIN_PROCESS_PAIRS, Objective, settled
 from autotune.space.knob import Knob
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
@@ -26,14 +27,16 @@ from autotune.store.records import Result, Trial
 from autotune.study.context import Study
 from autotune.study.finalize.ablate import ablate
 from autotune.study.finalize.select import finalize
-from autotune.study.finalize.validate import as_finalist
+from autotune.study.finalize.validate import as_finalist, revalidate
 from autotune.study.finalize.verdict import decide, searched_enough
 from autotune.study.progress import Progress
-from autotune.study.search.loop import Search, sampler_for
+from autotune.study.search.loop import Search, proposer_for
 from autotune.targets.placement import Placement
 
 BLOCK_NOISE, PROCESS_BIAS, SLOW_SPELL = 0.05, 0.02, 1.5
 RUN_SECONDS = 0.025
+# Feeds of unequal time: many short ones, and a few that take as long as all of those.
+SLOTS = Slot("short", 1, 0, 30, 0, RUN_SECONDS / 3), Slot("long", 1, 0, 3, 1, RUN_SECONDS * 3)
 CANDIDATES = 20
 FILE = SimpleNamespace(size=100)
 PICK = Knob(
@@ -48,6 +51,9 @@ class Machine:
         self.random = random.Random(seed)
         self.now, self.slow, self.changes = 0.0, True, 0.0
 
+    def time(self):
+        return self.now
+
     def spend(self, seconds):
         while self.now >= self.changes:
             self.slow = not self.slow
@@ -60,12 +66,12 @@ class Machine:
 class Process:
     def __init__(self, machine, speed):
         self.machine = machine
-        self.seconds = RUN_SECONDS / speed * math.exp(machine.random.gauss(0, PROCESS_BIAS))
+        self.seconds = 1 / speed * math.exp(machine.random.gauss(0, PROCESS_BIAS))
         machine.spend(0.3)
 
     def block(self, slot, runs, warm_up):
         noise = math.exp(self.machine.random.gauss(0, BLOCK_NOISE))
-        return [self.machine.spend(self.seconds * noise) for _ in range(runs)]
+        return [self.machine.spend(SLOTS[slot].seconds * self.seconds * noise) for _ in range(runs)]
 
     burst = block
 
@@ -78,34 +84,41 @@ class Simulator:
 
     def __init__(self, seed, speed, error):
         self.machine, self.speed, self.error = Machine(seed), speed, error
-        self.timer = Timer(self.load, [Slot("", 1, 0)], 4 * RUN_SECONDS)
-        self.baseline = self.start(self.build(Recipe()))
+        self.timer = Timer(self.load, SLOTS, 6 * RUN_SECONDS)
+        self.noise, self.leaders = Noise(), {}
 
-    def build(self, recipe):
+    def build(self, recipe, final=False):
         file = SimpleNamespace(size=FILE.size * (1.28 if "large" in recipe.knobs else 1))
         return SimpleNamespace(recipe=recipe, fingerprint=recipe.key, compiled=None, file=file)
 
     def start(self, candidate):
         return Process(self.machine, self.speed(candidate.recipe.knobs))
 
-    def load(self, candidates):
+    def load(self, candidates, reading):
         return contextlib.nullcontext([self.start(candidate) for candidate in candidates])
 
     def check(self, candidate):
         errors = Errors(error=self.error(candidate.recipe.knobs))
-        return Result("measured", fingerprint=candidate.fingerprint, errors=errors)
+        return Result("measured", fingerprint=candidate.fingerprint, errors=errors, excess=-1)
 
-    def trial(self, recipe, claim, bar):
+    def trial(self, recipe, claim, best):
         if not claim(recipe.key):
             return None
-        reading = self.timer.read(self.baseline, self.start(self.build(recipe)), bar)
-        return replace(self.check(self.build(recipe)), readings=(reading,))
+        leader = best if best and best.gain > 1 else Trial(None, Recipe(), "", None, (1,))
+        if leader.number not in self.leaders:
+            self.leaders[leader.number] = self.start(self.build(leader.recipe))
+        sides = self.leaders[leader.number], self.start(self.build(recipe))
+        reading, lost = (
+            self.timer.race(*sides, self.noise) if best else (self.timer.read(*sides), False)
+        )
+        found = {"readings": (reading.scaled(leader.gain),), "pruned": lost}
+        return replace(self.check(self.build(recipe)), against=leader.number, **found)
 
     def time(self, recipe, against=None):
-        return self.timer.fresh(self.build(against or Recipe()), self.build(recipe))
+        return (next(self.timer.fresh(self.build(against or Recipe()), self.build(recipe))),)
 
     def durations(self, like):
-        return Durations(reading=self.timer.reading_seconds)
+        return Durations(reading=self.timer.reading_seconds + 0.6, final_check=3, publish=2)
 
 
 class FinalSimulator(Simulator):
@@ -132,8 +145,8 @@ class FinalSimulator(Simulator):
         )
         return replace(check, findings=Findings("it crashes" * failed), failed_under_stress=failed)
 
-    def confirm(self, candidate, check, count):
-        return self.timer.fresh(self.build(Recipe()), candidate, count)
+    def confirm(self, candidate, check, first):
+        return self.timer.fresh(self.build(Recipe()), candidate, first)
 
 
 class MemoryStore(list):
@@ -177,13 +190,13 @@ def simulated(seed, speed, error=lambda k: 0, held_out_error=lambda k: 0, knobs=
 
 
 def search(study):
-    trials, sampler = MemoryStore(), sampler_for(study, study.spec.seed)
+    trials, sampler = MemoryStore(), proposer_for(study, study.spec.seed)
     return Search(study, sampler, trials, LoneMember()).coordinate(), trials
 
 
 def finalists_of(study, trials, earlier=()):
     tested = [*earlier, *finalize(study, trials, earlier)]
-    return [*{finalist.trial: finalist for finalist in tested}.values()]
+    return [*{finalist.key: finalist for finalist in tested}.values()]
 
 
 def conclude(study):
@@ -305,3 +318,76 @@ def test_a_goal_is_not_reached_on_one_lucky_reading():
     reasons, trials = search(study)
     assert reasons == ["trials"]
     assert trials[0].gain > 1.5
+
+
+def test_a_confirmation_holds_its_error_rate_however_it_stops():
+    """At the margin itself, a 95% interval may lie above it 2.5 times in 100."""
+    objectives, wins = (Objective.named("latency"),), 0
+    for seed in range(600):
+        noise, readings = random.Random(seed), []
+        while not settled(objectives, readings):
+            seconds = math.exp(noise.gauss(0, 0.03)) / MIN_GAIN
+            readings.append(Reading((Pair("", (1.0,), (seconds,)),)))
+            if len(readings) >= MIN_PROCESS_PAIRS and objectives[0].won(readings):
+                wins += 1  # The budget may end here.
+                break
+    assert wins <= 15
+
+
+def test_a_confirmation_that_was_cut_goes_on_from_its_readings():
+    study = simulated(0, lambda k: 1.5 if "pick" in k else 1)
+    trials = [trial_of(study, {"pick": "7"}, 1.5)]
+    cut = next(f for f in finalize(study, trials, []) if len(f.confirmation) == 2)
+    assert (
+        decide([cut], study.objectives, study.conditions.baseline, finished=False).finalist is None
+    )
+    *_, last = revalidate(study, [cut])
+    assert last.confirmation[:2] == cut.confirmation
+    assert study.objectives[0].won(last.confirmation)
+    assert study.evaluator.checked == ["7"]
+
+
+def test_an_early_result_stands_until_a_later_one_is_confirmed():
+    study = simulated(0, lambda k: {"1": 1.3, "2": 2}.get(k.get("pick"), 1))
+    trials = [trial_of(study, {"pick": "1"}, 1.3)]
+    *_, early = finalize(study, trials, [], early=True)
+    trials.append(replace(trial_of(study, {"pick": "2"}, 2), number=1))
+    later = [*finalize(study, trials, [early])]
+    champions = [
+        decide([early, each], study.objectives, study.conditions.baseline, finished=False).finalist
+        for each in (later[0], later[-1])
+    ]
+    assert champions == [early, later[-1]]
+
+
+def test_an_early_finalist_that_stays_the_best_is_not_tested_twice():
+    study = simulated(0, lambda k: 1.5 if "pick" in k else 1)
+    trials = [trial_of(study, {"pick": "1"}, 1.5)]
+    *_, early = finalize(study, trials, [], early=True)
+    *_, last = finalize(study, trials, [early])
+    assert (last.early, last.confirmation) == (False, early.confirmation)
+    assert study.evaluator.checked == ["1"]
+
+
+def test_a_trial_that_cannot_gain_is_pruned_after_a_few_pairs():
+    trials = search(simulated(0, lambda k: 2 if k.get("pick") == "0" else 1.2))[1]
+    assert [trial.result.pruned for trial in trials] == [False] + [True] * (CANDIDATES - 1)
+    assert max(len(trial.result.readings[0].pairs) for trial in trials[1:]) <= 4
+    assert all(trial.result.against == 0 for trial in trials[1:])
+
+
+@pytest.mark.parametrize("budget", [30, 60])
+@pytest.mark.parametrize("gain", [1, 1.2, 2])
+def test_a_study_has_its_answer_in_time_to_publish(budget, gain, monkeypatch):
+    many = PICK.model_copy(update={"values": (*map(str, range(250)),)})
+    study = simulated(0, lambda k: gain if k.get("pick") == "1" else 1, knobs=(many,))
+    machine = study.evaluator.machine
+    monkeypatch.setattr("autotune.measure.clock.time", SimpleNamespace(monotonic=machine.time))
+    study = replace(study, clock=Clock(budget))
+    reasons, trials = search(study)
+    searched = machine.now
+    finalists = finalists_of(study, trials)
+    decision = decide(finalists, study.objectives, study.conditions.baseline, finished=True)
+    assert (reasons, decision.verdict) == (["budget"], "tie" if gain == 1 else "improved")
+    assert machine.now + study.evaluator.durations(None).publish <= 1.02 * budget
+    assert searched >= budget / 2 or budget < 60

@@ -10,7 +10,7 @@ from autotune.measure.clock import Clock
 from autotune.space.knob import Knob
 from autotune.space.space import Space
 from autotune.store.records import Result, Trial
-from autotune.study.search.sampler import Sampler
+from autotune.study.search.proposer import Proposer
 from tests.nets import plain_mlp
 from tests.support import COMMAND, save
 
@@ -33,7 +33,7 @@ def test_only_approved_proposals_run(tmp_path):
 def test_proposals_stay_near_the_leader_and_still_reach_an_opening(most):
     knobs = tuple(Knob(name=name, type="bool", default=False, config=name) for name in "abcde")
     space = Space(knobs, {}, {}, {})
-    sampler = Sampler(space, {}, {}, [dict.fromkeys("abcde", True)], 0, max_changes=most)
+    sampler = Proposer(space, {}, {}, [dict.fromkeys("abcde", True)], 0, max_changes=most)
     trials, leader = [], {}
     for number in itertools.count():
         if (proposal := sampler.propose(trials, Clock())) is None:

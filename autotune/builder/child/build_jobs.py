@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -64,21 +65,28 @@ class Built:
     # Of a model that was rebuilt.
     opset: int = 0
     oldest_runtime: str = ""
+    # What loading the model and all stages take in a process that has nothing cached.
+    cold_seconds: float = field(default=0.0, compare=False)
 
 
 def build_recipe(
-    source: ModelFacts, recipe: Recipe, destination: Path, ranges: Path | None = None
+    source: ModelFacts,
+    recipe: Recipe,
+    destination: Path,
+    ranges: Path | None = None,
+    shared: bool = False,
 ) -> Built:
-    """Apply a recipe, check structure and interface, and save the result."""
+    """Apply a recipe, check structure and interface, and save it, with `shared` weights or not."""
     from autotune.model.load import save
     from autotune.model.runtimes import oldest_runtime
     from autotune.model.structure import check_structure
+    from autotune.model.weight_store import save_shared
     from autotune.transforms.quantization.scheme import Quantized
 
-    stored = stored_ranges(ranges, source.file, recipe)
-    model, outcomes = pipeline_of(source.file).build(
-        recipe.transforms, recipe.choices, recipe.float_nodes, stored
-    )
+    stored, pipeline = stored_ranges(ranges, source.file, recipe), pipeline_of(source.file)
+    staged_seconds, start = pipeline.staged_seconds(recipe.transforms), time.monotonic()
+    model, outcomes = pipeline.build(recipe.transforms, recipe.choices, recipe.float_nodes, stored)
+    seconds = staged_seconds + time.monotonic() - start
     changes = {name: len(outcome.sites) for name, outcome in outcomes.items() if outcome.sites}
     if recipe.changes_graph and not changes:
         return Built(source.file, ranges=ranges)
@@ -87,8 +95,16 @@ def build_recipe(
     quantized = outcomes.get(QUANTIZE)
     left = dict(quantized.float_nodes) if isinstance(quantized, Quantized) else {}
     needs = model.opset_imports[""], oldest_runtime(model)
-    file = save(model, destination)
-    return Built(file, changes, left, ranges, inputs * frozen, *needs)
+    file = (save_shared if shared else save)(model, destination)
+    return Built(file, changes, left, ranges, inputs * frozen, *needs, round(seconds, 2))
+
+
+def share_weights(source: ModelFile, destination: Path) -> ModelFile:
+    """Save the model as it is, with shared weights."""
+    from autotune.model.load import load
+    from autotune.model.weight_store import save_shared
+
+    return save_shared(load(source.path), destination)
 
 
 def collect_ranges(
@@ -127,12 +143,18 @@ def survey_transform(
 
     `switches` are parameters that each act on sites of their own.
     """
-    outcome = pipeline_of(source).build(transforms, {})[1][name]
+    pipeline = pipeline_of(source)
+    outcome = pipeline.staged(transforms)[1][name]
     findings = {name: _counted(len(outcome.sites), outcome.declined)}
     for switch in switches:
         count = outcome.by_setting.get(switch, 0)
         findings[f"{name}.{switch}"] = _counted(count, "its pattern does not occur")
-    return Survey(findings)
+    earlier = {other: own for other, own in transforms.items() if other != name}
+    before, after = (
+        {str(node.name) for node in pipeline.staged(each)[0].graph.all_nodes()}
+        for each in (earlier, transforms)
+    )
+    return Survey(findings, touched={name: tuple(sorted({*outcome.sites, *before - after}))})
 
 
 def survey_kernels(source: ModelFile, shapes: dict[str, tuple[int, ...]]) -> Survey:
@@ -140,7 +162,7 @@ def survey_kernels(source: ModelFile, shapes: dict[str, tuple[int, ...]]) -> Sur
     from autotune.transforms.kernels.cases import case_of
     from autotune.transforms.kernels.registry import KERNELS, declined, none_fits
 
-    model = pipeline_of(source).build({}, {})[0]
+    model = pipeline_of(source).staged({})[0]
     seen = {str(node.name): node for node in model.graph.all_nodes() if node.name in shapes}
     cases = {site: c for site, node in seen.items() if (c := case_of(node, shapes[site]))}
     survey = Survey()

@@ -4,9 +4,18 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from autotune.builder.child.build_jobs import pipeline_of
 from autotune.model.case import Case
 from autotune.model.facts import ModelFile
+from autotune.space.arguments import Arguments
 from autotune.space.evidence import Site
+
+# What the runtime fuses into a layer, or runs in that layer's layout.
+_FOLLOWERS = {
+    *("Add", "Sub", "Mul", "Div", "Sum", "BatchNormalization", "Concat", "Pad", "Resize"),
+    *("Relu", "LeakyRelu", "PRelu", "Clip", "Sigmoid", "HardSigmoid", "HardSwish", "Tanh"),
+    *("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Transpose", "Reshape"),
+}
 
 
 def kernel_ladder(name: str) -> list[Site]:
@@ -30,3 +39,22 @@ def build_case(case: Case, destination: Path, kernel: str = "", variant: str = "
     if kernel:
         replace_sites(model, {SITE: (kernel, variant, case.input_shape)})
     return save(model, destination)
+
+
+def layer_owners(
+    source: ModelFile, transforms: Arguments, groups: dict[str, str]
+) -> dict[str, str]:
+    """Give the names of all nodes and their outputs the group of the layer that they follow, or "".
+
+    `groups` has the group of each layer.
+    """
+    owners: dict[str, str] = {}
+    places: dict[str, int] = {}
+    for place, node in enumerate(pipeline_of(source).staged(transforms)[0].graph.all_nodes()):
+        owner = groups.get(str(node.name), "")
+        if not owner and node.op_type in _FOLLOWERS:
+            read = [str(x.name) for x in node.inputs if x is not None and x.name in places]
+            owner = owners[max(read, key=places.__getitem__)] if read else ""
+        places |= {str(y.name): place for y in node.outputs}
+        owners |= dict.fromkeys([str(node.name), *(str(y.name) for y in node.outputs)], owner)
+    return owners

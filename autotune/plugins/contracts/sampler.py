@@ -9,7 +9,7 @@ from autotune.measure.clock import Clock
 from autotune.space.knob import Knob
 from autotune.space.space import Space
 from autotune.store.records import Result, Trial
-from autotune.study.search.sampler import Sampler
+from autotune.study.search.proposer import Proposer
 
 _KNOBS: list[dict[str, object]] = [
     {"name": "a", "type": "bool", "default": False},
@@ -25,7 +25,7 @@ def search(name: str, seed: int = 0, objectives: int = 1) -> list[Trial]:
     """Run a study in which every knob gains, but one gets its recipes rejected."""
     knobs = [knob | {"config": knob["name"]} for knob in _KNOBS]
     space = Space(TypeAdapter(tuple[Knob, ...]).validate_python(knobs), {}, {}, {})
-    sampler, trials = Sampler(space, {}, {}, [], seed, objectives, sampler=name), list[Trial]()
+    sampler, trials = Proposer(space, {}, {}, [], seed, objectives, sampler=name), list[Trial]()
     while len(trials) < _TRIALS and (proposal := sampler.propose(trials, Clock())):
         wrong = "wrong" in proposal.recipe.knobs
         gains = () if wrong else (1.1 ** len(proposal.recipe.knobs),) * objectives

@@ -41,7 +41,7 @@ def ablate(
     """
     whole, used = finalist.recipe, study.conditions.limits.used
     safer_than = min(safer_than, max(used(finalist.errors) * _ERROR_GROWTH, _HARMLESS))
-    for names, allowed in _attempts(study, whole):
+    for names, allowed in _attempts(study, whole, only_growth=finalist.early):
         simpler = _without(study, finalist.recipe, names)
         if simpler.key == finalist.recipe.key:
             yield (finalist := replace(finalist, recipe=simpler))
@@ -91,7 +91,9 @@ def _without(study: Study[FinalEvaluator], recipe: Recipe, names: Sequence[str])
     return study.space.recipe(values, study.kernels.timings)
 
 
-def _attempts(study: Study[FinalEvaluator], recipe: Recipe) -> Iterator[tuple[list[str], float]]:
+def _attempts(
+    study: Study[FinalEvaluator], recipe: Recipe, *, only_growth: bool
+) -> Iterator[tuple[list[str], float]]:
     """Yield knobs to drop, each with the loss allowed.
 
     What grows the file goes first, since there may be no time for the rest. That is ordered by its
@@ -111,6 +113,8 @@ def _attempts(study: Study[FinalEvaluator], recipe: Recipe) -> Iterator[tuple[li
             yield [knob.name], _GROWTH_LOSS
         else:
             others.append(knob.name)
+    if only_growth:
+        return
     flags = [knob.name for knob in knobs if knob.stage == "session"]
     if len(flags) > 1:
         yield flags, _FLAG_LOSS

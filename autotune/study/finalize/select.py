@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
+from statistics import geometric_mean
 
 from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import MAX_LOOKS, Finalist
@@ -18,41 +19,79 @@ from autotune.store.records import Trial
 from autotune.study.budget import FinalTime
 from autotune.study.context import Study
 from autotune.study.finalize.ablate import ablate, repair
-from autotune.study.finalize.validate import as_finalist, confirm, validate
+from autotune.study.finalize.validate import confirm, rechecked, validate
 
 _RETIMED = 3
+# A trial that is further behind the best than this is not timed again.
+_CLOSE = 1.05
 _MAX_REPAIRS = 3
 
 
 def finalize(
-    study: Study[FinalEvaluator], trials: Sequence[Trial], earlier: Sequence[Finalist]
+    study: Study[FinalEvaluator],
+    trials: Sequence[Trial],
+    earlier: Sequence[Finalist],
+    *,
+    early: bool = False,
 ) -> Iterator[Finalist]:
-    """Yield each finalist whenever it has taken a test, so that a resume cannot retake one."""
-    finalists = {each.trial: each for each in earlier}
-    while top := top_trials(
-        (t for t in trials if _eligible(study, t, finalists.values())), _RETIMED
-    ):
+    """Yield each finalist whenever it has taken a test, so that a resume cannot retake one.
+
+    An `early` one keeps all settings but those that grow the file for nothing.
+    """
+    finalists = {each.key: each for each in earlier}
+    while top := _candidates(study, trials, finalists.values()):
         trial = _choose(study, top)
-        finalist = finalists.get(trial.number)
+        finalist = finalists.get((trial.number, early))
         if finalist is None:
-            for finalist in _checked(study, trial, trials, [*finalists.values()]):
+            for finalist in _checked(study, trial, trials, [*finalists.values()], early=early):
                 yield finalist
         assert finalist is not None
-        if not finalist.breach:
-            yield (finalist := confirm(study, finalist, trials[finalist.trial]))
-        finalists[finalist.trial] = finalist
-        if not finalist.breach or len(finalists) > MAX_LOOKS:
+        finalists[finalist.key] = finalist
+        for measured in confirm(study, finalist):
+            yield (finalist := measured)
+        finalists[finalist.key] = finalist
+        if not finalist.breach or _looks(finalists.values()) > MAX_LOOKS:
             return
 
 
+def _candidates(
+    study: Study[FinalEvaluator], trials: Sequence[Trial], finalists: Collection[Finalist]
+) -> list[Trial]:
+    """Give the best trial, and those close behind. Once one is out, those that it beat count."""
+    eligible = (trial for trial in trials if _eligible(study, trial, finalists))
+    top = top_trials(eligible, _RETIMED, pruned=any(each.breach for each in finalists))
+    return [trial for trial in top if trial.gain * _CLOSE >= top[0].gain]
+
+
+def _looks(finalists: Collection[Finalist]) -> int:
+    """Count those that were chosen with the held-out feeds in view."""
+    return sum(
+        bool(each.breach and each.vetting) or each.confirmed
+        for each in finalists
+        if each.breach or not each.early
+    )
+
+
 def _checked(
-    study: Study[FinalEvaluator], trial: Trial, trials: Sequence[Trial], others: Sequence[Finalist]
+    study: Study[FinalEvaluator],
+    trial: Trial,
+    trials: Sequence[Trial],
+    others: Sequence[Finalist],
+    *,
+    early: bool,
 ) -> Iterator[Finalist]:
     """Ablate and check a trial. A setting that is wrong does not take the others with it."""
-    study.progress.stage(f"Measuring each setting of #{trial.number}", study.clock.left)
-    new: Finalist | None = as_finalist(trial)
+    whole = replace(rechecked(study, trial), early=early)
+    if whole.breach:
+        yield whole
+        return
+    if secured := next((each for each in others if each.trial == trial.number), None):
+        whole = replace(whole, recipe=secured.recipe, worth=secured.worth, removed=secured.removed)
+    new: Finalist | None = whole
+    if not early:
+        study.progress.stage(f"Measuring each setting of #{trial.number}", study.clock.left)
     with suppress(OutOfTime), _spare_time(study, trial):
-        for simpler in ablate(study, as_finalist(trial), trials, _safest_out(study, others)):
+        for simpler in ablate(study, whole, trials, _safest_out(study, others)):
             new = simpler
     for repairs in range(_MAX_REPAIRS + 1):
         if new is None:
@@ -82,13 +121,13 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
     conditions, errors = study.conditions, trial.result.errors
     if errors is None or not trial.gains or not (conditions.baseline.unfit or promising(trial)):
         return False
-    if known := next((each for each in finalists if each.trial == trial.number), None):
-        return not known.breach
+    if known := [each for each in finalists if each.trial == trial.number]:
+        return not any(each.breach for each in known)
     strict = Limits.of("strict", conditions.model, conditions.baseline.errors).for_search()
     exact = not trial.recipe.lossy and not strict.violation(errors)
     used = conditions.limits.used(errors)
     safer = used < _safest_out(study, finalists) or (exact and not used)
-    return safer and (exact or len(finalists) < MAX_LOOKS)
+    return safer and (exact or _looks(finalists) < MAX_LOOKS)
 
 
 def _choose(study: Study[FinalEvaluator], top: Sequence[Trial]) -> Trial:
@@ -96,17 +135,19 @@ def _choose(study: Study[FinalEvaluator], top: Sequence[Trial]) -> Trial:
     retimed = []
     if len(top) > 1 and not all(each.metric in EXACT for each in study.objectives):
         study.progress.stage(f"Timing the best {len(top)} again", study.clock.left)
-        with suppress(OutOfTime), _spare_time(study, top[0], share=0.6):
+        with suppress(OutOfTime), _spare_time(study, top[0], share=0.4):
             for trial in top:
                 with suppress(ChildError):
-                    readings = trial.result.readings + study.evaluator.time(trial.recipe)
-                    retimed.append(replace(trial, gains=study.gains(readings)))
-    return best_trial(retimed) or top[0]
+                    both = zip(
+                        trial.gains, study.gains(study.evaluator.time(trial.recipe)), strict=True
+                    )
+                    retimed.append(replace(trial, gains=tuple(map(geometric_mean, both))))
+    return best_trial(retimed, pruned=True) or top[0]
 
 
 def _spare_time(
     study: Study[FinalEvaluator], trial: Trial, share: float = 1
 ) -> AbstractContextManager[None]:
     """Limit a step to the time that checking and confirming the trial will not need."""
-    spare = study.clock.left - FinalTime.of(study.evaluator, trial).essential
+    spare = study.clock.left - FinalTime.of(study.evaluator, trial).safe
     return study.clock.within(share * spare)

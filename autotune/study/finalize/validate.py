@@ -8,15 +8,11 @@ from dataclasses import replace
 from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import Finalist
 from autotune.measure.child import ChildError
-from autotune.measure.clock import OutOfTime
+from autotune.objective.objective import settled
 from autotune.objective.resource_limits import over_resource_limit
 from autotune.store.records import Trial
-from autotune.study.budget import FinalTime
 from autotune.study.context import Study
 from autotune.targets.readback import plain_error
-
-# The share of its estimate in which a confirmation could end, if the candidate is fast.
-_BEST_CASE = 0.6
 
 
 def as_finalist(trial: Trial) -> Finalist:
@@ -29,57 +25,74 @@ def as_finalist(trial: Trial) -> Finalist:
 def validate(study: Study[FinalEvaluator], new: Finalist, others: Sequence[Finalist]) -> Finalist:
     """Give a new finalist its final check, unless it is the same as one that has passed."""
     try:
-        new = replace(new, fingerprint=study.evaluator.build(new.recipe).fingerprint)
+        new = replace(new, fingerprint=study.evaluator.build(new.recipe, final=True).fingerprint)
     except ChildError as error:
         return _failed(new, error)
     twins = (each for each in others if each.fingerprint == new.fingerprint and not each.breach)
     if twin := next(twins, None):
-        return twin
+        # An early finalist stays as it is, and passes its tests on.
+        known = {name: getattr(new, name) for name in ("trial", "recipe", "worth", "early")}
+        return replace(twin, **known) if twin.early else twin
     new = study.evaluator.compile(new)
     if new.uncompiled:
         study.progress.say(f"It stays a plain model: {new.uncompiled}")
     return _checked(study, new)
 
 
-def confirm(study: Study[FinalEvaluator], finalist: Finalist, trial: Trial) -> Finalist:
-    """Measure a finalist afresh, unless it is out or was measured before."""
-    if finalist.breach or finalist.confirmation:
-        return finalist
-    needed, clock = FinalTime.of(study.evaluator, trial), study.clock
-    count = needed.process_pairs(clock)
-    if count * needed.steps.reading * _BEST_CASE > clock.remaining():
-        raise OutOfTime
-    study.progress.stage(
-        f"Confirming #{trial.number} in {count} fresh pairs of processes", clock.left
-    )
+def confirm(study: Study[FinalEvaluator], finalist: Finalist) -> Iterator[Finalist]:
+    """Measure a finalist afresh until the result is settled, and yield it after each reading."""
+    readings, conditions = finalist.confirmation, study.conditions
+    if finalist.breach or settled(study.objectives, readings):
+        return
+    study.progress.stage(f"Confirming #{finalist.trial} in fresh processes", study.clock.left)
     try:
         candidate = study.evaluator.shipped(finalist)
         if any(objective.metric == "compile" for objective in study.objectives):
             candidate = replace(candidate, compiled=None)
-        readings = study.evaluator.confirm(candidate, finalist.vetting, count)
+        for reading in study.evaluator.confirm(candidate, finalist.vetting, len(readings)):
+            readings = (*readings, reading)
+            finalist = replace(finalist, confirmation=readings, cpu_notice=conditions.cpu_notice)
+            breach = finalist.confirmed and over_resource_limit(
+                conditions.resource_limits, readings
+            )
+            yield replace(finalist, breach=breach or "")
+            if breach or settled(study.objectives, readings):
+                return
+    except ChildError as error:
+        yield _failed(finalist, error)
+
+
+def rechecked(study: Study[FinalEvaluator], trial: Trial) -> Finalist:
+    """Start from a trial. One that was pruned is first checked on all search feeds."""
+    finalist = as_finalist(trial)
+    if not trial.result.pruned:
+        return finalist
+    try:
+        result = study.evaluator.check(study.evaluator.build(trial.recipe))
     except ChildError as error:
         return _failed(finalist, error)
-    breach = over_resource_limit(study.conditions.resource_limits, readings)
-    notice = study.conditions.cpu_notice
-    return replace(finalist, confirmation=readings, breach=breach, cpu_notice=notice)
+    return replace(finalist, errors=result.errors or finalist.errors, breach=result.reason)
 
 
 def finalize_as_it_is(
     study: Study[FinalEvaluator], trial: Trial, finalists: Sequence[Finalist]
 ) -> Iterator[Finalist]:
     """Yield a trial that the user chose as a finalist, after each of its tests."""
-    known = next((each for each in finalists if each.trial == trial.number), None)
-    yield (finalist := known or validate(study, as_finalist(trial), finalists))
-    yield confirm(study, finalist, trial)
+    finalist = next((each for each in finalists if each.key == (trial.number, False)), None)
+    if finalist is None and not (finalist := rechecked(study, trial)).breach:
+        finalist = validate(study, finalist, finalists)
+    yield finalist
+    yield from confirm(study, finalist)
 
 
-def revalidate(
-    study: Study[FinalEvaluator], trials: Sequence[Trial], finalists: Sequence[Finalist]
-) -> Iterator[Finalist]:
-    """Yield the finalists of an earlier release, each once it has taken both of today's tests."""
+def revalidate(study: Study[FinalEvaluator], finalists: Sequence[Finalist]) -> Iterator[Finalist]:
+    """Check the finalists of an earlier release again, and finish any confirmation that was cut."""
     for finalist in finalists:
         if finalist.outdated:
-            yield confirm(study, _checked(study, finalist), trials[finalist.trial])
+            yield (checked := _checked(study, finalist))
+            yield from confirm(study, checked)
+        elif finalist.confirmation:
+            yield from confirm(study, finalist)
 
 
 def _checked(study: Study[FinalEvaluator], finalist: Finalist) -> Finalist:

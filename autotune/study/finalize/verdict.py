@@ -8,8 +8,12 @@ from dataclasses import dataclass
 from autotune.evaluate.records import Baseline, Finalist
 from autotune.objective.objective import Objective, first_won
 from autotune.report.schema import StopReason, Verdict
-from autotune.store.records import Trial
-from autotune.study.search.sampler import QUEUED
+from autotune.store.records import QUEUED, Trial
+
+# A finalist of the whole search has lost its idle settings, so an early one has to be this better.
+_EARLY_DISCOUNT = 1.04
+# A search that has timed so many informed recipes has gone far enough, though it has more.
+_ENOUGH = 5
 
 
 @dataclass(frozen=True)
@@ -28,7 +32,7 @@ def searched_enough(trials: Sequence[Trial], reasons: Sequence[StopReason]) -> b
     if reasons == ["user"] and not measured:
         return False
     if reasons == ["budget"]:
-        return any(trial.origin != QUEUED for trial in measured)
+        return len(measured) >= _ENOUGH or any(trial.origin != QUEUED for trial in measured)
     # With nothing timed, a rejection is an answer only if the others did not crash.
     return bool(measured) or len(judged) == sum(trial.finished for trial in trials)
 
@@ -46,8 +50,10 @@ def decide(
     A recipe that was `given` is the champion if it is right, faster or not.
     """
     right = [finalist for finalist in finalists if not finalist.breach]
-    confirmed = [finalist for finalist in right if finalist.confirmation]
-    confirmed.sort(key=lambda f: [-objective.gain(f.confirmation) for objective in objectives])
+    confirmed = [finalist for finalist in right if finalist.confirmed]
+    confirmed.sort(
+        key=lambda f: [-each.gain(f.confirmation) / _EARLY_DISCOUNT**f.early for each in objectives]
+    )
     if not baseline.fault:
         for finalist in confirmed:
             if won := first_won(objectives, finalist.confirmation):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -9,20 +10,17 @@ from dataclasses import dataclass, replace
 from autotune.builder.cache import BuildCache
 from autotune.builder.child.amplification_job import Amplification
 from autotune.builder.child.build_jobs import (
-    build_recipe,
     list_extensions,
     survey_kernels,
     survey_quantization,
     survey_transform,
 )
 from autotune.builder.child.quantization_jobs import node_names
-from autotune.builder.processes import Processes
 from autotune.errors import unknown_name
 from autotune.evaluate.batching import is_batch
 from autotune.measure.child import ChildError
 from autotune.measure.client import WorkerClient
-from autotune.model.facts import ModelFacts
-from autotune.model.feeds import Feed
+from autotune.measure.replies import NodeRun
 from autotune.model.padding import ragged_masks, trimmable_masks
 from autotune.model.resize import bound_shapes
 from autotune.objective.rules import Rules
@@ -39,6 +37,7 @@ from autotune.space.catalog import Catalog
 from autotune.space.evidence import Facts, Finding, Offload, Survey
 from autotune.space.from_plugins import plugin_failures, study_plugins
 from autotune.space.knob import Knob
+from autotune.space.potential import touched_share
 from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import KEEP, Recipe
 from autotune.spec import Spec
@@ -49,12 +48,14 @@ from autotune.targets.plan import Setting
 from autotune.targets.readback import VERBOSE, acting_optimizers, hotspots, plain_error
 
 _PROFILED_RUNS = 3
+_TIMES = ("latency", "tail", "throughput")
 
 
 @dataclass(frozen=True)
 class _Surveyed:
     survey: Survey
     shares: dict[str, float]
+    operator_shares: dict[str, float]
     optimizers: tuple[str, ...]
 
 
@@ -64,8 +65,13 @@ def probe(
     catalog: Catalog,
     random: Sequence[str],
     amplification: Amplification | None = None,
+    seconds: float = math.inf,
 ) -> Probed:
-    """Freeze the space of a model, whose outputs named in `random` cannot be checked."""
+    """Freeze the space of a model, whose outputs named in `random` cannot be checked.
+
+    After some `seconds`, transforms outside the first recipe join the space without a probe.
+    """
+    end = builds.processes.clock.spent + seconds
     processes, model, feeds = builds.processes, builds.model, builds.feeds
     knobs = [knob for knob in catalog.knobs if wanted(knob, catalog, spec)]
     graph_knobs = [knob for knob in knobs if knob.stage == "graph"]
@@ -99,12 +105,23 @@ def probe(
             _Surveyed, "_Surveyed", [where, what, [k.model_dump() for k in graph_knobs]]
         )
         if (found := earlier.read()) is None:
-            optimizers = _optimizers(processes, worker, model)
+            optimizers: tuple[str, ...] = ()
+            if any(knob.optimizer for knob in catalog.knobs):
+                optimizers = _optimizers(builds, worker)
             worker.close()
             kept = set(amplification.kept if amplification else ())
-            survey, shares = _survey(processes, model, feeds.typical, random, kept)
-            failed = survey.blocked or _add_transforms(survey, builds, graph_knobs, arguments)
-            found = _Surveyed(survey, shares, optimizers)
+            survey, events = _survey(
+                builds, random, kept, profiles=any(k.kernel for k in catalog.knobs)
+            )
+            failed = survey.blocked or _add_transforms(survey, builds, graph_knobs, arguments, end)
+            shares, by_operator = (
+                {
+                    spot.name: spot.share
+                    for spot in hotspots(events, by_operator=by, runs=_PROFILED_RUNS)
+                }
+                for by in (False, True)
+            )
+            found = _Surveyed(survey, shares, by_operator, optimizers)
             # A failure may be a time-out, which the next study need not meet.
             if not failed:
                 earlier.write(found)
@@ -132,7 +149,12 @@ def probe(
         for name, shape in arguments.get(FREEZE, {}).items()
         if None in shape
     ] + plugin_failures(space.findings)
-    return Probed(replace(space, notices=(*space.notices, *notices)), found.shares)
+    if found.shares and processes.target.local and all(map(_TIMES.__contains__, spec.aims)):
+        known = found.survey, found.shares, found.operator_shares
+        space = replace(space, shares={k.name: touched_share(k, *known) for k in space.knobs})
+    sites = {site.id for sites in space.sites.values() for site in sites}
+    shares = {name: share for name, share in found.shares.items() if name in sites}
+    return Probed(replace(space, notices=(*space.notices, *notices)), shares)
 
 
 def _check_actions(
@@ -146,15 +168,17 @@ def _check_actions(
                 raise unknown_name(f"{action} of the knob {knob.name},", name, names)
 
 
-def _optimizers(processes: Processes, worker: WorkerClient, model: ModelFacts) -> tuple[str, ...]:
+def _optimizers(builds: BuildCache, worker: WorkerClient) -> tuple[str, ...]:
     """Name the optimizers that change this model, and that stop when they are switched off."""
+    target = builds.processes.target
+    file = builds.build(Recipe(), shared=target.local).file
 
     def acting(disabled: Sequence[str]) -> tuple[str, ...]:
         seen = len(worker.log())
         settings = [VERBOSE, *(Setting("disabled_optimizer", name) for name in disabled)]
         # After a failure the log still names those that acted, and one of them may be at fault.
         with suppress(ChildError):
-            worker.open(model.file, processes.target.plan(settings).data())
+            worker.open(file, target.plan(settings).data())
         return acting_optimizers(worker.log()[seen:])
 
     found = acting(())
@@ -163,54 +187,53 @@ def _optimizers(processes: Processes, worker: WorkerClient, model: ModelFacts) -
 
 
 def _survey(
-    processes: Processes,
-    model: ModelFacts,
-    feed: Feed,
-    random: Sequence[str],
-    kept: set[str],
-) -> tuple[Survey, dict[str, float]]:
+    builds: BuildCache, random: Sequence[str], kept: set[str], *, profiles: bool
+) -> tuple[Survey, list[NodeRun]]:
+    """Profile the normalized graph node by node, and find the kernels' sites."""
+    processes, model, events = builds.processes, builds.model, []
     if random:
-        return Survey(blocked=f"'{random[0]}' is random, so a changed graph cannot be checked"), {}
+        return Survey(blocked=f"'{random[0]}' is random, so a changed graph cannot be checked"), []
     try:
-        with processes.host_worker() as worker:
-            normalized = processes.run(
-                build_recipe, model, Recipe(), processes.scratch / "normalized.onnx"
-            ).file
-            plan = processes.target.reference_plan().data()
-            events = worker.profile(normalized, plan, feed, _PROFILED_RUNS)
-        for name in (normalized.path.name, *normalized.weights):
-            (processes.scratch / name).unlink()
+        if profiles:
+            with processes.host_worker() as worker:
+                plan = processes.target.reference_plan().data()
+                events = worker.profile(
+                    builds.normalized(), plan, builds.feeds.typical, _PROFILED_RUNS
+                )
         shapes = {e.name: e.inputs[0] for e in events if e.inputs and e.name not in kept}
-        survey = processes.run(survey_kernels, model.file, shapes)
+        return processes.run(survey_kernels, model.file, shapes), events
     except ChildError as error:
-        return Survey(blocked=f"the graph cannot be rewritten: {plain_error(str(error))}"), {}
-    sites = {site.id for sites in survey.sites.values() for site in sites}
-    spots = hotspots(events, by_operator=False, runs=_PROFILED_RUNS)
-    return survey, {spot.name: spot.share for spot in spots if spot.name in sites}
+        return Survey(blocked=f"the graph cannot be rewritten: {plain_error(str(error))}"), []
 
 
 def _add_transforms(
-    survey: Survey, builds: BuildCache, knobs: Sequence[Knob], arguments: Arguments
+    survey: Survey, builds: BuildCache, knobs: Sequence[Knob], arguments: Arguments, end: float
 ) -> bool:
-    """Try each transform after the exact ones of the first trial, and tell whether any failed."""
+    """Try each transform after those of the first trial, and tell whether any was left open."""
     processes, model, findings, failed = builds.processes, builds.model, survey.findings, False
     earlier = {name: own for name, own in arguments.items() if name == KEEP}
     order = [*processes.run(list_extensions)[0], QUANTIZE]
     for name in sorted({knob.transform for knob in knobs if knob.transform}, key=order.index):
         own = [knob for knob in knobs if knob.transform == name]
-        switches = tuple(k.parameter for k in own if k.parameter and not k.unless)
+        switches = tuple(
+            k.parameter for k in own if k.parameter and k.type == "bool" and not k.unless
+        )
         defaults = from_stored({name: {k.parameter: k.default for k in own if k.parameter}})
         settings = arguments.get(name, {}) | defaults[name]
         transforms = earlier | {name: settings | dict.fromkeys(switches, True)}
+        first = any(k.first and not k.lossy for k in own)
         try:
-            if name == QUANTIZE:
+            if processes.clock.spent > end and not first and name != QUANTIZE:
+                findings[name], failed = Finding(True, "there was no time to look for it"), True
+            elif name == QUANTIZE:
                 findings |= processes.run(survey_quantization, model.file, earlier).findings
             else:
                 found = processes.run(survey_transform, model.file, name, transforms, switches)
                 findings |= found.findings
+                survey.touched.update(found.touched)
         except ChildError as error:
             findings[name] = Finding(False, f"it fails on this model: {plain_error(str(error))}")
             failed = True
-        if findings[name].holds and any(k.first and not k.lossy for k in own):
+        if findings[name].holds and first:
             earlier = transforms
     return failed

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.kernels.cache import Host
 from autotune.kernels.study_calibration import KernelCalibration, KernelCalibrator
 from autotune.model.calibration import Calibration
-from autotune.space.catalog import read_catalog
+from autotune.space.catalog import Catalog, read_catalog
+from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
+from autotune.store.records import Trial
+from autotune.study.budget import costs_of
 from autotune.study.prepare.model_cache import ModelCache
 from autotune.study.prepare.probes import probe
 from autotune.study.prepare.quantization import QuantizationPlanner
 from autotune.study.progress import Progress
-from autotune.study.search.initial_recipes import wants_size, wants_time
+from autotune.study.search.initial_recipes import exact_values, wants_size, wants_time
 from autotune.study.state import EarlierRecipes, Probed
 
 # How many recipes of earlier studies are tried first.
@@ -31,18 +36,49 @@ def load_ranges(evaluator: TargetEvaluator) -> None:
         builds.ranges.adopt(Calibration.read(file, builds.model.file.sha256))
 
 
-def find_space(evaluator: TargetEvaluator, given: Recipe | None, progress: Progress) -> Probed:
+def find_space(
+    evaluator: TargetEvaluator, given: Recipe | None, progress: Progress, seconds: float
+) -> Probed:
     """Find the knobs that act on the model, or take those of the recipe that the user gave."""
-    spec, builds, conditions = evaluator.spec, evaluator.builds, evaluator.conditions
     load_ranges(evaluator)
-    catalog = read_catalog(builds.processes.target.name, spec.space)
+    catalog = read_catalog(evaluator.builds.processes.target.name, evaluator.spec.space)
     if given:
         knobs = tuple(knob for knob in catalog.knobs if knob.name in given.knobs)
         return Probed(Space(knobs, given.knobs, {}, {}), {})
-    progress.stage("Finding the knobs that act on this model", builds.processes.clock.left)
-    probed = probe(builds, spec, catalog, conditions.random_outputs, conditions.amplification)
+    progress.stage(
+        "Finding the knobs that act on this model", evaluator.builds.processes.clock.left
+    )
+    probed = _probe(evaluator, catalog, seconds)
     progress.notice(*probed.space.notices)
     return probed
+
+
+def starts_with_rewrites(evaluator: TargetEvaluator) -> bool:
+    """Tell whether a study should secure the result of its exact rewrites before all else.
+
+    It need not where `--trials` ends it long before its budget, and cannot where the user steers.
+    """
+    spec, conditions = evaluator.spec, evaluator.conditions
+    steered = spec.set or spec.approve or spec.max_changes or spec.warm_start or spec.limit
+    plain = len(spec.objective) == 1 and needs_kernel_times(evaluator) and not conditions.offloads
+    short = spec.trials and spec.trials * costs_of(evaluator).trial < spec.budget / 2
+    return plain and not (steered or conditions.baseline.unfit) and (spec.quick or not short)
+
+
+def find_first_space(evaluator: TargetEvaluator, progress: Progress) -> Probed:
+    """Find only the knobs of the first recipe, which is much quicker."""
+    processes, spec = evaluator.builds.processes, evaluator.spec
+    progress.stage("Finding the rewrites that fit this model", processes.clock.left)
+    catalog = read_catalog(processes.target.name, spec.space)
+    first = [k for k in catalog.knobs if k.name in spec.allow or (k.first and not k.lossy)]
+    actions = {knob.action.name for knob in first}
+    knobs = tuple(knob for knob in catalog.knobs if knob.action.name in actions)
+    return replace(_probe(evaluator, replace(catalog, knobs=knobs), math.inf), complete=False)
+
+
+def _probe(evaluator: TargetEvaluator, catalog: Catalog, seconds: float) -> Probed:
+    random, amplification = evaluator.conditions.random_outputs, evaluator.conditions.amplification
+    return probe(evaluator.builds, evaluator.spec, catalog, random, amplification, seconds)
 
 
 def plan_quantization(
@@ -66,16 +102,28 @@ def needs_kernel_times(evaluator: TargetEvaluator) -> bool:
 
 
 def calibrate_kernels(
-    evaluator: TargetEvaluator, probed: Probed, progress: Progress
+    evaluator: TargetEvaluator, probed: Probed, trials: Sequence[Trial], progress: Progress
 ) -> KernelCalibration:
     """Time the kernels on this model's layers, as far as the cache lacks them."""
-    processes = evaluator.builds.processes
-    progress.stage("Calibrating kernels", processes.clock.left)
-    host = Host.here(processes.target, processes.runtime)
-    found = KernelCalibrator(processes, probed.space, probed.shares, host).run()
+    progress.stage("Timing the kernels of each layer", evaluator.builds.processes.clock.left)
+    space = probed.space
+    # The exact rewrites decide which layers there are, unless they have turned out wrong.
+    exact = space.recipe(exact_values(space) if all(t.gains for t in trials[:1]) else {}, {})
+    transforms = {name: own for name, own in exact.transforms.items() if name != QUANTIZE}
+    base = Recipe(transforms=transforms, session=exact.session)
+    found = KernelCalibrator(evaluator, space, probed.shares, base).run()
     progress.notice(*found.notices)
     progress.say(f"{found.cached} timings were cached, {found.measured} are new")
     return found
+
+
+def with_kernel_shares(probed: Probed, kernels: KernelCalibration) -> Probed:
+    """Let each kernel's knobs count only for the layers on which it has not lost."""
+    space = probed.space
+    own = {k.name: kernels.shares[k.kernel] for k in space.knobs if k.kernel in kernels.shares}
+    return (
+        replace(probed, space=replace(space, shares=space.shares | own)) if space.shares else probed
+    )
 
 
 def earlier_champions(evaluator: TargetEvaluator) -> ModelCache[EarlierRecipes]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 from autotune.evaluate.protocol import Evaluator
 from autotune.measure.child import ChildError
@@ -17,14 +18,15 @@ from autotune.report.schema import StopReason
 from autotune.space.recipe import Recipe
 from autotune.store.membership import Membership
 from autotune.store.ranking import best_trial, discounted_gain, promising
-from autotune.store.records import GIVEN, Result, Trial
+from autotune.store.records import Result, Trial
 from autotune.store.store import Store
 from autotune.study.budget import FinalTime
 from autotune.study.context import Study
 from autotune.study.prepare.warm_start import hints
 from autotune.study.search.approval import Approval
+from autotune.study.search.chosen_sampler import SamplerChoice
 from autotune.study.search.initial_recipes import Values, initial_recipes, wants_time
-from autotune.study.search.sampler import Proposal, Sampler
+from autotune.study.search.proposer import Proposal, Proposer
 from autotune.study.search.stopping import StopRules
 
 # A lead of less than this may be one process's luck, so it is measured a second time.
@@ -37,9 +39,13 @@ _POLL = 0.3
 _OUT_OF_TIME = "the search's share of the budget ran out"
 
 
-def sampler_for(
-    study: Study[Evaluator], seed: int, warm: Sequence[Values] = (), earlier: Sequence[Values] = ()
-) -> Sampler:
+def proposer_for(
+    study: Study[Evaluator],
+    seed: int,
+    warm: Sequence[Values] = (),
+    earlier: Sequence[Values] = (),
+    sampler: SamplerChoice | None = None,
+) -> Proposer:
     """Queue the user's warm starts, then earlier studies' best recipes, then the initial ones."""
     spec, space, kernels = study.spec, study.space, study.kernels
     baseline = study.conditions.baseline
@@ -51,17 +57,18 @@ def sampler_for(
         *initial_recipes(space, kernels.values, spec.aims, baseline_wrong=wrong, placing=placing),
     ]
     known = space, kernels.timings, kernels.values, queue, seed, len(study.objectives)
-    return Sampler(*known, spec.max_changes, placing=placing, sampler=spec.sampler)
+    fit, sampler = not baseline.unfit, sampler or spec.sampler
+    return Proposer(*known, spec.max_changes, placing=placing, baseline_fit=fit, sampler=sampler)
 
 
 class Search:
     """Runs one command's trials, which it claims through the `membership`."""
 
     def __init__(
-        self, study: Study[Evaluator], sampler: Sampler, store: Store, membership: Membership
+        self, study: Study[Evaluator], proposer: Proposer, store: Store, membership: Membership
     ) -> None:
         self._study = study
-        self._sampler = sampler
+        self._proposer = proposer
         self._store = store
         self._membership = membership
         self._ended = {trial.number: trial for trial in store.trials() if not trial.running}
@@ -107,10 +114,10 @@ class Search:
                         return
         self._membership.release(_OUT_OF_TIME)
 
-    def only(self, recipe: Recipe) -> Trial:
-        """Try a recipe that the user gave, in place of a search."""
+    def only(self, proposal: Proposal) -> Trial:
+        """Try one recipe while the search is not open, unless a trial has finished already."""
         if not any(trial.finished for trial in self._store.trials()):
-            self._try(Proposal(recipe, GIVEN, {}), None)
+            self._try(proposal, None, alone=True)
         return self._catch_up()[-1]
 
     def _step(self, trials: Sequence[Trial], best: Trial | None) -> list[StopReason]:
@@ -120,8 +127,7 @@ class Search:
         building = {member.building for member in self._membership.others().values()} - {""}
         proposal = None
         if not limit or sum(trial.finished or trial.running for trial in trials) < limit:
-            fit = not study.conditions.baseline.unfit
-            proposal = self._sampler.propose(trials, study.clock, building, baseline_fit=fit)
+            proposal = self._proposer.propose(trials, study.clock, building)
             if proposal is None and not (running or building):
                 return ["exhausted"]
         if proposal is None:
@@ -135,44 +141,44 @@ class Search:
             self._rules.took(study.clock.spent - start)
         return ["user"] if self._approval.stopped else []
 
-    def _try(self, proposal: Proposal, best: Trial | None) -> None:
+    def _try(self, proposal: Proposal, best: Trial | None, *, alone: bool = False) -> None:
         """Run a trial if it is new, time a narrow lead again, and store the result."""
         study, recipe, number = self._study, proposal.recipe, None
 
         def claim(fingerprint: str) -> bool:
             nonlocal number
-            number = self._claim(proposal, fingerprint)
+            record = partial(self._record, proposal, fingerprint)
+            if alone:
+                number = record()
+            elif not fingerprint or fingerprint != study.conditions.fingerprint:
+                number = self._membership.claim(recipe, fingerprint, study.spec.trials, record)
             return number is not None
 
-        bar = discounted_gain(best.gain, best.recipe) if best else 0
-        result = study.evaluator.trial(recipe, claim, bar)
+        result = study.evaluator.trial(recipe, claim, best)
         if result is None or number is None:
             return
+        if result.status == "measured" and best and not result.pruned:
+            lead = discounted_gain(study.gains(result.readings)[0], recipe)
+            if 1 < lead / discounted_gain(best.gain, best.recipe) < _CLEAR_LEAD:
+                result = self._timed_again(recipe, result, best)
         measured = result.status == "measured"
-        if (
-            measured
-            and bar < discounted_gain(study.gains(result.readings)[0], recipe) < bar * _CLEAR_LEAD
-        ):
-            try:
-                result = replace(result, readings=result.readings + study.evaluator.time(recipe))
-            except ChildError as error:
-                result, measured = Result.failed(error, "timing", result.fingerprint), False
         self._store.finish(number, result, study.gains(result.readings) if measured else None)
         self.own_trials += 1
 
-    def _claim(self, proposal: Proposal, fingerprint: str) -> int | None:
-        """Record the trial, unless it comes to the baseline or to an earlier trial."""
-        study, recipe, distributions = self._study, proposal.recipe, self._sampler.distributions
+    def _timed_again(self, recipe: Recipe, result: Result, best: Trial) -> Result:
+        """Add a reading from fresh processes, against the same opponent."""
+        paired = result.against == best.number
+        try:
+            readings = self._study.evaluator.time(recipe, best.recipe if paired else None)
+        except ChildError as error:
+            return Result.failed(error, "timing", result.fingerprint)
+        more = (each.scaled(best.gain) if paired else each for each in readings)
+        return replace(result, readings=(*result.readings, *more))
 
-        def record() -> int:
-            origin, params, owner = proposal.origin, proposal.params, self._membership.name
-            return self._store.claim(recipe, origin, params, distributions, owner, fingerprint)
-
-        if proposal.origin == GIVEN:
-            return record()
-        if fingerprint and fingerprint == study.conditions.fingerprint:
-            return None
-        return self._membership.claim(recipe, fingerprint, study.spec.trials, record)
+    def _record(self, proposal: Proposal, fingerprint: str) -> int:
+        recipe, origin, params = proposal.recipe, proposal.origin, proposal.params
+        known = self._proposer.distributions, self._membership.name, fingerprint
+        return self._store.claim(recipe, origin, params, *known)
 
     def _catch_up(self) -> list[Trial]:
         """Read the trials, and tell the user and the stop rules of those that have ended."""
@@ -197,6 +203,10 @@ class Search:
         """Keep back what finalizing needs, or with no finalist in sight, a share for a late one."""
         study, best = self._study, best_trial(trials)
         needed = FinalTime.of(study.evaluator, best)
-        if best and (promising(best) or study.conditions.baseline.unfit):
-            return needed.reserve(study.clock, ablates=len(self._ended) >= _BEFORE_ABLATION)
-        return min(needed.essential, _LATE_SHARE * study.clock.budget)
+        # The first informed recipes are worth more than confirming a slight gain.
+        slight = best and best.gain < _CLEAR_LEAD and len(self._ended) < _BEFORE_ABLATION
+        if best and ((promising(best) and not slight) or study.conditions.baseline.unfit):
+            ablates, size = len(self._ended) >= _BEFORE_ABLATION, study.conditions.model.file.size
+            return needed.reserve(study.clock, ablates=ablates, original_size=size)
+        tie = FinalTime.of(study.evaluator, None).publishing
+        return max(tie, min(needed.essential, _LATE_SHARE * study.clock.budget))

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from autotune.space.knob import Knob
+from autotune.space.potential import MINOR, potential
 from autotune.space.sites import ALL
 from autotune.space.space import Space
 from autotune.spec import Value
@@ -17,12 +18,12 @@ from autotune.study.search.initial_recipes import Values
 _NEAR_THE_LIMIT = -0.75
 
 
-def safer(space: Space, opening: Trial) -> Iterator[Values]:
-    """Follow an exact opening that was over the limit, or near it, with a safer form."""
-    if opening.result.errors and not opening.recipe.lossy:
-        now = space.settled(opening.recipe.knobs)
+def safer(space: Space, trial: Trial) -> Iterator[Values]:
+    """Follow an exact trial that was over the limit, or near it, with a safer form."""
+    if trial.result.errors and not trial.recipe.lossy:
+        now = space.settled(trial.recipe.knobs)
         for knob in space.free:
-            if knob.safer and knob.name in now and opening.result.excess > _NEAR_THE_LIMIT:
+            if knob.safer and knob.name in now and trial.result.excess > _NEAR_THE_LIMIT:
                 higher = (value for value in knob.choices if int(value) > int(now[knob.name]))
                 yield from (now | {knob.name: value} for value in higher)
 
@@ -45,38 +46,50 @@ def closing(space: Space, trials: Sequence[Trial]) -> Iterator[Values]:
 
 
 def steps(
-    space: Space, start: Values, seeds: Mapping[str, Value], tries: Counter[tuple[str, Value]]
+    space: Space,
+    start: Values,
+    seeds: Mapping[str, Value],
+    tries: Counter[tuple[str, Value]],
+    *,
+    first_pass: bool = False,
 ) -> Iterator[Values]:
     """Change one knob: first drop one of several kernels, then go to the least tried knob.
 
-    Kernels were timed alone, and beside its neighbours one of them can lose. `seeds` are the
-    calibrated values, and `tries` counts the trials that had each value of each knob.
+    Among those, the one that could save the most goes first. The `first_pass` has only knobs
+    that were never changed, and no minor ones. `seeds` are the calibrated values, and `tries`
+    counts the trials that had each value of each knob.
     """
     now = space.settled(start)
-    moves = [
-        (knob, value)
-        for knob in space.free
-        if knob.name in now
-        for value in _next_to(knob, now[knob.name])
-    ]
-    kernels = [k for k in space.free if k.kernel and now.get(k.name) is True]
+    knobs = [k for k in space.free if k.name in now and not space.negligible(k.name)]
+    kernels = [k for k in knobs if k.kernel and now.get(k.name) is True]
 
-    def order(move: tuple[Knob, Value]) -> tuple[int, int, int]:
-        knob, value = move
-        if len(kernels) > 1 and knob in kernels:
-            return -1, 0, 0
+    def order(knob: Knob, value: Value) -> tuple[int, float, int]:
+        if len(kernels) > 1 and knob in kernels and not tries[knob.name, value] > 1:
+            return -1, -1, 0
         elsewhere = sum(tries[knob.name, v] for v in knob.choices if v != now[knob.name])
-        return elsewhere, _rank(knob, value), tries[knob.name, value]
+        return elsewhere, -potential(space, knob, value), tries[knob.name, value]
 
-    moves.sort(key=order)
-    for knob, value in moves:
+    moves = [(order(k, v), k, v) for k in knobs for v in _next_to(k, now[k.name])]
+    for (elsewhere, loss, _), knob, value in sorted(moves, key=lambda move: move[0]):
+        if first_pass and (elsewhere > 0 or -loss <= MINOR):
+            return
         # A kernel that is switched on starts from its calibrated values.
         own = {k: v for k, v in seeds.items() if k not in now}
         yield own | now | {knob.name: value}
         if knob.kernel and value is True:
-            # Even if it won at no site alone: whole-model trials decide.
+            # Beside others of its kind, a site that lost alone may save a change of layout.
             variants = (k for k in space.free if k.kernel == knob.kernel and ALL in k.choices)
             yield own | now | {knob.name: value} | {k.name: ALL for k in variants}
+
+
+def minor_flags(space: Space) -> Values:
+    """Give another value to each session flag that seldom matters, if there are several."""
+    flags = [
+        k for k in space.free if k.stage == "session" and not (k.lossy or space.negligible(k.name))
+    ]
+    others = ((knob, _next_to(knob, knob.default)[0]) for knob in flags if len(knob.choices) > 1)
+    found = {knob.name: value for knob, value in others if potential(space, knob, value) <= MINOR}
+    return found if len(found) > 1 else {}
 
 
 def around(space: Space, start: Values, max_changes: int) -> Iterator[Values]:
@@ -131,13 +144,6 @@ def _best_placed(trials: Sequence[Trial]) -> Trial | None:
     """Prefer a trial that is right, then the most arithmetic on the target, then the earliest."""
     placed = (trial for trial in trials if trial.result.placement)
     return max(placed, key=lambda trial: (bool(trial.gains), trial.offload), default=None)
-
-
-def _rank(knob: Knob, value: Value) -> int:
-    """The graph before the session. Last come the details of kernels, which were calibrated."""
-    if knob.kernel and knob.parameter and value != ALL:
-        return 2
-    return int(knob.stage == "session")
 
 
 def _next_to(knob: Knob, value: Value) -> list[Value]:

@@ -1,0 +1,79 @@
+"""Trials of a study whose one objective is total time: each races the best trial so far."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from autotune.builder.cache import Candidate
+from autotune.evaluate.loaded import Loader
+from autotune.evaluate.placement import Placer
+from autotune.evaluate.reference import Reference
+from autotune.evaluate.timing import PairedTiming
+from autotune.measure.client import WorkerClient
+from autotune.measure.race import Noise
+from autotune.objective.metrics import Reading
+from autotune.objective.objective import Objective
+from autotune.targets.plan import Plan
+
+# The config entries that are known to end with their session. Flushing denormals does not.
+_PER_SESSION = (
+    *("session.intra_op.", "session.force_spinning_stop", "session.dynamic_block_base"),
+    *("session.disable_prepacking", "session.disable_quant_qdq", "optimization.", "mlas.nchwc_"),
+)
+# A process keeps some of the memory of every session that it has had.
+_SESSIONS_A_PROCESS = 30
+
+
+class RacingTiming(PairedTiming):
+    """Keeps the best trial open in one process and, on this machine's CPU, reuses another."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        opponent: Candidate,
+        worker: WorkerClient,
+        objectives: tuple[Objective, ...],
+        reference: Reference,
+        placer: Placer,
+    ) -> None:
+        super().__init__(loader, opponent, worker, objectives, reference, placer)
+        self._noise = Noise()
+        self._standing_key = opponent.recipe.key
+        self._spare: tuple[WorkerClient, dict[str, str], int] | None = None
+
+    @contextmanager
+    def worker(self, plan: Plan) -> Iterator[WorkerClient]:
+        """Reuse the last trial's process, if all that may outlive a session is the same."""
+        processes = self._loader.processes
+        lasting = {k: v for k, v in plan.config.items() if not k.startswith(_PER_SESSION)}
+        spare, self._spare = self._spare, None
+        if spare and not (spare[0].alive and spare[1] == lasting):
+            spare[0].close()
+            spare = None
+        worker, _, uses = spare or (processes.worker(), lasting, 0)
+        try:
+            yield worker
+            if processes.target.local and uses < _SESSIONS_A_PROCESS and not worker.log().strip():
+                self._spare = worker, lasting, uses + 1
+        finally:
+            if self._spare is None:
+                worker.close()
+
+    def stands(self, key: str) -> bool:
+        """Tell whether the recipe with this key is open as the opponent of trials."""
+        return self._standing.worker.alive and self._standing_key == key
+
+    def stand(self, leader: Candidate) -> None:
+        """Open the opponent of the next trials, in a fresh process."""
+        self._standing_key = ""
+        self._stand(leader)
+        self._standing_key = leader.recipe.key
+
+    def race(self, candidate: Candidate, worker: WorkerClient) -> tuple[Reading, bool]:
+        """Time a candidate that a worker has open, and tell whether it lost."""
+        self._prepare(candidate, worker)
+        loaded = self._loader.hold(worker, candidate, self._feeds)
+        reading, lost = self._timer.race(self._standing, loaded, self._noise)
+        return replace(reading, baseline=self.footprint), lost

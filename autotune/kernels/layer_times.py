@@ -1,0 +1,117 @@
+"""Timing layers in context: whole models take turns under the profiler.
+
+Alone, a layer has its weights in the cache and no neighbour to change its layout for. Here its
+time includes the cheap operators that the runtime may fuse into it, and the nearest changes of
+layout, so a kernel pays for both.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from statistics import median
+
+from autotune.builder.child.kernel_jobs import layer_owners
+from autotune.evaluate.evaluator import TargetEvaluator
+from autotune.kernels.timer import NO_SPIN_AFTER_RUN
+from autotune.measure.child import RequestFailed
+from autotune.measure.client import WorkerClient
+from autotune.measure.paired import Slot
+from autotune.measure.replies import NodeRun
+from autotune.objective.errors import ErrorTracker
+from autotune.space.recipe import Recipe
+from autotune.targets.readback import CONTROL_FLOW
+
+# The turns that fit these seconds a side, within bounds.
+_SECONDS, _FEWEST_TURNS, _MOST_TURNS = 0.25, 3, 7
+# Rounding is for whole-model trials to judge. An error like this is a fault.
+_WRONG = 0.1
+_SEPARATOR = re.compile(r"[/_]")
+
+
+@dataclass(frozen=True)
+class LayerTimes:
+    """The seconds of each group of layers in each turn, on both sides, and of a whole run."""
+
+    before: Sequence[Mapping[str, float]]
+    after: Sequence[Mapping[str, float]]
+    run: float
+
+    def speedup(self, group: str) -> float | None:
+        """Give the paired ratio of a group's times; None if the profiler did not see it."""
+        turns = zip(self.before, self.after, strict=True)
+        ratios = [a[group] / b[group] for a, b in turns if a.get(group) and b.get(group)]
+        return median(ratios) if ratios else None
+
+    def share(self, group: str) -> float:
+        """Give the share of the run that a group took before."""
+        return median(turn.get(group, 0) for turn in self.before) / self.run
+
+
+class LayerTimer(AbstractContextManager["LayerTimer"]):
+    """Times recipes against a `base`. `groups` gives each layer's name the name of its group."""
+
+    def __init__(self, evaluator: TargetEvaluator, base: Recipe, groups: Mapping[str, str]) -> None:
+        self._evaluator = evaluator
+        self._processes = processes = evaluator.builds.processes
+        self._base = base
+        self._workers: list[WorkerClient] = []
+        file = evaluator.builds.model.file
+        self._owners = processes.run(layer_owners, file, base.transforms, dict(groups))
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self._workers:
+            worker.close()
+
+    def time(self, recipe: Recipe, *, checked: bool = True) -> LayerTimes:
+        """Profile a recipe in turns with the base. If `checked`, wrong outputs are an error."""
+        reference, processes = self._evaluator.checker.reference, self._processes
+        feed = reference.feeds.typical
+        self._workers = [worker for worker in self._workers if worker.alive]
+        self._workers += [processes.worker() for _ in range(2 - len(self._workers))]
+        outputs = []
+        for worker, side in zip(self._workers, (self._base, recipe), strict=True):
+            plan = processes.target.plan([*side.session, NO_SPIN_AFTER_RUN])
+            plan = replace(plan, options=plan.options | {"enable_profiling": True})
+            worker.open(reference.comparable(self._evaluator.build(side)), plan.data())
+            outputs.append(worker.run(feed))
+            seconds = worker.keep(0, feed, 1)[0]
+        (tracker := ErrorTracker(self._evaluator.checker.rules)).add(feed, *outputs)
+        if checked and ((errors := tracker.errors()).fault or errors.error > _WRONG):
+            raise RequestFailed("its outputs are wrong", "")
+        warm_up = Slot.sized("", seconds).warm_up
+        turns = max(_FEWEST_TURNS, min(_MOST_TURNS, int(_SECONDS / seconds / (1 + warm_up))))
+        with processes.timing_lock.take():
+            for turn in range(turns):
+                for worker in self._workers[:: -1 if turn % 2 else 1]:
+                    worker.block(0, 1, warm_up)
+        timed = [w.end_profile()[2 + warm_up :: 1 + warm_up] for w in self._workers]
+        before, after = ([by_group(run.nodes, self._owners) for run in runs] for runs in timed)
+        return LayerTimes(before, after, median(sum(turn.values()) for turn in before))
+
+
+def by_group(events: Sequence[NodeRun], owners: Mapping[str, str]) -> dict[str, float]:
+    """Add up one run's times by the `owners` of nodes and values, less the profiler's own.
+
+    The runtime and the kernels name a new node after one that it replaces. One with a name of its
+    own, as a change of layout has, goes to the nearest layer in the order of execution.
+    """
+    events = [event for event in events if event.op_type not in CONTROL_FLOW]
+    named = [_owner(event.name, owners) for event in events]
+    overhead = min((event.seconds for event in events), default=0) / 2
+    seconds: dict[str, float] = defaultdict(float)
+    for index, (event, owner) in enumerate(zip(events, named, strict=True)):
+        ahead = 1 if event.op_type == "ReorderInput" else -1
+        near = (index + ahead * step for step in (1, -1, 2, -2) if owner is None)
+        group = owner or next((named[i] for i in near if 0 <= i < len(named) and named[i]), None)
+        seconds[group or ""] += event.seconds - overhead
+    return seconds
+
+
+def _owner(name: str, owners: Mapping[str, str]) -> str | None:
+    name = name.removeprefix("fused ")
+    ends = [len(name), *reversed([found.start() for found in _SEPARATOR.finditer(name)])]
+    return next((owners[name[:end]] for end in ends if name[:end] in owners), None)

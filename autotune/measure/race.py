@@ -1,0 +1,76 @@
+"""A sequential test of a candidate against the best so far, which stops once the answer is clear.
+
+Its errors cost a trial or a missed gain, and never a false claim: confirmation measures afresh.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+from autotune.measure.paired import Block, Pair, Slot
+from autotune.measure.stats import pair_ratio, typical_ratio
+
+# The gain that has to be ruled out, and the one from which no more precision is needed.
+_WORTHWHILE, _CLEAR = 1.02, 1.1
+# One pair is enough below this. No change of load between two blocks is as large.
+_HOPELESS = 0.7
+_STANDARD_ERRORS = 1.5
+# The share of the time that the strata seen so far must stand for.
+_COVERED = 0.5
+_FIRST_NOISE, _LEAST_NOISE = 0.03, 0.005
+_REMEMBERED = 40
+# The median of |a - b| for two normal draws, in their standard deviations.
+_MEDIAN_GAP = 0.954
+
+
+@dataclass
+class Noise:
+    """The standard deviation of a pair's log ratio, learned from the latest races."""
+
+    gaps: list[float] = field(default_factory=lambda: [_MEDIAN_GAP * _FIRST_NOISE] * 3)
+
+    @property
+    def deviation(self) -> float:
+        """The estimate."""
+        return max(_LEAST_NOISE, median(self.gaps[-_REMEMBERED:]) / _MEDIAN_GAP)
+
+
+def race(
+    leader: Block, candidate: Block, slots: Sequence[Slot], most: int, noise: Noise
+) -> tuple[tuple[Pair, ...], bool]:
+    """Take up to `most` pairs, and tell whether the candidate lost.
+
+    Each stratum gets pairs in proportion to its time. A candidate that did not lose has met all.
+    """
+    first = {slot.stratum: index for index, slot in reversed([*enumerate(slots)])}
+    times = {index: slots[index].feeds * slots[index].seconds for index in first.values()}
+    shares = {index: time / sum(times.values()) for index, time in times.items()}
+    pairs, ratios = list[Pair](), defaultdict[int, list[float]](list)
+    due = [*shares]
+    while due:
+        index = max(due, key=lambda i: shares[i] / (len(ratios.get(i, ())) + 0.5))
+        slot, order = slots[index], 1 - 2 * (len(ratios[index]) % 2)
+        sides = (leader, candidate)[::order]
+        blocks = [tuple(round(t, 9) for t in s(index, slot.runs, slot.warm_up)) for s in sides]
+        pairs.append(
+            Pair(slot.shape, blocks[::order][0], blocks[::order][1], slot.feeds, slot.stratum)
+        )
+        noise.gaps += [abs(math.log(pair_ratio(pairs[-1]) / last)) for last in ratios[index][-1:]]
+        ratios[index].append(pair_ratio(pairs[-1]))
+
+        covered = sum(shares[i] for i in ratios)
+        gain = 1 / fmean(
+            [1 / typical_ratio(r) for r in ratios.values()], [shares[i] for i in ratios]
+        )
+        variance = sum((shares[i] / covered) ** 2 / len(own) for i, own in ratios.items())
+        margin = math.exp(_STANDARD_ERRORS * noise.deviation * math.sqrt(variance))
+        ruled_out = gain * margin < (_WORTHWHILE if len(pairs) > 1 else _HOPELESS)
+        if covered >= _COVERED and (ruled_out or (len(pairs) >= most and gain < 1)):
+            return tuple(pairs), True
+        if len(pairs) >= most or (len(pairs) > 2 and gain / margin > _CLEAR):
+            due = [i for i in shares if i not in ratios]
+    return tuple(pairs), False
