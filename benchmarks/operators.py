@@ -24,8 +24,9 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 from onnx import helper, numpy_helper
-from operator_cases import MICROSOFT, Array, Case, Fed, case, cases, weight, x
+from operator_cases import MICROSOFT, Array, Case, Fed, case, cases, x
 
+from autotune.builder.child.peak_rates import PeakRates, measure_peak_rates
 from autotune.plugins.contracts.graphs import normalized
 from autotune.transforms.graph.nodes import fixed_shape
 from autotune.transforms.kernels.cases import case_of
@@ -89,17 +90,8 @@ def empty_call() -> float:
 
 
 @cache
-def flops() -> float:
-    """Measure the floating-point operations a second of a MatMul with packed weights."""
-    product = call_of(*model_of(case("MatMul", "", x(480, 512), weight(512, 512))))
-    return 2 * 480 * 512 * 512 / min(least_times(*[product] * 4))
-
-
-@cache
-def bandwidth(log_bytes: int) -> float:
-    """Measure the bytes a second that a copy reads and writes, when those are 2**log_bytes."""
-    source, target = np.ones((2, 2 ** (log_bytes - 1)), np.uint8)
-    return float(2**log_bytes / least_times(lambda: np.copyto(target, source))[0])
+def rates() -> PeakRates:
+    return measure_peak_rates(1)
 
 
 def limit(timed: Case, results: Sequence[Array]) -> tuple[float, str]:
@@ -107,8 +99,7 @@ def limit(timed: Case, results: Sequence[Array]) -> tuple[float, str]:
     given = [a.values if isinstance(a, Fed) else a for a in timed.inputs if a is not None]
     written = sum(y.nbytes for y in results)
     moved = written + (written if timed.selects else sum(a.nbytes for a in given))
-    memory = moved / bandwidth(round(np.log2(moved)))
-    return max((timed.work * results[0].size / flops(), "arithmetic"), (memory, "memory"))
+    return rates().least_seconds(timed.work * results[0].size / 2, moved)
 
 
 def rewritten(original: onnx.ModelProto) -> tuple[onnx.ModelProto, list[str]]:
@@ -158,8 +149,9 @@ def main() -> None:
     chosen = [each for each in cases() if not names or each.op_type.lower() in names]
     if unknown := names - {each.op_type.lower() for each in chosen}:
         parser.error(f"no case has the operator {', '.join(sorted(unknown))}")
-    copies = ", ".join(f"{bandwidth(20 + n) / 1e9:.0f} GB/s at {2**n} MB" for n in (0, 2, 4))
-    print(f"onnxruntime {onnxruntime.__version__}: {flops() / 1e9:.0f} GFLOP/s; {copies}.\n")
+    copies = ", ".join(f"{rate / 1e9:.0f} GB/s at {n // 1024} kB" for n, rate in rates().copies)
+    flops = 2 * rates().multiply_adds / 1e9
+    print(f"onnxruntime {onnxruntime.__version__}: {flops:.0f} GFLOP/s; {copies}.\n")
     print("| Operator | Input | Case | Time, µs | Limit, µs | Time / limit | Rewrite | Gain |")
     print("|---|---|---|--:|--:|--:|---|--:|")
     for each in chosen:

@@ -65,6 +65,8 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
         done, left = report.precision.quantized_nodes, len(report.precision.float_nodes)
         where = "; report.json says why" if left else ""
         yield "Precision", f"{done} of {done + left} nodes quantized, {left} in float{where}"
+    for index, layer in enumerate(report.hotspots.layers):
+        yield "" if index else "Time goes to", page_words.hot_layer(layer)
     yield from _target(report)
     for out in report.disqualified:
         yield "Dropped", f"#{out.trial}: {out.reason}"

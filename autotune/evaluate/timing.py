@@ -17,13 +17,12 @@ from autotune.evaluate.reference import Reference
 from autotune.evaluate.timer import Timer
 from autotune.evaluate.workload import Workload
 from autotune.measure.client import WorkerClient
+from autotune.measure.replies import NodeRun
 from autotune.model.feeds import Feed
 from autotune.objective.objective import MAX_PROCESS_PAIRS, Objective
 from autotune.targets.plan import Plan
-from autotune.targets.readback import Hotspot, hotspots
 
-_PROFILED_RUNS = 5
-_HOTSPOTS = 8
+PROFILED_RUNS = 5
 
 
 class Timing:
@@ -80,9 +79,9 @@ class Timing:
         """Make the timer of a confirmation, whose readings take other feeds of each stratum."""
         return self._timer
 
-    def hotspots(self, candidate: Candidate) -> tuple[Hotspot, ...]:
-        """Give the operators that take the most time."""
-        return ()
+    def profile(self, candidate: Candidate) -> list[NodeRun]:
+        """Give the time of each node in `PROFILED_RUNS` runs."""
+        return []
 
     def _stand(self, opponent: Candidate) -> None:
         self._standing.worker.close()
@@ -134,11 +133,10 @@ class PairedTiming(Timing):
             round_seconds=max(self._timer.round_seconds, 4 * sum(seconds) / len(seconds)),
         )
 
-    def hotspots(self, candidate: Candidate) -> tuple[Hotspot, ...]:
+    def profile(self, candidate: Candidate) -> list[NodeRun]:
         feed = self._reference.feeds.typical
         with self._loader.processes.worker() as worker:
-            events = worker.profile(candidate.file, candidate.plan.data(), feed, _PROFILED_RUNS)
-        return tuple(hotspots(events, by_operator=True, runs=_PROFILED_RUNS)[:_HOTSPOTS])
+            return worker.profile(candidate.file, candidate.plan.data(), feed, PROFILED_RUNS)
 
     def _prepare(self, candidate: Candidate, worker: WorkerClient) -> None:
         self._placer.make_timeable(candidate, worker)

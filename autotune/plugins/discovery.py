@@ -31,7 +31,7 @@ _KINDS = {
     Sampler: "sampler",
 }
 # A trial's origin is one of these, or the name of the sampler that proposed it.
-_ORIGINS = ("queued", "step", "sweep", "given")
+_ORIGINS = ("queued", "step", "group", "sweep", "given")
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from autotune.evaluate.divergence import grossly_wrong
+from autotune.evaluate.roofline import HotLayer
 from autotune.objective.limits import SEARCH_SHARE
 from autotune.report.history import NOT_REACHED
 from autotune.report.quality import LOSSY_HELD_OUT
 from autotune.report.record import Record
 from autotune.report.schema import Failure, Report
+from autotune.space.potential import MINOR, potential
 from autotune.targets.placement import NONE_GIVEN, Placement, percent
 from autotune.targets.profile import Profile, profiles
 
@@ -20,6 +22,10 @@ _OTHERWISE = "Check the provider's options and version against these log lines."
 _UNSUPPORTED = "Export the model without what the provider refuses in these lines."
 # New feeds can be this much worse than the search's.
 _SPREAD = 1.25
+_NAMED = 3
+# Shares of the speed that the processor allows, and shares of a run.
+_FAR_FROM_LIMIT, _NEAR_LIMIT = 1 / 3, 0.6
+_HOT, _MOST = 0.1, 0.4
 
 
 def failures(record: Record) -> tuple[Failure, ...]:
@@ -75,8 +81,11 @@ def advice(report: Report, record: Record) -> Iterator[str]:
         yield "Resume the study with a larger --budget."
     elif record.spec.quick:
         yield "--quick left the rest of the search out: `autotune resume` goes on with it."
-    elif "budget" in report.stop_reasons and any(u.reason == NOT_REACHED for u in report.untried):
-        yield "The budget left some knobs untried: `autotune resume` goes on with them."
+    elif "budget" in report.stop_reasons and (left := _worth_trying(report, record)):
+        names = ", ".join(left[:_NAMED]) + " and others" * (len(left) > _NAMED)
+        yield f"The budget left {names} untried: `autotune resume` goes on with them."
+    if report.verdict == "tie":
+        yield from _of_layers(report.hotspots.layers)
     if conditions.made_up_feeds:
         yield "Give real feeds with --inputs, so that quality is checked on your own data."
     elif report.quality.doubts and _too_few_held_out(report, record) and not failed:
@@ -87,6 +96,32 @@ def advice(report: Report, record: Record) -> Iterator[str]:
         and not (failed or record.conditions.model.quantized)
     ):
         yield "If the task tolerates a small error, --quality close adds quantization."
+
+
+def _worth_trying(report: Report, record: Record) -> list[str]:
+    """Name the untried knobs that touch enough of the run to win, the likeliest first."""
+    untried = {each.knob for each in report.untried if each.reason == NOT_REACHED}
+    if (space := record.space) is None:
+        return []
+    knobs = (knob for knob in space.free if knob.name in untried and not knob.unless)
+    most = {k.name: max(potential(space, k, value) for value in k.choices) for k in knobs}
+    return sorted((name for name in most if most[name] > MINOR), key=lambda name: -most[name])
+
+
+def _of_layers(layers: Sequence[HotLayer]) -> Iterator[str]:
+    for layer in layers:
+        far = layer.of_limit is not None and layer.of_limit < _FAR_FROM_LIMIT
+        if far and not layer.kernels and layer.share >= _HOT:
+            yield (
+                f"{layer.name} takes {layer.share:.0%} of the run, far below this processor's "
+                "limit, and has no kernel: export it in other operators, or add one as a plugin."
+            )
+    near = sum(layer.share for layer in layers if (layer.of_limit or 0) >= _NEAR_LIMIT)
+    if near >= _MOST:
+        yield (
+            f"At least {near:.0%} of the run is in layers near this processor's limit, so only "
+            "less work helps much: lower precision, smaller inputs or a smaller model."
+        )
 
 
 def _too_few_held_out(report: Report, record: Record) -> bool:

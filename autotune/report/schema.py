@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from autotune.evaluate.divergence import Divergence
 from autotune.evaluate.records import StateRun
+from autotune.evaluate.roofline import HotLayer
 from autotune.measure.stats import Interval
 from autotune.objective.metrics import Amounts
 from autotune.spec import Value
@@ -198,10 +199,14 @@ class Failure(_Section):
 
 
 class Hotspots(_Section):
-    """The operators that take the most time in the baseline and in the champion."""
+    """The operators that take the most time in the baseline and in the champion.
+
+    Where the champion is the original, `layers` are its slowest ones.
+    """
 
     before: tuple[Hotspot, ...] = ()
     after: tuple[Hotspot, ...] = ()
+    layers: tuple[HotLayer, ...] = ()
 
 
 class ConfigFile(_Section):

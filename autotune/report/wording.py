@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from autotune.evaluate.roofline import HotLayer
 from autotune.objective.metrics import BY_TOTAL, HOLD_WHEN_EMULATED, Amounts, overall
 from autotune.objective.objective import Objective
 from autotune.objective.resource_limits import show_amount
@@ -67,6 +68,14 @@ def count(number: int, noun: str) -> str:
 def knobs(values: Mapping[str, Value]) -> str:
     """Write knobs as `--set` takes them."""
     return str(Recipe(dict(values)))
+
+
+def hot_layer(layer: HotLayer) -> str:
+    """Say what a layer takes, how near it is to its limit, and which kernels fit it."""
+    text = f"{layer.share:.0%} {layer.name} ({count(layer.nodes, 'node')})"
+    if layer.of_limit is not None:
+        text += f" at {layer.of_limit:.0%} of the speed that {layer.bound} allows"
+    return f"{text}; " + (f"kernels: {', '.join(layer.kernels)}" if layer.kernels else "no kernel")
 
 
 def is_total(strata: Sequence[Amounts], criterion: str) -> bool:

@@ -27,6 +27,10 @@ _OF_CHANGE = {
         f"The subpixel form of a ConvTranspose can spread {_EXTREME} to nearby outputs "
         "of the same sample."
     ),
+    "merge_groups": (
+        "Merged groups of a Conv spread a NaN or an infinity to the channels of the groups "
+        "beside it, within the same sample."
+    ),
     "pool_first": (
         "A maximum is taken before its activation, so a NaN among the pooled values, which the "
         "runtime sometimes skips, may reach that sample's output where it did not, or the reverse."

@@ -279,7 +279,9 @@ class Run:
                     store.put(state.ORIGINAL, evaluator.final_check(champion))
         progress.notice(*publication_notices(champion, to))
         with self._clock.within(self._clock.left - needed.publishing):
-            hotspots = profile(evaluator, champion, store.get(state.REPORT))
+            probed = store.get(state.PROBED) if self._spec.searches else None
+            space = probed.space if probed else None
+            hotspots = profile(evaluator, champion, space, store.get(state.REPORT))
         outcome = Outcome(
             verdict=decision.verdict,
             objective=decision.objective.name,

@@ -2,40 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
 from autotune.builder.cache import Candidate
+from autotune.builder.child.peak_rates import measure_peak_rates
 from autotune.bundle import write
 from autotune.bundle.contents import LOCK, json_bytes
 from autotune.bundle.privacy import private_settings, scrubbed
 from autotune.bundle.rebuild import replay_staged
 from autotune.configs.exchange import write_config
 from autotune.evaluate.evaluator import TargetEvaluator
+from autotune.evaluate.roofline import HotLayer, hot_layers
+from autotune.evaluate.timing import PROFILED_RUNS
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
+from autotune.measure.replies import NodeRun
 from autotune.model.facts import file_hash
 from autotune.report.assemble import assemble
 from autotune.report.record import Outcome, Record
 from autotune.report.schema import ConfigFile, Hotspots, Report
+from autotune.space.space import Space
+from autotune.study.search.initial_recipes import wants_time
+from autotune.targets.readback import Hotspot, hotspots
+
+_HOTSPOTS = 8
 
 
 def profile(
-    evaluator: TargetEvaluator, champion: Candidate | None, last: Report | None
+    evaluator: TargetEvaluator, champion: Candidate | None, space: Space | None, last: Report | None
 ) -> Hotspots:
-    """Profile both sides or, with no time for that, take the `last` report's if it still holds."""
+    """Profile both sides or, with no time for that, take the `last` report's if it still holds.
+
+    Where a search of the `space` kept the original, its layers are held against their limits.
+    """
     if champion is None:
         return Hotspots()
     timing, default = evaluator.timing, evaluator.builds.original()
+    processes = evaluator.builds.processes
     with suppress(OutOfTime, ChildError):
-        before = timing.hotspots(default) if evaluator.conditions.baseline.runs else ()
-        return Hotspots(
-            before=before, after=before if champion == default else timing.hotspots(champion)
-        )
+        events = timing.profile(default) if evaluator.conditions.baseline.runs else []
+        before = _operators(events)
+        if champion != default:
+            return Hotspots(before=before, after=_operators(timing.profile(champion)))
+        layers: tuple[HotLayer, ...] = ()
+        if space and events and processes.target.local and wants_time(evaluator.spec.aims):
+            rates = processes.run(measure_peak_rates, evaluator.spec.threads)
+            layers = hot_layers(events, rates, space.sites)
+        return Hotspots(before=before, after=before, layers=layers)
     return last.hotspots if last and last.champion_sha256 == champion.file.sha256 else Hotspots()
+
+
+def _operators(events: Sequence[NodeRun]) -> tuple[Hotspot, ...]:
+    return tuple(hotspots(events, by_operator=True, runs=PROFILED_RUNS)[:_HOTSPOTS])
 
 
 def publication_notices(champion: Candidate | None, folder: Path) -> Iterator[str]:
