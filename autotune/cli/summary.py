@@ -83,6 +83,10 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
         same = " (it is the champion)" * (report.champion_sha256 == report.model_sha256)
         holds = holds.replace(HOLDS["model"], HOLDS["model"] + same)
         yield "Sharing", f"the bundle holds {holds}; see --leave-out"
+    yield from _next_steps(report, folder)
+
+
+def _next_steps(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
     if not report.changes:
         yield from (("Try", advice) for advice in report.advice)
     if report.verdict == "unconfirmed":

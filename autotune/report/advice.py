@@ -77,15 +77,7 @@ def advice(report: Report, record: Record) -> Iterator[str]:
         yield "To compile it ahead all the same: autotune build MODEL --recipe BUNDLE."
     if not conditions.measures("latency") and not failed:
         yield "For times, run this study on the hardware with --runner."
-    if report.verdict == "unconfirmed":
-        yield "Resume the study with a larger --budget."
-    elif record.spec.quick:
-        yield "--quick left the rest of the search out: `autotune resume` goes on with it."
-    elif "budget" in report.stop_reasons and (left := _worth_trying(report, record)):
-        names = ", ".join(left[:_NAMED]) + " and others" * (len(left) > _NAMED)
-        yield f"The budget left {names} untried: `autotune resume` goes on with them."
-    if report.verdict == "tie":
-        yield from _of_layers(report.hotspots.layers)
+    yield from _of_search(report, record)
     if conditions.made_up_feeds:
         yield "Give real feeds with --inputs, so that quality is checked on your own data."
     elif report.quality.doubts and _too_few_held_out(report, record) and not failed:
@@ -96,6 +88,18 @@ def advice(report: Report, record: Record) -> Iterator[str]:
         and not (failed or record.conditions.model.quantized)
     ):
         yield "If the task tolerates a small error, --quality close adds quantization."
+
+
+def _of_search(report: Report, record: Record) -> Iterator[str]:
+    if report.verdict == "unconfirmed":
+        yield "Resume the study with a larger --budget."
+    elif record.spec.quick:
+        yield "--quick left the rest of the search out: `autotune resume` goes on with it."
+    elif "budget" in report.stop_reasons and (left := _worth_trying(report, record)):
+        names = ", ".join(left[:_NAMED]) + " and others" * (len(left) > _NAMED)
+        yield f"The budget left {names} untried: `autotune resume` goes on with them."
+    if report.verdict == "tie":
+        yield from _of_layers(report.hotspots.layers)
 
 
 def _worth_trying(report: Report, record: Record) -> list[str]:

@@ -2,11 +2,11 @@
 
 import re
 
-from autotune.commands.suggested_budget import suggest_budget
 from typer.testing import CliRunner
 
 from autotune.cli.main import app
 from autotune.commands import inspect as inspection
+from autotune.study.budget import Costs
 from tests.nets import Net, tensor
 from tests.support import save
 
@@ -29,6 +29,9 @@ def test_a_large_decoder_is_shown_in_short_with_times_and_a_budget(tmp_path, mon
 
 
 def test_the_budget_grows_with_every_cost():
-    costs = {"read": 0.1, "load": 0.3, "run": 0.01, "search_feeds": 8, "held_out_feeds": 120}
-    assert suggest_budget(**costs) == 120
-    assert all(suggest_budget(**costs | {name: 100 * costs[name]}) > 120 for name in costs)
+    costs = {"read": 0.1, "load": 0.3, "run": 0.01, "feeds": 128}
+    usual = Costs(**costs)
+    assert usual.quick < usual.full <= 120
+    for name in costs:
+        larger = Costs(**costs | {name: 100 * costs[name]})
+        assert larger.full > usual.full and larger.quick > usual.quick

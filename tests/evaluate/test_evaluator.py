@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from autotune.builder.processes import open_processes
-from autotune.objective.metrics import pooled
+from autotune.objective.metrics import overall, pooled
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.targets.plan import Setting
@@ -22,7 +22,7 @@ def evaluating(model, folder, **settings):
 
 
 def trial(evaluator, *settings):
-    return evaluator.trial(Recipe(session=settings), lambda fingerprint: True, 0)
+    return evaluator.trial(Recipe(session=settings), lambda fingerprint: True, None)
 
 
 def wide_layer(filters):
@@ -37,7 +37,7 @@ def test_tail_memory_and_startup_come_from_fresh_processes(tmp_path):
         readings = trial(evaluator, Setting("option", "enable_cpu_mem_arena", False)).readings
     assert len(readings) == 2
     assert all(sum(len(pair.candidate) for pair in each.pairs) >= 40 for each in readings)
-    (tail,), (median,) = pooled("tail", readings), pooled("latency", readings)
+    tail, median = (overall(pooled(metric, readings)) for metric in ("tail", "latency"))
     assert tail.baseline >= median.baseline / 2
     for side in (readings[0].baseline, readings[0].candidate):
         assert weight_bytes < side.memory < 2**30

@@ -36,14 +36,13 @@ def confirm(times, seed=0, sizes=None, weights=None):
         dict(zip(feeds, weights or [1] * len(feeds), strict=True)), seen.tolist()
     )
     draws = workload.draws(6)
-    turns = itertools.cycle(draws)
 
-    def load(sides):
-        draw = next(turns)
+    def load(sides, reading):
+        draw = draws[reading]
         return nullcontext([Side([true[feed][side] for feed in draw], rng) for side in sides])
 
     slots = workload.slots([true[feed][0] for feed in draws[0]])
-    return Timer(load, slots, 0.2).fresh(0, 1, 6)
+    return [*itertools.islice(Timer(load, slots, 0.2).fresh(0, 1), 6)]
 
 
 def padded(rng):

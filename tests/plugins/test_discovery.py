@@ -55,10 +55,10 @@ def test_a_stored_amount_is_shown_without_its_plugin(site, reload):
     assert show_amount("steady", 2.5) == "2.5"
 
 
-def test_a_sampler_proposes_the_second_trial(reload):
-    second = search("last")[1]
-    assert second.origin == "last"
-    assert str(second.recipe) == "a, b, wrong, depth=8, order=tiles"
+def test_a_sampler_proposes_until_it_has_nothing_new_and_then_ours_does(reload):
+    first, second, *_ = search("last")
+    assert (first.origin, second.origin) == ("last", "step")
+    assert str(first.recipe) == "a, b, wrong, depth=8, order=tiles"
 
 
 def test_a_sampler_with_a_plan_of_its_own_is_told_results_and_may_stop(site, reload):
@@ -74,7 +74,7 @@ plugin = Plugin([Sampler("grid", lambda seed: Grid(grid, seed))])"""
     reload()
     assert [trial.origin for trial in search("grid")].count("grid") == 2
     states = optuna.trial.TrialState
-    told = dict(sys.modules["other"].told)
+    told = dict(sys.modules["other"].told[:2])
     assert told == {states.COMPLETE: pytest.approx([1.1**4]), states.PRUNED: None}
 
 

@@ -77,7 +77,7 @@ def test_computed_weights_become_constants() -> None:
 
 def test_an_opset_that_cannot_be_converted_is_reported() -> None:
     net = Net()
-    net.op("NoSuchOperator", "x", out="y")
-    model: onnx.ModelProto = net.model([tensor("x", [1])], [tensor("y", [1])], opset=9)
-    with pytest.raises(NormalizeError, match="opset 9"):
+    net.op("MeanVarianceNormalization", "x", out="y")
+    model: onnx.ModelProto = net.model([tensor("x", [1])], [tensor("y", [1])], opset=8)
+    with pytest.raises(NormalizeError, match="attributes that later ones lack"):
         normalized(model)

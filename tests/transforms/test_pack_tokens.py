@@ -7,7 +7,7 @@ import pytest
 from autotune.commands.inspect import inspect
 from autotune.space.arguments import from_stored, padding_arguments, to_stored
 from autotune.spec import Spec
-from autotune.transforms.registry import PADDING
+from autotune.transforms.padding.registry import TRANSFORMS as PADDING
 from tests.nets import FLOAT
 from tests.support import save, save_feeds
 from tests.transforms.graph_checks import (

@@ -10,7 +10,7 @@ from autotune.model.feeds import Feed
 from autotune.model.padding import padding_masks, ragged_masks, trimmable_masks
 from autotune.spec import Spec
 from autotune.transforms.padding.bounds import Bounds
-from autotune.transforms.registry import PADDING
+from autotune.transforms.padding.registry import TRANSFORMS as PADDING
 from tests.nets import FLOAT, tensor
 from tests.support import save, save_feeds
 from tests.transforms.graph_checks import (
