@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import tempfile
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from autotune.builder.cache import CHAMPION, BuildCache, Candidate
 from autotune.builder.child.build_jobs import Built, build_recipe
+from autotune.builder.client import Builder
 from autotune.builder.processes import start_builder
 from autotune.bundle.contents import LOCK, RECIPE, SESSION, SOURCE, Lock, read, read_recipe
 from autotune.bundle.write import ReplayFailed
@@ -19,8 +21,15 @@ from autotune.targets.plan import Plan
 from autotune.targets.readback import plain_error
 
 
-def rebuild(builds: BuildCache, bundle: Path) -> Candidate:
-    """Apply the recipe in a fresh folder and a fresh process, which has no stage cached."""
+def fresh_builder(builds: BuildCache) -> closing[Builder]:
+    """Start a builder process that has no stage cached, in a folder of its own."""
+    processes = builds.processes
+    folder = Path(tempfile.mkdtemp(dir=processes.scratch))
+    return start_builder(folder, processes.target, processes.clock)
+
+
+def rebuild(builds: BuildCache, bundle: Path, fresh: Builder | None = None) -> Candidate:
+    """Apply the recipe in a `fresh` builder. One that is started early has done its imports."""
     lock, recipe = read(Lock, bundle / LOCK), read_recipe(bundle / RECIPE)
     processes, model, source = builds.processes, builds.model, bundle / SOURCE / lock.model.name
     if source.is_file():
@@ -29,7 +38,7 @@ def rebuild(builds: BuildCache, bundle: Path) -> Candidate:
     if recipe.changes_graph:
         folder = Path(tempfile.mkdtemp(dir=processes.scratch))
         ranges = bundle / CALIBRATION if recipe.calibration else None
-        with start_builder(folder, processes.target, processes.clock) as builder:
+        with closing(fresh) if fresh else fresh_builder(builds) as builder:
             built = builder.run(
                 processes.clock.timeout, build_recipe, model, recipe, folder / CHAMPION, ranges
             )
@@ -45,11 +54,11 @@ def as_shipped(rebuilt: Candidate, bundle: Path) -> Candidate:
     return replace(rebuilt, built=replace(rebuilt.built, file=file))
 
 
-def replay_staged(evaluator: TargetEvaluator, staged: Path) -> None:
+def replay_staged(evaluator: TargetEvaluator, staged: Path, fresh: Builder | None) -> None:
     """Require that the recipe gives the same bytes, and that the champion loads and is right."""
     lock = read(Lock, staged / LOCK)
     try:
-        rebuilt = rebuild(evaluator.builds, staged)
+        rebuilt = rebuild(evaluator.builds, staged, fresh)
         champion = as_shipped(rebuilt, staged)
         if (rebuilt.file.sha256, champion.file.sha256) != (lock.built, lock.champion.sha256):
             raise ReplayFailed("the recipe built other bytes than the champion's")

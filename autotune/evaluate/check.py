@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -149,14 +150,15 @@ class Checker:
     def final_check(self, candidate: Candidate) -> FinalCheck:
         """Check a finalist on the held-out feeds, on stress inputs, and on its own state."""
         self._failed = None
-        with self.processes.worker() as worker:
-            held_out, seconds = self._held_out(candidate, worker)
+        with self.processes.worker() as worker, self.processes.host_worker() as control:
+            held_out, seconds = self._held_out(candidate, worker, control)
             errors = held_out.errors()
             check = FinalCheck(errors, Errors(), (), seconds=seconds, revision=REVISION)
             if self.limits.violation(errors):
                 return check
             test = self._stress_test(candidate, held_out)
-            stressed = test.run(worker, self._stress_inputs(candidate), self.times.stress)
+            stressed = test.run(worker, self._stress_inputs(candidate), self.times.stress, control)
+            control.close()
             findings, state, self._failed = stressed.findings, None, stressed.failed
             for pairs in self.state.runs:
                 if not findings.failure:
@@ -185,18 +187,18 @@ class Checker:
             return test.run(worker, [self._failed], math.inf).failed is None
 
     def _held_out(
-        self, candidate: Candidate, worker: WorkerClient
+        self, candidate: Candidate, worker: WorkerClient, other: WorkerClient
     ) -> tuple[ErrorTracker, tuple[tuple[float, float], ...]]:
-        """Open a candidate and compare it. Also give both sides' seconds on every feed."""
-        tracker, feeds, reference, own = (
-            ErrorTracker(self.rules),
-            self.reference.feeds,
-            self.reference,
-            {},
-        )
+        """Open a candidate, and the reference in the `other` worker, and compare them.
+
+        Also give both sides' seconds on every feed.
+        """
+        reference, feeds = self.reference, self.reference.feeds
+        tracker, own = ErrorTracker(self.rules), dict[Feed, float]()
         file, timed = reference.comparable(candidate), self.times.every_feed
         # These times only group the feeds, so the two sides can work at once.
-        with ThreadPoolExecutor(1) as aside, self.processes.host_worker() as other:
+        with ThreadPoolExecutor(1) as aside, ExitStack() as on_failure:
+            on_failure.enter_context(other)
             opened = aside.submit(reference.open, other)
             worker.open(file, candidate.plan.data())
             opened.result()
@@ -212,6 +214,7 @@ class Checker:
                 both(feed)
             for feed in _for_seconds(feeds.held_out, _HELD_OUT_TRIALS * self.times.trial):
                 tracker.add(feed, *both(feed))
+            on_failure.pop_all()
         every = feeds.weights if timed else ()
         return tracker, tuple((round(reference.seconds[f], 7), round(own[f], 7)) for f in every)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
@@ -30,6 +31,7 @@ class Loaded:
         offload: float,
     ) -> None:
         self.worker = worker
+        self.timed_load = True
         self._offload = offload
         self._timed = bool(feeds)
         self._size = candidate.file.size
@@ -74,18 +76,30 @@ class Loaded:
     def footprint(self) -> Footprint:
         """Give what the candidate has taken so far."""
         memory, startup, compile_seconds = self.worker.footprint()
+        startup, compile_seconds = (startup, compile_seconds) if self.timed_load else (0, 0)
         footprint = Footprint(self._size, compile=compile_seconds, offload=self._offload)
         footprint = replace(footprint, in_flight=self._batch * self._streams)
         return replace(footprint, memory=memory, startup=startup) if self._timed else footprint
 
 
 class Loader:
-    """Makes candidates ready to be timed. With a `placer`, their offload is counted too."""
+    """Makes candidates ready to be timed. With a `placer`, their offload is counted too.
 
-    def __init__(self, processes: Processes, inputs: Sequence[Port], placer: Placer | None) -> None:
+    Unless it `times_loads`, only the first two readings do: later both sides load at once.
+    """
+
+    def __init__(
+        self,
+        processes: Processes,
+        inputs: Sequence[Port],
+        placer: Placer | None,
+        *,
+        times_loads: bool = True,
+    ) -> None:
         self.processes = processes
         self._inputs = inputs
         self._placer = placer
+        self._times_loads = times_loads
 
     def hold(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
         """Hand the feeds to a worker that has the candidate open."""
@@ -104,8 +118,17 @@ class Loader:
     ) -> Iterator[list[Loaded]]:
         """Open each candidate in a new process, in order, with a reading's draw of feeds."""
         feeds = draws[reading % len(draws)]
-        with ExitStack() as stack:
+        together = reading > 1 and not self._times_loads
+        # The workers end first, and with them any request that the thread still waits for.
+        with ThreadPoolExecutor(len(candidates)) as pool, ExitStack() as stack:
             workers = [stack.enter_context(self.processes.worker()) for _ in candidates]
             for worker in workers:
                 worker.ready()
-            yield [self.open(*pair, feeds) for pair in zip(workers, candidates, strict=True)]
+            sides = [*zip(workers, candidates, strict=True)]
+            if together:
+                [*pool.map(lambda side: side[0].open(side[1].file, side[1].plan.data()), sides)]
+            loaded = [(self.hold if together else self.open)(*side, feeds) for side in sides]
+            for each in loaded:
+                each.warm_up()
+                each.timed_load = not together
+            yield loaded

@@ -99,11 +99,11 @@ def make_evaluator(
     if not worker.alive:
         (worker := processes.worker()).open(opponent.file, opponent.plan.data())
     counts_offload = any(objective.metric == "offload" for objective in objectives)
-    sides = Loader(processes, model.inputs, placer if counts_offload else None), opponent, worker
-    by_total = [each.metric for each in objectives] == ["latency"] and objectives[
-        0
-    ].criterion in BY_TOTAL
-    paired = RacingTiming if searches and by_total and not resource_limits else PairedTiming
+    by_total = [(each.metric, each.criterion in BY_TOTAL) for each in objectives]
+    only_latency = by_total == [("latency", True)] and not resource_limits
+    counted, times_loads = placer if counts_offload else None, not (only_latency and target.local)
+    sides = Loader(processes, model.inputs, counted, times_loads=times_loads), opponent, worker
+    paired = RacingTiming if searches and only_latency else PairedTiming
     timing = (
         Timing(*sides, objectives)
         if target.emulated

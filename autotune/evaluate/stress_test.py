@@ -43,11 +43,20 @@ class StressTest:
     known: ErrorTracker
     exact: bool
 
-    def run(self, worker: WorkerClient, inputs: Sequence[Stress], seconds: float) -> Stressed:
-        """Try the inputs in order, until one fails or the time is up."""
+    def run(
+        self,
+        worker: WorkerClient,
+        inputs: Sequence[Stress],
+        seconds: float,
+        opened: WorkerClient | None = None,
+    ) -> Stressed:
+        """Try the inputs in order, until one fails or the time is up.
+
+        The reference runs in the worker that has it `opened`, or else in a new one.
+        """
         result, pending = Stressed(self.known.with_same_scale()), list(inputs)
         end, caveats = time.monotonic() + seconds, dict[str, str]()
-        for stress, feed, expected, control in self._accepted(pending):
+        for stress, feed, expected, control in self._accepted(pending, opened):
             extreme = stress.kind in EXTREME
             tracker = self.known.with_same_scale() if extreme else copy.deepcopy(result.tracker)
             try:
@@ -74,11 +83,11 @@ class StressTest:
         return result
 
     def _accepted(
-        self, pending: list[Stress]
+        self, pending: list[Stress], opened: WorkerClient | None
     ) -> Iterator[tuple[Stress, Feed, Arrays, WorkerClient]]:
         """Take inputs off the list, and yield those that the reference runs, with its outputs."""
         while pending:
-            with self.reference.opened() as worker:
+            with opened if opened and opened.alive else self.reference.opened() as worker:
                 while pending and worker.alive:
                     stress = pending.pop(0)
                     feed = stress.make()

@@ -22,7 +22,7 @@ from autotune.model.feeds import Feed
 from autotune.objective.objective import MAX_PROCESS_PAIRS, Objective
 from autotune.targets.plan import Plan
 
-PROFILED_RUNS = 5
+PROFILED_RUNS = 3
 
 
 class Timing:

@@ -60,8 +60,8 @@ class Workload:
     def draws(self, count: int) -> list[tuple[Feed, ...]]:
         """Give the feed of each slot, for each of `count` readings."""
         weights, columns = np.array(self.weights), []
-        for seed, (stratum, slots) in enumerate(zip(self.strata, self._shares(), strict=True)):
-            picked = [self.feeds[i] for i in draw(stratum, weights, count * slots, seed)]
+        for stratum, slots in zip(self.strata, self._shares(), strict=True):
+            picked = [self.feeds[i] for i in draw(stratum, weights, count * slots)]
             columns += [picked[start::slots] for start in range(slots)]
         return list(zip(*columns, strict=True))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +13,7 @@ Floats = NDArray[np.float64]
 _DISTINCT = 1.5
 # A stratum is left whole if any one of its feeds gives the total to within this share.
 _PRECISE = 0.02
+_GOLDEN = (5**0.5 - 1) / 2
 
 
 def stratify(
@@ -35,13 +35,14 @@ def stratify(
     return [sorted(stratum, key=lambda feed: shares[feed].sum()) for stratum in strata]
 
 
-def draw(stratum: Sequence[int], weights: Floats, count: int, seed: int) -> list[int]:
-    """Pick feeds at even steps through a sorted stratum, so that their mean is close to its own."""
+def draw(stratum: Sequence[int], weights: Floats, count: int) -> list[int]:
+    """Pick feeds at even steps through a sorted stratum, so that their mean is close to its own.
+
+    They come in the order of the golden ratio's multiples, so that holds for the first few too.
+    """
     ends = np.cumsum(weights[list(stratum)])
-    places = np.searchsorted(ends, (np.arange(count) + 0.5) * ends[-1] / count)
-    picked = [stratum[place] for place in places]
-    random.Random(seed).shuffle(picked)
-    return picked
+    steps = ((0.5 + _GOLDEN * np.arange(count)) % 1).argsort().argsort()
+    return [stratum[place] for place in np.searchsorted(ends, (steps + 0.5) * ends[-1] / count)]
 
 
 def apportion(total: int, parts: int) -> list[int]:

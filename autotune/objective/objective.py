@@ -94,13 +94,18 @@ def first_won(objectives: Sequence[Objective], readings: Sequence[Reading]) -> O
     return None
 
 
-def settled(objectives: Sequence[Objective], readings: Sequence[Reading]) -> bool:
-    """Tell whether a confirmation can stop: it has won, or more readings would hardly help."""
+def settled(
+    objectives: Sequence[Objective], readings: Sequence[Reading], *, quick: bool = False
+) -> bool:
+    """Tell whether a confirmation can stop: it has won, or more readings would hardly help.
+
+    A `quick` one does not go on to narrow the interval of a win.
+    """
     if not MIN_PROCESS_PAIRS < len(readings) < MAX_PROCESS_PAIRS:
         return len(readings) >= MAX_PROCESS_PAIRS
     usual = len(readings) >= USUAL_PROCESS_PAIRS
     if won := first_won(objectives, readings):
-        return usual or won.gain(readings) < _PRECISE * won.confirmed(readings).low
+        return usual or quick or won.gain(readings) < _PRECISE * won.confirmed(readings).low
     bounds = (objective.interval(readings) for objective in objectives)
     return all((each.estimate if usual else each.high) <= MIN_GAIN for each in bounds)
 

@@ -16,7 +16,8 @@ def costs(conditions: Conditions, champion: Candidate, readings: Sequence[Readin
     """Take memory and load times from a confirmation's `readings`, where there are any."""
     model, built, installed = conditions.model, champion.built, conditions.toolchain["onnxruntime"]
     own = [*readings] or [Reading((), conditions.footprint, conditions.footprint)]
-    (memory,), (load,) = pooled("memory", own), pooled("compile", own)
+    loads = [each for each in own if each.baseline.compile] or own
+    (memory,), (load,) = pooled("memory", own), pooled("compile", loads)
     known = conditions.measures("memory") and conditions.baseline.runs
     before = Cost(
         size=model.file.size,

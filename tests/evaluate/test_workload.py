@@ -105,3 +105,12 @@ def test_a_limit_on_cpus_is_named(allowed, threads, words):
     runtime = Runtime("", (), (), (), {}, {}, "", "", cores=4, cpus=8, allowed_cpus=allowed)
     notice = runtime.cpu_notice(threads)
     assert words in notice and bool(notice) == bool(words)
+
+
+@pytest.mark.parametrize("readings", range(4, 13))
+def test_a_confirmation_that_stops_early_has_seen_cheap_and_dear_feeds_alike(readings):
+    feeds = [Feed(str(i), {"x": np.empty(1)}) for i in range(48)]
+    seconds = dict(zip(feeds, np.linspace(1, 1.8, len(feeds)), strict=True))
+    workload = Workload.of(dict.fromkeys(feeds, 1), [[each] for each in seconds.values()])
+    seen = [seconds[feed] for draw in workload.draws(12)[:readings] for feed in draw]
+    assert np.mean(seen) == pytest.approx(1.4, rel=0.02)

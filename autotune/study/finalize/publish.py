@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -13,7 +13,7 @@ from autotune.builder.child.peak_rates import measure_peak_rates
 from autotune.bundle import write
 from autotune.bundle.contents import LOCK, json_bytes
 from autotune.bundle.privacy import private_settings, scrubbed
-from autotune.bundle.rebuild import replay_staged
+from autotune.bundle.rebuild import fresh_builder, replay_staged
 from autotune.configs.exchange import write_config
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.evaluate.roofline import HotLayer, hot_layers
@@ -47,7 +47,8 @@ def profile(
         events = timing.profile(default) if evaluator.conditions.baseline.runs else []
         before = _operators(events)
         if champion != default:
-            return Hotspots(before=before, after=_operators(timing.profile(champion)))
+            shown = champion if champion.compiled else evaluator.build(champion.recipe)
+            return Hotspots(before=before, after=_operators(timing.profile(shown)))
         layers: tuple[HotLayer, ...] = ()
         if space and events and processes.target.local and wants_time(evaluator.spec.aims):
             rates = processes.run(measure_peak_rates, evaluator.spec.threads)
@@ -73,7 +74,11 @@ def publish(
 ) -> tuple[Outcome, Report]:
     """Write a bundle into a folder. `replayed` gets the lock's hash before it is put in place."""
     outcome, champion = record.outcome, record.outcome.champion
-    with write.staging(folder) as staged:
+    rebuilds = champion and champion.recipe.changes_graph
+    with (
+        fresh_builder(evaluator.builds) if rebuilds else nullcontext() as builder,
+        write.staging(folder) as staged,
+    ):
         if config := champion and write_config(record.spec, champion.recipe, champion.plan):
             (staged / config.name).write_bytes(json_bytes(config.document))
             file = ConfigFile(name=config.name, unexpressed=config.unexpressed)
@@ -81,7 +86,7 @@ def publish(
         try:
             if champion:
                 write.write_champion(staged, champion, record.final_check, evaluator)
-                replay_staged(evaluator, staged)
+                replay_staged(evaluator, staged, builder)
         finally:
             date = datetime.now(UTC).isoformat(timespec="seconds")
             seconds = round(evaluator.builds.processes.clock.spent, 1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import Finalist
@@ -42,7 +43,8 @@ def validate(study: Study[FinalEvaluator], new: Finalist, others: Sequence[Final
 def confirm(study: Study[FinalEvaluator], finalist: Finalist) -> Iterator[Finalist]:
     """Measure a finalist afresh until the result is settled, and yield it after each reading."""
     readings, conditions = finalist.confirmation, study.conditions
-    if finalist.breach or settled(study.objectives, readings):
+    done = partial(settled, study.objectives, quick=study.spec.quick)
+    if finalist.breach or done(readings):
         return
     study.progress.stage(f"Confirming #{finalist.trial} in fresh processes", study.clock.left)
     try:
@@ -56,7 +58,7 @@ def confirm(study: Study[FinalEvaluator], finalist: Finalist) -> Iterator[Finali
                 conditions.resource_limits, readings
             )
             yield replace(finalist, breach=breach or "")
-            if breach or settled(study.objectives, readings):
+            if breach or done(readings):
                 return
     except ChildError as error:
         yield _failed(finalist, error)

@@ -30,7 +30,8 @@ from autotune.study.search.proposer import Proposal, Proposer
 from autotune.study.search.stopping import StopRules
 
 # A lead of less than this may be one process's luck, so it is measured a second time.
-_CLEAR_LEAD = 1.1
+_CLEAR_LEAD = 1.35
+_SLIGHT_GAIN = 1.1
 # Of the budget, kept back in case a finalist turns up in the last trials.
 _LATE_SHARE = 0.25
 # So many trials are worth more than ablating the best of them.
@@ -204,7 +205,7 @@ class Search:
         study, best = self._study, best_trial(trials)
         needed = FinalTime.of(study.evaluator, best)
         # The first informed recipes are worth more than confirming a slight gain.
-        slight = best and best.gain < _CLEAR_LEAD and len(self._ended) < _BEFORE_ABLATION
+        slight = best and best.gain < _SLIGHT_GAIN and len(self._ended) < _BEFORE_ABLATION
         if best and ((promising(best) and not slight) or study.conditions.baseline.unfit):
             ablates, size = len(self._ended) >= _BEFORE_ABLATION, study.conditions.model.file.size
             return needed.reserve(study.clock, ablates=ablates, original_size=size)
