@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # The rows of a ranking and of the ports without --full, and the shapes beside a time.
 _TOP = 5
+_NODES = 3
 _PORTS = 8
 _SHAPES = 2
 
@@ -50,18 +51,20 @@ def _show(found: Inspection, *, full: bool) -> None:
     print_table("", _costs(found))
     for title, ports in (("Inputs", found.inputs), ("Outputs", found.outputs)):
         print_table(title, ((port.name, port) for port in ports) if full else _port_rows(ports))
-    print_table("Operators", [[", ".join(f"{n} {op}" for op, n in found.operators.items())]])
+    # A model that has run is better described by its hotspots.
+    if full or not found.operator_hotspots:
+        counts = ", ".join(f"{count} {op}" for op, count in found.operators.items())
+        print_table("Operators", [[counts]])
+        layers = found.largest_layers[:top]
+        print_table("Largest layers", ((size(x.weight_bytes), x.op_type, x.name) for x in layers))
     if found.custom_operators:
         print_table("Custom operators", [[", ".join(found.custom_operators)]])
-    print_table(
-        "Largest layers",
-        ((size(each.weight_bytes), each.op_type, each.name) for each in found.largest_layers[:top]),
-    )
     print_table(
         "Hotspots in a default session, by operator (the profiler adds to their times)",
         ((*_hotspot(spot), f"x{spot.nodes}") for spot in found.operator_hotspots[:top]),
     )
-    print_table("Hotspots by node", ((*_hotspot(s), s.name) for s in found.node_hotspots[:top]))
+    nodes_shown = found.node_hotspots[: None if full else _NODES]
+    print_table("Hotspots by node", ((*_hotspot(spot), spot.name) for spot in nodes_shown))
     places = {"As it is": found.placement, "With frozen shapes": found.frozen_placement}
     for title, placement in places.items():
         print_table(title, placement_rows(placement, len(placement.gap)) if placement else ())
@@ -120,7 +123,10 @@ def _show_knobs(found: Inspection, *, full: bool) -> None:
         print_table("Knobs in the space", rows, ("knob", "values", "evidence"))
         print_table("Knobs left out", left_out)
     elif found.knobs:
-        print_table("Knobs in the space", _by_evidence(included))
+        evidence, first = {knob.name: knob.evidence for knob in included}, found.worth_trying[:_TOP]
+        more = [(f"{len(included) - len(first)} others", "--full lists them")]
+        rows_shown = [(name, evidence[name]) for name in first]
+        print_table("Worth trying", rows_shown + more * (len(included) > len(first)))
         # The reasons that name a flag are those that the user can act on.
         shown = [(names, reason) for names, reason in left_out if "--" in reason]
         others = sum(len(names.split()) for names, reason in left_out if "--" not in reason)

@@ -23,6 +23,7 @@ from autotune.model.gather import load_feeds
 from autotune.objective.rules import Rules
 from autotune.space.assemble import check_names
 from autotune.space.catalog import Catalog, read_catalog
+from autotune.space.potential import worth_trying
 from autotune.space.recipe import FREEZE
 from autotune.space.space import Space
 from autotune.spec import Spec, Value
@@ -56,7 +57,8 @@ class Inspection(BaseModel):
     """`problem` says why the model could not be run; hotspots and knobs are then missing.
 
     `run_seconds` is the time of a default session on the feed of `run_shapes`, and `budget_seconds`
-    what a study is likely to need. Both are None where nothing can be timed.
+    what a study is likely to need. Both are None where nothing can be timed. `worth_trying` names
+    the knobs that could save the most.
     """
 
     version: Literal[1] = 1
@@ -75,6 +77,7 @@ class Inspection(BaseModel):
     log: tuple[str, ...] = ()
     advice: tuple[str, ...] = ()
     knobs: tuple[KnobStatus, ...] = ()
+    worth_trying: tuple[str, ...] = ()
     notices: tuple[str, ...] = ()
     problem: str = ""
     run_seconds: float | None = None
@@ -142,6 +145,7 @@ def _find_knobs(builds: BuildCache, spec: Spec, catalog: Catalog, found: Inspect
     random = [name for name in noisy if not Rules.of(spec, model).skips(name)]
     space = probe(builds, spec, catalog, random).space
     found.knobs, found.notices = _knobs(space), (*feeds.notices, *space.notices)
+    found.worth_trying = tuple(worth_trying(space))
     if processes.target.offloads and any(knob.transform == FREEZE for knob in space.knobs):
         frozen = builds.build(space.recipe({FREEZE: True}, {}))
         found.frozen_placement = _place(builds, frozen, found)

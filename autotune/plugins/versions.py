@@ -28,6 +28,11 @@ def installed_versions(recorded: Mapping[str, str]) -> dict[str, str]:
     return {key: here[key] for key in wanted if key in here}
 
 
+def without_plugins(toolchain: Mapping[str, str]) -> dict[str, str]:
+    """Give the rest of a toolchain."""
+    return {key: version for key, version in toolchain.items() if not key.startswith(_PREFIX)}
+
+
 def require_plugins(recorded: Mapping[str, str], user: str) -> dict[str, str]:
     """Give today's versions of the plugins in a toolchain, or say how to install them."""
     here = installed_versions(recorded)

@@ -13,7 +13,7 @@ from autotune.report.history import NOT_REACHED
 from autotune.report.quality import LOSSY_HELD_OUT
 from autotune.report.record import Record
 from autotune.report.schema import Failure, Report
-from autotune.space.potential import MINOR, potential
+from autotune.space.potential import worth_trying
 from autotune.targets.placement import NONE_GIVEN, Placement, percent
 from autotune.targets.profile import Profile, profiles
 
@@ -95,21 +95,17 @@ def _of_search(report: Report, record: Record) -> Iterator[str]:
         yield "Resume the study with a larger --budget."
     elif record.spec.quick:
         yield "--quick left the rest of the search out: `autotune resume` goes on with it."
-    elif "budget" in report.stop_reasons and (left := _worth_trying(report, record)):
+    elif "budget" in report.stop_reasons and (left := _left_to_try(report, record)):
         names = ", ".join(left[:_NAMED]) + " and others" * (len(left) > _NAMED)
         yield f"The budget left {names} untried: `autotune resume` goes on with them."
     if report.verdict == "tie":
         yield from _of_layers(report.hotspots.layers)
 
 
-def _worth_trying(report: Report, record: Record) -> list[str]:
+def _left_to_try(report: Report, record: Record) -> list[str]:
     """Name the untried knobs that touch enough of the run to win, the likeliest first."""
     untried = {each.knob for each in report.untried if each.reason == NOT_REACHED}
-    if (space := record.space) is None:
-        return []
-    knobs = (knob for knob in space.free if knob.name in untried and not knob.unless)
-    most = {k.name: max(potential(space, k, value) for value in k.choices) for k in knobs}
-    return sorted((name for name in most if most[name] > MINOR), key=lambda name: -most[name])
+    return [name for name in worth_trying(record.space) if name in untried] if record.space else []
 
 
 def _of_layers(layers: Sequence[HotLayer]) -> Iterator[str]:

@@ -24,6 +24,13 @@ def potential(space: Space, knob: Knob, value: Value) -> float:
     return space.shares.get(knob.name, 1.0) * _effect(knob, value)
 
 
+def worth_trying(space: Space) -> list[str]:
+    """Name the knobs that depend on no other and are not minor, the greatest potential first."""
+    knobs = (knob for knob in space.free if not (knob.unless and knob.parameter))
+    most = {k.name: max(potential(space, k, value) for value in k.choices) for k in knobs}
+    return sorted((name for name in most if most[name] > MINOR), key=lambda name: -most[name])
+
+
 def touched_share(
     knob: Knob, survey: Survey, nodes: Mapping[str, float], operators: Mapping[str, float]
 ) -> float:

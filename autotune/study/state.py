@@ -10,7 +10,7 @@ from autotune.evaluate.records import FinalCheck, Finalist
 from autotune.kernels.study_calibration import KernelCalibration
 from autotune.measure.machine import PACKAGE
 from autotune.model.facts import ModelFacts
-from autotune.plugins.versions import installed_versions, require_plugins
+from autotune.plugins.versions import require_plugins, without_plugins
 from autotune.report.record import Outcome, Record
 from autotune.report.schema import Report, StopReason
 from autotune.space.recipe import Recipe, digest
@@ -40,10 +40,7 @@ class Identity:
 
     def without_plugins(self) -> Identity:
         """Give the part that is known before the space is, which plugins join later."""
-        plugins = installed_versions(self.toolchain)
-        return replace(
-            self, toolchain={k: v for k, v in self.toolchain.items() if k not in plugins}
-        )
+        return replace(self, toolchain=without_plugins(self.toolchain))
 
     def changed(self, other: Identity) -> list[str]:
         """Name the parts that differ. A model's times do not depend on who built its bytes."""

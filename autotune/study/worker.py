@@ -64,7 +64,7 @@ def work(
     give_up = time.monotonic() + wait
     with _found(place, name, give_up) as store:
         membership = Membership(store)
-        progress.say(f"Joining {store.name}")
+        progress.say(f"Joining the study {store.name}")
         _await_search(store, membership, give_up)
         if store.get(PROBED) is None:
             raise _no_coordinator(store)

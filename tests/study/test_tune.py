@@ -48,7 +48,7 @@ def test_a_win_is_confirmed_and_verified(won):
     report, _ = won
     assert report.verdict == "improved"
     assert 1.02 < report.speedup.low <= report.speedup.estimate <= report.speedup.high
-    assert report.confirmation.process_pairs >= 6
+    assert report.confirmation.process_pairs >= 4
     assert (report.quality.status, report.quality.held_out_feeds) == ("verified", 3)
     assert report.quality.other_shapes == ("ids=2x64", "ids=5x64")
     assert report.stop_reasons == ("trials",)

@@ -1,0 +1,35 @@
+"""`--quick`, and the timing of layers that a resume goes on with."""
+
+import optuna
+
+import autotune
+from tests.nets import wide_cnn
+from tests.support import one_hot_feeds, one_hot_model, save, save_feeds
+
+
+def test_quick_confirms_the_first_recipe_and_a_resume_searches_on(tmp_path):
+    model, inputs = save(one_hot_model(), tmp_path), save_feeds(one_hot_feeds(), tmp_path / "in")
+    out = tmp_path / "study"
+    quick = autotune.tune(model, inputs=inputs, out=out, threads=1, quick=True, quiet=True)
+    assert (quick.verdict, quick.trials) == ("improved", {"measured": 1})
+    assert quick.quality.status == "verified"
+    assert "autotune resume" in quick.advice[0]
+
+    later = autotune.resume(out, trials=2, quiet=True)
+    assert (later.verdict, sum(later.trials.values())) == ("improved", 2)
+    assert not any("--quick" in advice for advice in later.advice)
+
+
+def test_each_task_is_an_optuna_study_of_its_choices(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "cache"))
+    out, model = tmp_path / "study", save(wide_cnn(), tmp_path)
+    autotune.tune(model, out=out, threads=1, space=["kernels"], trials=1, quiet=True)
+
+    storage = f"sqlite:///{out / 'study.db'}"
+    (name,) = set(optuna.get_all_study_names(storage)) - {"autotune"}
+    assert name.startswith("autotune/Conv 1x64x24x24")
+    trials = optuna.load_study(study_name=name, storage=storage).trials
+    speedups = {trial.params["choice"]: trial.value for trial in trials}
+    assert speedups["stock"] == 1
+    assert any(choice.startswith("toom_cook") and gain > 0 for choice, gain in speedups.items())
+    assert autotune.trials(out).shape[0] == 1
