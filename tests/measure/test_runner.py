@@ -43,17 +43,17 @@ def test_a_model_and_its_weights_travel_once(remote, tmp_path):
 
 @pytest.mark.slow
 def test_a_dropped_connection_costs_one_trial(remote, tmp_path, monkeypatch):
-    trial, calls = TargetEvaluator._measure, []
+    trial, calls = TargetEvaluator._race, []
 
-    def dropping(evaluator, candidate, worker, bar):
+    def dropping(evaluator, timing, candidate, worker, best):
         calls.append(worker.ready())
         if len(calls) == 2:
             for child in psutil.Process().children():
                 if child.name() == "ssh":
                     child.kill()
-        return trial(evaluator, candidate, worker, bar)
+        return trial(evaluator, timing, candidate, worker, best)
 
-    monkeypatch.setattr(TargetEvaluator, "_measure", dropping)
+    monkeypatch.setattr(TargetEvaluator, "_race", dropping)
     model, inputs = save(one_hot_model(), tmp_path), save_feeds(one_hot_feeds(2), tmp_path / "in")
     settings = {"runner": remote[0], "threads": 1, "trials": 3, "space": "fusion,flags"}
     report = autotune.tune(model, inputs=inputs, out=tmp_path / "out", **settings)

@@ -14,6 +14,8 @@ from tests.release.models import FEEDS
 BUILD_TOOLS = ("onnx", "onnx-ir", "onnxscript", "numpy")
 # The released trim_padding lacked its guards, so its recipe builds other bytes now.
 GUARDED = ("padding",)
+# These compute new weights, whose last bits depend on the processor, in the release too.
+COMPUTED = ("kernel", "quantized")
 
 
 def assert_right(bundle, model, limit):
@@ -36,8 +38,10 @@ def limit_of(bundle):
 
 
 def has_its_build_tools(bundle, machine):
-    then = read_json(bundle / "repro.lock.json")["toolchain"]
-    return all(then[name] == machine["toolchain"][name] for name in BUILD_TOOLS)
+    lock = read_json(bundle / "repro.lock.json")
+    if bundle.parent.name in COMPUTED and lock["processor"] != machine["processor"]:
+        return False
+    return all(lock["toolchain"][name] == machine["toolchain"][name] for name in BUILD_TOOLS)
 
 
 def assert_rebuilt(built, project, name, machine):

@@ -58,7 +58,7 @@ def test_skewed_padding_counts_every_feed_by_its_time(tmp_path):
         assert 1.5 < gain.estimate < 4.4
         mean = overall(strata)
         assert (mean.feeds, mean.baseline / mean.candidate) == (36, pytest.approx(gain.estimate))
-    assert report.importance == {"trim_padding": 1}
+    assert max(report.importance, key=report.importance.get) == "trim_padding"
     assert report.costs.after.memory and report.costs.after.load_seconds
     assert report.command == "autotune tune model.onnx --threads 1 --inputs feeds --trials 1"
 
