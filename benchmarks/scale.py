@@ -149,7 +149,7 @@ def main() -> None:
     parts, folder = args.parts or PARTS, args.scratch.absolute() / "scale"
     one_build = "--trials", "1", "--quality", "close", "--objective", "size", "--budget", "30m"
     if "large" in parts:
-        tune(write_model(folder, 38, 4096), "--trials", "1", "--budget", "2m", weights="2.55 GB")
+        tune(write_model(folder, 38, 4096), "--budget", "10m", weights="2.55 GB")
     for layers in (100, 1000) if "nodes" in parts else ():
         tune(write_model(folder, layers, 64), *one_build, nodes=3 * layers)
     for feeds in (25, 250) if "feeds" in parts else ():

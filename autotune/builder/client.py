@@ -13,7 +13,7 @@ from typing import ParamSpec, TypeVar
 
 from autotune.builder.child import main
 from autotune.errors import InputError
-from autotune.measure.child import Child, RequestFailed
+from autotune.measure.child import HUGE_PAGES, Child, RequestFailed
 from autotune.measure.clock import Clock
 
 P = ParamSpec("P")
@@ -62,5 +62,5 @@ class Builder:
 
     def _start(self) -> None:
         command = [sys.executable, "-P", "-m", main.__name__]
-        self._child = Child("builder", command, self._folder, self._clock)
+        self._child = Child("builder", command, self._folder, self._clock, allocator=HUGE_PAGES)
         self._imported = False

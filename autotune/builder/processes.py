@@ -12,6 +12,7 @@ from typing import ParamSpec, TypeVar
 from autotune.builder.client import Builder
 from autotune.disk import scratch_folder
 from autotune.measure import machine
+from autotune.measure.child import HUGE_PAGES
 from autotune.measure.client import WorkerClient
 from autotune.measure.clock import Clock
 from autotune.measure.replies import Runtime
@@ -38,13 +39,13 @@ class Processes:
         """Run a job in the builder process."""
         return self.builder.run(self.clock.timeout, job, *args, **kwargs)
 
-    def worker(self, timeout: float | None = None) -> WorkerClient:
+    def worker(self, timeout: float | None = None, allocator: str = "") -> WorkerClient:
         """Start a fresh process: a runtime setting can outlive the session that made it."""
-        return self._started(timeout or self.clock.timeout, self.target.runner)
+        return self._started(timeout or self.clock.timeout, self.target.runner, allocator)
 
     def host_worker(self) -> WorkerClient:
         """Start a worker in this Python, for the reference and for probes of the graph."""
-        return self._started(self.clock.timeout, None)
+        return self._started(self.clock.timeout, None, HUGE_PAGES)
 
     @property
     def toolchain(self) -> dict[str, str]:
@@ -58,9 +59,11 @@ class Processes:
         own = [str(d) for d in self.runtime.devices if d.provider == provider and d.kind != "CPU"]
         return " and ".join([self.runtime.processor, *own])
 
-    def _started(self, timeout: float, runner: str | None) -> WorkerClient:
+    def _started(self, timeout: float, runner: str | None, allocator: str) -> WorkerClient:
         libraries, memory = self.target.libraries, self.target.memory_limit
-        worker = WorkerClient(self.scratch, self.clock, timeout, runner, libraries, memory)
+        worker = WorkerClient(
+            self.scratch, self.clock, timeout, runner, libraries, memory, allocator
+        )
         self.workers[:] = [*(other for other in self.workers if other.alive), worker]
         return worker
 

@@ -14,7 +14,7 @@ from autotune.builder.processes import start_builder
 from autotune.bundle.contents import LOCK, RECIPE, SESSION, SOURCE, Lock, read, read_recipe
 from autotune.bundle.write import ReplayFailed
 from autotune.evaluate.evaluator import TargetEvaluator
-from autotune.measure.child import ChildError
+from autotune.measure.child import HUGE_PAGES, ChildError
 from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile
 from autotune.targets.plan import Plan
@@ -64,7 +64,7 @@ def replay_staged(evaluator: TargetEvaluator, staged: Path, fresh: Builder | Non
             raise ReplayFailed("the recipe built other bytes than the champion's")
         if champion.fingerprint == evaluator.conditions.fingerprint:
             return  # The baseline itself, which this command has run.
-        with evaluator.builds.processes.worker() as worker:
+        with evaluator.builds.processes.worker(allocator=HUGE_PAGES) as worker:
             worker.open(champion.file, champion.plan.data())
             errors = evaluator.checker.search(champion, worker)
     except ChildError as error:

@@ -17,6 +17,7 @@ from autotune.evaluate.long_run import STEPS, LongRun, untried
 from autotune.evaluate.records import REVISION, FinalCheck, Findings
 from autotune.evaluate.reference import Reference
 from autotune.evaluate.stress_test import StressTest
+from autotune.measure.child import HUGE_PAGES
 from autotune.measure.client import WorkerClient
 from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Arrays, Feed
@@ -150,7 +151,8 @@ class Checker:
     def final_check(self, candidate: Candidate) -> FinalCheck:
         """Check a finalist on the held-out feeds, on stress inputs, and on its own state."""
         self._failed = None
-        with self.processes.worker() as worker, self.processes.host_worker() as control:
+        processes = self.processes
+        with processes.worker(allocator=HUGE_PAGES) as worker, processes.host_worker() as control:
             held_out, seconds = self._held_out(candidate, worker, control)
             errors = held_out.errors()
             check = FinalCheck(errors, Errors(), (), seconds=seconds, revision=REVISION)

@@ -17,6 +17,8 @@ from autotune.model.resize import batched
 from autotune.objective.metrics import Footprint
 
 _CHEAP_RUN = 0.1
+# The readings that time the loads for the report, each side loading first once.
+TIMED_LOADS = 2
 
 
 class Loaded:
@@ -118,7 +120,7 @@ class Loader:
     ) -> Iterator[list[Loaded]]:
         """Open each candidate in a new process, in order, with a reading's draw of feeds."""
         feeds = draws[reading % len(draws)]
-        together = reading > 1 and not self._times_loads
+        together = reading >= TIMED_LOADS and not self._times_loads
         # The workers end first, and with them any request that the thread still waits for.
         with ThreadPoolExecutor(len(candidates)) as pool, ExitStack() as stack:
             workers = [stack.enter_context(self.processes.worker()) for _ in candidates]

@@ -11,6 +11,7 @@ from autotune.evaluate.loaded import Loader
 from autotune.evaluate.placement import Placer
 from autotune.evaluate.reference import Reference
 from autotune.evaluate.timing import PairedTiming
+from autotune.measure.child import KEEP_FREED_MEMORY
 from autotune.measure.client import WorkerClient
 from autotune.measure.race import Noise
 from autotune.objective.metrics import Reading
@@ -52,7 +53,7 @@ class RacingTiming(PairedTiming):
         if spare and not (spare[0].alive and spare[1] == lasting):
             spare[0].close()
             spare = None
-        worker, _, uses = spare or (processes.worker(), lasting, 0)
+        worker, _, uses = spare or (processes.worker(allocator=KEEP_FREED_MEMORY), lasting, 0)
         try:
             yield worker
             if processes.target.local and uses < _SESSIONS_A_PROCESS and not worker.log().strip():

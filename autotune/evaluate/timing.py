@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 from autotune.builder.cache import Candidate
-from autotune.evaluate.loaded import Loader
+from autotune.evaluate.loaded import TIMED_LOADS, Loader
 from autotune.evaluate.placement import Placer
 from autotune.evaluate.protocol import Readings
 from autotune.evaluate.records import FinalCheck
@@ -69,11 +69,8 @@ class Timing:
         """Take the fewest readings in fresh processes. A clear loss to an `opponent` ends one."""
         count = max(1, *(objective.fresh_pairs for objective in self._objectives))
         bar = float(bool(opponent) and self._by_latency)
-        return (
-            *itertools.islice(
-                self._timer.fresh(opponent or self.opponent, candidate, 0, bar), count
-            ),
-        )
+        readings = self._timer.fresh(opponent or self.opponent, candidate, TIMED_LOADS, bar)
+        return (*itertools.islice(readings, count),)
 
     def final_timer(self, check: FinalCheck | None = None) -> Timer[Candidate]:
         """Make the timer of a confirmation, whose readings take other feeds of each stratum."""

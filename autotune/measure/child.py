@@ -27,6 +27,11 @@ from autotune.model.feeds import Arrays
 # Waiting in short steps keeps Ctrl-C prompt on Windows too.
 _WAIT_STEP = 0.1
 _MEMORY_SHARE = 0.9
+_PIPE_BYTES = 256 << 10
+# Settings of glibc's allocator, with which large models load faster. Huge pages also change the
+# time of a run, so they are for processes that time nothing.
+HUGE_PAGES = "glibc.malloc.hugetlb=1"
+KEEP_FREED_MEMORY = f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2 << 30}"
 
 
 class ChildError(AutotuneError):
@@ -51,7 +56,8 @@ class Child:
 
     A command with a `bootstrap`, which it is sent first and answers, is the user's own. It
     starts in the user's working folder, from which its paths count. `memory` is the most bytes
-    that it may hold, by default nearly all that the machine has.
+    that it may hold, by default nearly all that the machine has. `allocator` is one of the
+    settings above.
     """
 
     role: str
@@ -60,6 +66,7 @@ class Child:
     clock: Clock
     bootstrap: bytes = b""
     memory: int | None = None
+    allocator: str = ""
 
     def __post_init__(self) -> None:
         self._max_bytes = self.memory or int(_MEMORY_SHARE * machine.memory())
@@ -74,6 +81,8 @@ class Child:
             **dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(self.folder)),
             BOUND_TO_PARENT: "" if self.bootstrap else "1",
         }
+        if self.allocator and not self.memory:  # Both settings hold more than a plain process.
+            environment.setdefault("GLIBC_TUNABLES", self.allocator)
         # Its own process group: Ctrl-C goes to the parent alone, which then ends the child.
         own_group: dict[str, Any] = {"start_new_session": True}
         if sys.platform == "win32":
@@ -84,6 +93,7 @@ class Child:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,
+                pipesize=_PIPE_BYTES,
                 cwd=None if self.bootstrap else self.folder,
                 env=environment,
                 **own_group,

@@ -49,6 +49,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
     runner: str | None = None
     libraries: Sequence[ModelFile] = ()
     memory: int | None = None
+    allocator: str = ""
 
     def __post_init__(self) -> None:
         self._ready = False
@@ -184,7 +185,8 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
     def _start(self) -> Child:
         if not self.runner:
             command = [sys.executable, "-P", worker.__file__]
-            return Child("worker", command, self.folder, self.clock, memory=self.memory)
+            limits = self.memory, self.allocator
+            return Child("worker", command, self.folder, self.clock, b"", *limits)
         command = runner_command(self.runner)
         try:
             return Child("worker", command, self.folder, self.clock, bootstrap(), self.memory)

@@ -65,10 +65,10 @@ def read_message(stream: IO[bytes]) -> Message:
     envelope = json.loads(line)
     arrays = {}
     for name, (dtype, shape) in envelope["arrays"].items():
-        blob = stream.read(size := np.dtype(dtype).itemsize * math.prod(shape))
-        if len(blob) < size:
+        blob = bytearray(np.dtype(dtype).itemsize * math.prod(shape))
+        if stream.readinto(blob) < len(blob):  # type: ignore[attr-defined]
             raise EOFError
-        arrays[name] = np.frombuffer(bytearray(blob), dtype).reshape(shape)
+        arrays[name] = np.frombuffer(blob, dtype).reshape(shape)
     return envelope["header"], arrays
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from autotune.evaluate.divergence import grossly_wrong
 from autotune.evaluate.roofline import HotLayer
 from autotune.objective.limits import SEARCH_SHARE
+from autotune.objective.objective import MAX_PROCESS_PAIRS, MIN_GAIN
 from autotune.report.history import NOT_REACHED
 from autotune.report.quality import LOSSY_HELD_OUT
 from autotune.report.record import Record
@@ -93,6 +94,8 @@ def advice(report: Report, record: Record) -> Iterator[str]:
 def _of_search(report: Report, record: Record) -> Iterator[str]:
     if report.verdict == "unconfirmed":
         yield "Resume the study with a larger --budget."
+    elif report.verdict == "tie" and _cut_short(report):
+        yield "The budget cut the confirmation short: `autotune resume` goes on with it."
     elif record.spec.quick:
         yield "--quick left the rest of the search out: `autotune resume` goes on with it."
     elif "budget" in report.stop_reasons and (left := _left_to_try(report, record)):
@@ -100,6 +103,13 @@ def _of_search(report: Report, record: Record) -> Iterator[str]:
         yield f"The budget left {names} untried: `autotune resume` goes on with them."
     if report.verdict == "tie":
         yield from _of_layers(report.hotspots.layers)
+
+
+def _cut_short(report: Report) -> bool:
+    found = report.confirmation
+    return bool(
+        found and found.gain.estimate > MIN_GAIN and found.process_pairs < MAX_PROCESS_PAIRS
+    )
 
 
 def _left_to_try(report: Report, record: Record) -> list[str]:

@@ -22,6 +22,7 @@ LAYER_SHARE = 0.08
 TRIALS = 20
 # Timing the best trials again and ablation, which a result can do without.
 _OPTIONAL_SHARE = 0.1
+_SEARCH_SHARE = 0.52
 _MARGIN = 1.2
 # The pairs of processes that confirming a gain of at least each size usually takes.
 _PAIRS = {1.3: 5, 1.1: USUAL_PROCESS_PAIRS, 0: 8}
@@ -68,13 +69,17 @@ class FinalTime:
         risky = self.trial and self.trial.result.excess > _NEAR_THE_LIMIT
         return self.essential + 2 * (self.steps.build + self.steps.final_check) * bool(risky)
 
-    def reserve(self, clock: Clock, *, ablates: bool, original_size: int) -> float:
-        """Return the seconds to keep back from the search. A larger file is always ablated."""
+    def reserve(self, clock: Clock, seconds: float, *, ablates: bool, original_size: int) -> float:
+        """Return how many of the `seconds` that a search began with to keep back from it.
+
+        A larger file is always ablated, and others only with what the search can spare.
+        """
         assert self.trial is not None
         grows = self.trial.result.size > MAX_GROWTH * original_size
         ablations = 2 + len(self.trial.recipe.knobs) if ablates else 2 * grows
         optional = ablations * (self.trial.result.build_seconds + 1.3 * self.steps.reading)
-        return self.safe + min(optional, _OPTIONAL_SHARE * clock.budget)
+        spare = math.inf if grows else max(0, seconds - self.safe - _SEARCH_SHARE * clock.budget)
+        return self.safe + min(optional, spare, _OPTIONAL_SHARE * clock.budget)
 
     def worth_securing(self, clock: Clock) -> bool:
         """Tell whether to confirm a first recipe before the search goes on."""

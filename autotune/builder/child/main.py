@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import importlib
 from collections.abc import Callable
 from typing import Any, get_type_hints
@@ -33,4 +34,7 @@ def _answer(request: dict[str, Any], _arrays: dict[str, Any]) -> Message:
 if __name__ == "__main__":
     # Before any request, so that it overlaps with whatever the parent does first.
     importlib.import_module("autotune.transforms.pipeline")
+    # Graphs are many small objects that live long, which the collector would go over and over.
+    gc.freeze()
+    gc.set_threshold(200_000, 10, 10)
     serve(_answer)

@@ -18,7 +18,7 @@ from autotune.builder.child.build_jobs import (
 from autotune.builder.child.quantization_jobs import node_names
 from autotune.errors import unknown_name
 from autotune.evaluate.batching import is_batch
-from autotune.measure.child import ChildError
+from autotune.measure.child import HUGE_PAGES, ChildError
 from autotune.measure.client import WorkerClient
 from autotune.measure.replies import NodeRun
 from autotune.model.padding import ragged_masks, trimmable_masks
@@ -96,7 +96,7 @@ def probe(
         frozen = {name: own for name, own in arguments.items() if name == FREEZE}
         offload = probe_offload(builds, frozen, rewrites)
         arguments[SPLIT] = {"operators": list(offload.gap)}
-    with processes.worker() as worker:
+    with processes.worker(allocator=HUGE_PAGES) as worker:
         keys = worker.known_keys([knob.config for knob in catalog.knobs if knob.config])
         tools = processes.toolchain | study_plugins(spec, graph_knobs)
         where = [tools, processes.hardware, processes.target.plan().data()]

@@ -29,8 +29,8 @@ from autotune.study.search.initial_recipes import Values, initial_recipes, wants
 from autotune.study.search.proposer import Proposal, Proposer
 from autotune.study.search.stopping import StopRules
 
-# A lead of less than this may be one process's luck, so it is measured a second time.
-_CLEAR_LEAD = 1.35
+# Leads multiply, so lucky ones would add up. One below each of these takes one more reading.
+_CLEAR_LEADS = (1.35, 1.06)
 _SLIGHT_GAIN = 1.1
 # Of the budget, kept back in case a finalist turns up in the last trials.
 _LATE_SHARE = 0.25
@@ -75,6 +75,7 @@ class Search:
         self._ended = {trial.number: trial for trial in store.trials() if not trial.running}
         self._approval = Approval(study)
         self._rules = StopRules(study)
+        self._seconds = study.clock.left
         self.own_trials = 0
 
     def coordinate(
@@ -158,23 +159,26 @@ class Search:
         result = study.evaluator.trial(recipe, claim, best)
         if result is None or number is None:
             return
-        if result.status == "measured" and best and not result.pruned:
-            lead = discounted_gain(study.gains(result.readings)[0], recipe)
-            if 1 < lead / discounted_gain(best.gain, best.recipe) < _CLEAR_LEAD:
-                result = self._timed_again(recipe, result, best)
+        for clear in _CLEAR_LEADS if best and not result.pruned else ():
+            if result.status == "measured" and best:
+                lead = discounted_gain(study.gains(result.readings)[0], recipe)
+                if 1 < lead / discounted_gain(best.gain, best.recipe) < clear:
+                    result = self._timed_again(recipe, result, best)
         measured = result.status == "measured"
         self._store.finish(number, result, study.gains(result.readings) if measured else None)
         self.own_trials += 1
 
     def _timed_again(self, recipe: Recipe, result: Result, best: Trial) -> Result:
-        """Add a reading from fresh processes, against the same opponent."""
+        """Time it in fresh processes, against the same opponent. The lesser lead counts."""
         paired = result.against == best.number
         try:
             readings = self._study.evaluator.time(recipe, best.recipe if paired else None)
         except ChildError as error:
             return Result.failed(error, "timing", result.fingerprint)
-        more = (each.scaled(best.gain) if paired else each for each in readings)
-        return replace(result, readings=(*result.readings, *more))
+        if not paired:
+            return replace(result, readings=(*result.readings, *readings))
+        again = tuple(each.scaled(best.gain) for each in readings)
+        return replace(result, readings=min(result.readings, again, key=self._study.gains))
 
     def _record(self, proposal: Proposal, fingerprint: str) -> int:
         recipe, origin, params = proposal.recipe, proposal.origin, proposal.params
@@ -208,6 +212,6 @@ class Search:
         slight = best and best.gain < _SLIGHT_GAIN and len(self._ended) < _BEFORE_ABLATION
         if best and ((promising(best) and not slight) or study.conditions.baseline.unfit):
             ablates, size = len(self._ended) >= _BEFORE_ABLATION, study.conditions.model.file.size
-            return needed.reserve(study.clock, ablates=ablates, original_size=size)
+            return needed.reserve(study.clock, self._seconds, ablates=ablates, original_size=size)
         tie = FinalTime.of(study.evaluator, None).publishing
         return max(tie, min(needed.essential, _LATE_SHARE * study.clock.budget))

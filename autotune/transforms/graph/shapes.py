@@ -12,13 +12,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
 import onnx_ir as ir
 
 from autotune.transforms.graph import folding, proved, shape_rules
 from autotune.transforms.graph.emit import Array
 from autotune.transforms.graph.equalities import Equalities, Size
-from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, fixed_shape
+from autotune.transforms.graph.node_inference import infer_outputs
+from autotune.transforms.graph.nodes import fixed_shape
 from autotune.transforms.graph.proved import axis_name, set_sizes, sizes
 
 # Nodes of this domain are hidden from transforms for a while. Their outputs keep the shapes that
@@ -136,21 +136,17 @@ class _Inference:
                 self._set(value, None, opaque=True)
 
     def _infer_node(self, node: ir.Node) -> None:
-        fused = node.domain in ("", RUNTIME_DOMAIN) and node.inputs
-        if fused and node.op_type in shape_rules.LIKE_INPUT and node.inputs[0] is not None:
-            types = {str(node.outputs[0].name): _type_proto(node.inputs[0])}
-        else:
-            types = self._infer_with_onnx(node)
-        for index, value in enumerate(node.outputs):
-            proto = types.get(value.name or "")
-            if proto is None:
+        constants = [self._known(value, SMALL) for value in node.inputs]
+        results = infer_outputs(node, constants, self.model.opset_imports)
+        for index, (value, result) in enumerate(zip(node.outputs, results, strict=True)):
+            if result is None:
                 given = [sizes(x) for x in node.inputs]
                 shape = None if index else shape_rules.first_output(node, given)
                 self._set(value, shape, opaque=True)
                 continue
+            kind, inferred = result
             if value not in self.declared:
-                value.type = ir.serde.deserialize_type_proto_for_type(proto) or value.type
-            inferred = sizes(ir.Value(shape=ir.serde.deserialize_type_proto_for_shape(proto)))
+                value.type = kind or value.type
             shape = self._follow_sizes(node, inferred)
             self._set(value, inferred if shape is None else shape)
         if self.solving and not node.domain:
@@ -171,38 +167,6 @@ class _Inference:
                 for i, (size, joined) in enumerate(zip(shape, result, strict=False)):
                     if i != axis:
                         self.facts.equate(size, joined)
-
-    def _infer_with_onnx(self, node: ir.Node) -> dict[str, onnx.TypeProto]:
-        types, data = {}, {}
-        for value in filter(None, node.inputs):
-            if value.type is None:
-                return {}
-            types[str(value.name)] = _type_proto(value)
-            array = self._known(value, SMALL)
-            if array is not None and array.dtype != object:
-                data[str(value.name)] = onnx.numpy_helper.from_array(array)
-        imports = [onnx.helper.make_opsetid(*item) for item in self.model.opset_imports.items()]
-        try:
-            domain, op_type = node.domain, node.op_type
-            if standard := shape_rules.standard_form(node):
-                domain, op_type = "", standard[0]
-            version = self.model.opset_imports.get(domain, 1)
-            schema = onnx.defs.get_schema(op_type, version, domain)
-            proto = ir.serde.serialize_node(node)
-            if standard:
-                passed = [a for a in proto.attribute if a.name in standard[1]]
-                proto = onnx.helper.make_node(op_type, proto.input[:3], proto.output)
-                proto.attribute.extend(passed)
-            return onnx.shape_inference.infer_node_outputs(
-                schema, proto, types, data, opset_imports=imports
-            )
-        except (
-            onnx.defs.SchemaError,
-            onnx.checker.ValidationError,
-            onnx.shape_inference.InferenceError,
-            ValueError,
-        ):
-            return {}
 
     def _follow_sizes(self, node: ir.Node, inferred: list[Size] | None) -> list[Size] | None:
         """Work out what ONNX does not: None leaves the shape that it `inferred`."""
@@ -345,9 +309,3 @@ def _is_short_list(value: ir.Value) -> bool:
     shape = sizes(value) or []
     short = len(shape) == 1 and isinstance(shape[0], int) and shape[0] <= SMALL
     return short and value.dtype in (ir.DataType.INT32, ir.DataType.INT64)
-
-
-def _type_proto(value: ir.Value) -> onnx.TypeProto:
-    if isinstance(value.type, ir.TensorType):
-        return onnx.helper.make_tensor_type_proto(int(value.type.dtype), sizes(value))
-    return ir.serde.serialize_value(ir.Value(name=value.name, type=value.type)).type
