@@ -26,7 +26,7 @@ from autotune.space.recipe import Recipe
 from autotune.targets.readback import CONTROL_FLOW
 
 # The turns that fit these seconds a side, within bounds.
-_SECONDS, _FEWEST_TURNS, _MOST_TURNS = 0.25, 3, 7
+_SECONDS, _FEWEST_TURNS, _MOST_TURNS = 0.4, 4, 9
 # Rounding is for whole-model trials to judge. An error like this is a fault.
 _WRONG = 0.1
 _SEPARATOR = re.compile(r"[/_]")
@@ -41,10 +41,12 @@ class LayerTimes:
     run: float
 
     def speedup(self, group: str) -> float | None:
-        """Give the paired ratio of a group's times; None if the profiler did not see it."""
-        turns = zip(self.before, self.after, strict=True)
-        ratios = [a[group] / b[group] for a, b in turns if a.get(group) and b.get(group)]
-        return median(ratios) if ratios else None
+        """Give the ratio of a group's least times; None if the profiler did not see it.
+
+        Both sides met the same load, which only ever adds time.
+        """
+        before, after = (min(t.get(group, 0) for t in side) for side in (self.before, self.after))
+        return before / after if before > 0 and after > 0 else None
 
     def share(self, group: str) -> float:
         """Give the share of the run that a group took before."""

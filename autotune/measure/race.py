@@ -40,11 +40,12 @@ class Noise:
 
 
 def race(
-    leader: Block, candidate: Block, slots: Sequence[Slot], most: int, noise: Noise
+    leader: Block, candidate: Block, slots: Sequence[Slot], usual: int, noise: Noise
 ) -> tuple[tuple[Pair, ...], bool]:
-    """Take up to `most` pairs, and tell whether the candidate lost.
+    """Take up to the `usual` pairs, and as many again while the candidate is narrowly ahead.
 
-    Each stratum gets pairs in proportion to its time. A candidate that did not lose has met all.
+    Also tell whether it lost. Each stratum gets pairs in proportion to its time, and a candidate
+    that did not lose has met all.
     """
     first = {slot.stratum: index for index, slot in reversed([*enumerate(slots)])}
     times = {index: slots[index].feeds * slots[index].seconds for index in first.values()}
@@ -69,8 +70,8 @@ def race(
         variance = sum((shares[i] / covered) ** 2 / len(own) for i, own in ratios.items())
         margin = math.exp(_STANDARD_ERRORS * noise.deviation * math.sqrt(variance))
         ruled_out = gain * margin < (_WORTHWHILE if len(pairs) > 1 else _HOPELESS)
-        if covered >= _COVERED and (ruled_out or (len(pairs) >= most and gain < 1)):
+        if covered >= _COVERED and (ruled_out or (len(pairs) >= usual and gain < _WORTHWHILE)):
             return tuple(pairs), True
-        if len(pairs) >= most or (len(pairs) > 2 and gain / margin > _CLEAR):
+        if len(pairs) >= 2 * usual or (len(pairs) > 2 and gain / margin > _CLEAR):
             due = [i for i in shares if i not in ratios]
     return tuple(pairs), False

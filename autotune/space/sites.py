@@ -17,6 +17,7 @@ AUTO = "auto"
 ALL = "all"
 # A smaller gain on one node is as likely to be noise.
 WIN = 1.05
+_CLEAR_LOSS = 0.85
 # Rounding grows about threefold with each further output in a tile.
 _SMALL_TILE = 4
 
@@ -52,6 +53,23 @@ def choose_sites(
                 if site.id not in best or gain > best[site.id][0]:
                     best[site.id] = gain, SiteChoice(kernel, variant, site.case.input_shape)
     return {name: choice for name, (_, choice) in best.items()}
+
+
+def lost_in_its_layer(
+    choices: Mapping[str, SiteChoice], sites: Mapping[str, Sequence[Site]], timings: SiteTimings
+) -> bool:
+    """Tell whether a choice was slower than the stock kernel, or than another, when it was timed.
+
+    One that was not timed goes by the best that was.
+    """
+    for kernel, own in sites.items():
+        for site in own:
+            if (choice := choices.get(site.id)) and choice.kernel == kernel:
+                measured = timings.get(kernel, {}).get(site.case.label, {})
+                best = max(measured.values(), default=0)
+                if 0 < measured.get(choice.variant, best) < _CLEAR_LOSS * max(1, best):
+                    return True
+    return False
 
 
 def _gains(asked: str, site: Site, measured: Mapping[str, float]) -> dict[str, float]:

@@ -5,7 +5,9 @@ import optuna
 from optuna.trial import TrialState
 
 from autotune.measure.clock import Clock
+from autotune.model.case import Case
 from autotune.objective.errors import Errors
+from autotune.space.evidence import Site
 from autotune.space.knob import Knob
 from autotune.space.space import Space
 from autotune.store.records import Result, Trial
@@ -67,6 +69,28 @@ def test_knobs_are_tried_by_the_time_that_they_touch_and_negligible_ones_never()
     knobs = [Knob(name=name, type="bool", default=False, transform=name) for name in "abc"]
     space = replace(space_of(*knobs), shares={"a": 0.2, "b": 0.001, "c": 0.6})
     assert [str(trial.recipe) for trial in search(space, lambda knobs: 1)] == ["c", "a", "a, c"]
+
+
+def test_a_variant_that_lost_in_its_layer_is_left_to_the_last_sweep():
+    case = Case("Conv", (1, 8, 8, 8), (8, 8, 3, 3))
+    tile = Knob(
+        name="tile",
+        type="choice",
+        default="auto",
+        values=["2", "4", "6"],
+        kernel="tiled",
+        parameter="variant",
+        unless={"tiled": [False]},
+    )
+    knobs = Knob(name="tiled", type="bool", default=False, kernel="tiled"), tile
+    space = Space(knobs, {}, {}, {"tiled": (Site("conv", case, 1, ("2", "4", "6")),)})
+    timings = {"tiled": {case.label: {"2": 1.4, "4": 1.5, "6": 0.8}}}
+    sampler, trials = Proposer(space, timings, {}, [{"tiled": True}], seed=0), []
+    while proposal := sampler.propose(trials, Clock()):
+        known = len(trials), proposal.recipe, proposal.origin, Result("measured")
+        trials.append(Trial(*known, (1.3,)))
+    tried = [(trial.recipe.sites["conv"].variant, trial.origin) for trial in trials]
+    assert tried == [("4", "queued"), ("2", "step"), ("6", "sweep")]
 
 
 def test_minor_flags_are_screened_together_and_split_where_they_matter():

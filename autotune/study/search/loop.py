@@ -30,7 +30,7 @@ from autotune.study.search.proposer import Proposal, Proposer
 from autotune.study.search.stopping import StopRules
 
 # Leads multiply, so lucky ones would add up. One below each of these takes one more reading.
-_CLEAR_LEADS = (1.35, 1.06)
+_CLEAR_LEADS = (2, 1.06)
 _SLIGHT_GAIN = 1.1
 # Of the budget, kept back in case a finalist turns up in the last trials.
 _LATE_SHARE = 0.25

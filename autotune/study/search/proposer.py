@@ -76,6 +76,7 @@ class Proposer:
             *(space, seeds, self._is_new, seed, max_changes),
             placing=placing,
             baseline_fit=baseline_fit,
+            timings=timings,
         )
         self.distributions = self._ours.distributions
         self._name, chosen = chosen_sampler(sampler, seed) if sampler else ("", self._ours)

@@ -18,6 +18,7 @@ from optuna.trial import FrozenTrial
 
 from autotune.objective.objective import MIN_GAIN
 from autotune.space.knob import Knob
+from autotune.space.sites import SiteTimings, lost_in_its_layer
 from autotune.space.space import Space
 from autotune.spec import Value
 from autotune.store.ranking import best_trial, pareto_front, promising
@@ -53,10 +54,12 @@ class InformedSampler(optuna.samplers.BaseSampler):
         *,
         placing: bool = False,
         baseline_fit: bool = True,
+        timings: SiteTimings | None = None,
     ) -> None:
         self._space = space
         self._seeds = dict(seeds)
         self._is_new = is_new
+        self._timings = timings or {}
         self._max_changes = max_changes
         self._placing = placing
         self._baseline_fit = baseline_fit
@@ -85,7 +88,7 @@ class InformedSampler(optuna.samplers.BaseSampler):
         for origin, source in self._sources(study, trial, trials, start):
             for values in source:
                 reached = moves.toward(self._space, start, values, self._max_changes)
-                if self._is_new(reached):
+                if self._is_new(reached) and (origin == "sweep" or not self._lost(start, reached)):
                     self.origin = origin
                     return {k.name: reached.get(k.name, k.default) for k in self._space.free}
         study.stop()
@@ -124,6 +127,12 @@ class InformedSampler(optuna.samplers.BaseSampler):
             if not t.result.pruned
         ]
         return min(parts, key=lambda trial: len(trial.recipe.knobs)).recipe.knobs
+
+    def _lost(self, start: Values, values: Values) -> bool:
+        """Tell whether a move gives some layer a kernel that lost when that layer was timed."""
+        before, after = (self._space.recipe(v, self._timings).sites for v in (start, values))
+        new = {site: choice for site, choice in after.items() if before.get(site) != choice}
+        return lost_in_its_layer(new, self._space.sites, self._timings)
 
     def _sources(
         self, study: optuna.Study, trial: FrozenTrial, trials: Sequence[Trial], start: Values
