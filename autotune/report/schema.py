@@ -17,7 +17,9 @@ from autotune.targets.placement import Placement
 from autotune.targets.readback import Hotspot
 
 Verdict = Literal["improved", "tie", "unconfirmed", "corrected", "built", "failed"]
-StopReason = Literal["budget", "trials", "patience", "goal", "exhausted", "untimed", "user"]
+StopReason = Literal[
+    "budget", "trials", "quick", "patience", "goal", "exhausted", "untimed", "user"
+]
 
 
 class _Section(BaseModel):

@@ -18,6 +18,7 @@ from autotune.targets.placement import percent
 OFFLOAD = "offload"
 STOPS = {
     "budget": "its share of the budget was spent",
+    "quick": "--quick tries no more",
     "trials": "it reached --trials",
     "patience": "it ran out of --patience",
     "goal": "it reached --goal",

@@ -16,6 +16,8 @@ from autotune.targets.readback import plain_error
 Status = Literal["running", "measured", "rejected", "crashed", "interrupted"]
 # The origins of a trial whose recipe the user gave, and of an informed recipe.
 GIVEN, QUEUED = "given", "queued"
+# The reason of a trial that was interrupted through no fault of its own.
+OUT_OF_TIME = "the search's share of the budget ran out"
 # The step in which a trial raised an error, crashed or hung.
 Step = Literal["build", "target", "timing", "evaluator"]
 _STEPS: dict[Step, str] = {

@@ -35,6 +35,8 @@ _EARLY_GAIN, _EARLY_SHARE, _LARGE_GAIN = 1.05, 0.2, 1.3
 _BUILD_IN_READS = 1.5
 # Probes and the timing of layers; and ablation and publishing.
 _PREPARATION_IN_TRIALS, _FINISH_IN_TRIALS = 12, 12
+# Finding the first recipe, trying it, and building it twice more.
+_FIRST_IN_TRIALS = 4
 _LEAST_READING_SECONDS = 0.8
 _RUNS_IN_A_READING = 10
 
@@ -103,11 +105,6 @@ class Costs:
         return _BUILD_IN_READS * self.read + self.load + _RUNS_IN_A_READING * self.run
 
     @property
-    def quick(self) -> int:
-        """The seconds for one confirmed recipe, rounded up to tens."""
-        return 10 * math.ceil((self._result + _FINISH_IN_TRIALS / 2 * self.trial) / 10)
-
-    @property
     def full(self) -> int:
         """The seconds for `TRIALS` trials and two confirmed results, rounded up to minutes."""
         trials = _PREPARATION_IN_TRIALS + TRIALS + _FINISH_IN_TRIALS
@@ -127,13 +124,13 @@ def costs_of(evaluator: TargetEvaluator) -> Costs:
 
 def needed(evaluator: TargetEvaluator, spec: Spec) -> str:
     """Say how long a study of this model takes, and warn if its budget is less."""
-    costs = costs_of(evaluator)
-    text = f"This model needs about {costs.quick} s for a first result"
+    costs, spent = costs_of(evaluator), evaluator.builds.processes.clock.spent
+    first = spent + _FIRST_IN_TRIALS * costs.trial + FinalTime.of(evaluator, None).essential
+    first, full = 10 * math.ceil(first / 10), max(costs.full, 60 * math.ceil(2 * first / 60))
+    text = f"This model needs about {first} s for a first result"
     if not spec.quick:
-        text += f", and {costs.full // 60} min for a full search"
-    least = costs.quick if spec.quick or spec.trials else costs.full
-    if spec.budget < costs.quick:
+        text += f", and {full // 60} min for a full search"
+    if spec.budget < first:
         return f"{text}. The budget of {spec.budget:g} s may end before anything is confirmed."
-    return (
-        f"{text}. The budget of {spec.budget:g} s is less." if spec.budget < least else f"{text}."
-    )
+    short = spec.budget < full and not (spec.quick or spec.trials)
+    return f"{text}. The budget of {spec.budget:g} s is less." if short else f"{text}."

@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from optuna.samplers import BaseSampler
@@ -80,7 +81,7 @@ class Run:
                 self._progress.say(budget.needed(evaluator, spec))
                 with suppress(OutOfTime):
                     if self._secure(evaluator) and spec.quick:
-                        reasons, finished = ["trials"], True
+                        reasons, finished = ["quick"], True
                     else:
                         with self._before_publishing(evaluator):
                             study = self._prepare(evaluator)
@@ -234,7 +235,10 @@ class Run:
         progress.stage(f"Searching {len(study.space.free)} knobs", self._clock.left)
         progress.say("+ and - show how a trial differs from the best one so far.")
         search = self._begin_search(study)
-        reasons = search.coordinate(state.dropped(store), lambda t: self._diagnose(study, t))
+        secured = [each.trial for each in self._finalists if each.confirmed and not each.breach]
+        reasons = search.coordinate(state.dropped(store), partial(self._diagnose, study), secured)
+        if study.spec.quick:
+            reasons = ["quick" if reason == "trials" else reason for reason in reasons]
         store.put(state.SEARCHED, state.Searched(reasons))
         store.put(state.STAGE, "finalize")
         return reasons

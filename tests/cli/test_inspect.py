@@ -31,7 +31,7 @@ def test_a_large_decoder_is_shown_in_short_with_times_and_a_budget(tmp_path, mon
 def test_the_budget_grows_with_every_cost():
     costs = {"read": 0.1, "load": 0.3, "run": 0.01, "feeds": 128}
     usual = Costs(**costs)
-    assert usual.quick < usual.full <= 120
+    assert usual.full <= 120
     for name in costs:
         larger = Costs(**costs | {name: 100 * costs[name]})
-        assert larger.full > usual.full and larger.quick > usual.quick
+        assert larger.full > usual.full

@@ -12,6 +12,7 @@ def test_quick_confirms_the_first_recipe_and_a_resume_searches_on(tmp_path):
     out = tmp_path / "study"
     quick = autotune.tune(model, inputs=inputs, out=out, threads=1, quick=True, quiet=True)
     assert (quick.verdict, quick.trials) == ("improved", {"measured": 1})
+    assert quick.stop_reasons == ("quick",)
     assert quick.quality.status == "verified"
     assert "autotune resume" in quick.advice[0]
 

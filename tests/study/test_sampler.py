@@ -10,7 +10,7 @@ from autotune.objective.errors import Errors
 from autotune.space.evidence import Site
 from autotune.space.knob import Knob
 from autotune.space.space import Space
-from autotune.store.records import Result, Trial
+from autotune.store.records import OUT_OF_TIME, Result, Trial
 from autotune.study.search.proposer import Proposer
 
 
@@ -128,3 +128,11 @@ def test_any_sampler_is_told_of_every_trial_with_its_constraint_and_pruning():
         (TrialState.PRUNED, None, {"quality": 2}, False),
         (TrialState.PRUNED, [1.1], {"quality": -0.5}, False),
     ]
+
+
+def test_a_recipe_is_given_up_for_killing_its_process_but_not_for_short_budgets():
+    space = space_of(flag("a"), flag("b"))
+    recipe = space.recipe({"b": True}, {})
+    for reason, again in ((OUT_OF_TIME, True), ("its process was killed", False)):
+        cut = [Trial(n, recipe, "queued", Result("interrupted", reason)) for n in range(3)]
+        assert (Proposer(space, {}, {}, [], seed=0).propose(cut, Clock()).recipe == recipe) == again

@@ -391,3 +391,14 @@ def test_a_study_has_its_answer_in_time_to_publish(budget, gain, monkeypatch):
     assert (reasons, decision.verdict) == (["budget"], "tie" if gain == 1 else "improved")
     assert machine.now + study.evaluator.durations(None).publish <= 1.02 * budget
     assert searched >= budget / 2 or budget < 60
+
+
+@pytest.mark.parametrize(("secured", "searches"), [((), False), ((0,), True)])
+def test_no_time_is_kept_back_to_confirm_a_trial_twice(secured, searches, monkeypatch):
+    study = simulated(0, lambda k: 2 if k.get("pick") == "0" else 1)
+    clock = SimpleNamespace(monotonic=study.evaluator.machine.time)
+    monkeypatch.setattr("autotune.measure.clock.time", clock)
+    study = replace(study, clock=Clock(12))
+    trials = MemoryStore([trial_of(study, {"pick": "0"}, 2)])
+    Search(study, proposer_for(study, 0), trials, LoneMember()).coordinate(secured=secured)
+    assert (len(trials) > 1) == searches

@@ -40,10 +40,12 @@ def validate(study: Study[FinalEvaluator], new: Finalist, others: Sequence[Final
     return _checked(study, new)
 
 
-def confirm(study: Study[FinalEvaluator], finalist: Finalist) -> Iterator[Finalist]:
+def confirm(
+    study: Study[FinalEvaluator], finalist: Finalist, *, quick: bool = False
+) -> Iterator[Finalist]:
     """Measure a finalist afresh until the result is settled, and yield it after each reading."""
     readings, conditions = finalist.confirmation, study.conditions
-    done = partial(settled, study.objectives, quick=study.spec.quick)
+    done = partial(settled, study.objectives, quick=quick or study.spec.quick)
     if finalist.breach or done(readings):
         return
     study.progress.stage(f"Confirming #{finalist.trial} in fresh processes", study.clock.left)
@@ -94,7 +96,7 @@ def revalidate(study: Study[FinalEvaluator], finalists: Sequence[Finalist]) -> I
             yield (checked := _checked(study, finalist))
             yield from confirm(study, checked)
         elif finalist.confirmation:
-            yield from confirm(study, finalist)
+            yield from confirm(study, finalist, quick=True)
 
 
 def _checked(study: Study[FinalEvaluator], finalist: Finalist) -> Finalist:

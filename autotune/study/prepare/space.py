@@ -108,7 +108,8 @@ def calibrate_kernels(
     progress.stage("Timing the kernels of each layer", evaluator.builds.processes.clock.left)
     space = probed.space
     # The exact rewrites decide which layers there are, unless they have turned out wrong.
-    exact = space.recipe(exact_values(space) if all(t.gains for t in trials[:1]) else {}, {})
+    right = next((bool(trial.gains) for trial in trials if trial.finished), True)
+    exact = space.recipe(exact_values(space) if right else {}, {})
     transforms = {name: own for name, own in exact.transforms.items() if name != QUANTIZE}
     base = Recipe(transforms=transforms, session=exact.session)
     found = KernelCalibrator(evaluator, space, probed.shares, base).run()

@@ -18,7 +18,7 @@ from autotune.report.schema import StopReason
 from autotune.space.recipe import Recipe
 from autotune.store.membership import Membership
 from autotune.store.ranking import best_trial, discounted_gain, promising
-from autotune.store.records import Result, Trial
+from autotune.store.records import OUT_OF_TIME, Result, Trial
 from autotune.store.store import Store
 from autotune.study.budget import FinalTime
 from autotune.study.context import Study
@@ -37,7 +37,6 @@ _LATE_SHARE = 0.25
 # So many trials are worth more than ablating the best of them.
 _BEFORE_ABLATION = 4
 _POLL = 0.3
-_OUT_OF_TIME = "the search's share of the budget ran out"
 
 
 def proposer_for(
@@ -82,17 +81,20 @@ class Search:
         self,
         dropped: Collection[int] = (),
         watch: Callable[[Sequence[Trial]], object] = lambda _: None,
+        secured: Collection[int] = (),
     ) -> list[StopReason]:
         """Search, and return the stop rules that fired. No trial is running afterwards.
 
-        The `dropped` trials have failed as finalists. `watch` sees the trials before each step.
+        The `dropped` trials have failed as finalists, and the `secured` ones are confirmed. `watch`
+        sees the trials before each step.
         """
         clock, reasons = self._study.clock, list[StopReason]()
         try:
             while not reasons:
                 trials = self._catch_up()
                 best = best_trial(trials)
-                seconds = clock.left - self._reserve([t for t in trials if t.number not in dropped])
+                hopeful = [trial for trial in trials if trial.number not in dropped]
+                seconds = clock.left - self._reserve(hopeful, secured)
                 self._membership.open(seconds)
                 with clock.within(seconds):
                     watch(trials)
@@ -102,7 +104,7 @@ class Search:
         except OutOfTime:
             reasons = reasons or ["budget"]
         self._membership.close()
-        self._membership.release(_OUT_OF_TIME, everyone=True)
+        self._membership.release(OUT_OF_TIME, everyone=True)
         self._catch_up()
         return reasons
 
@@ -114,7 +116,7 @@ class Search:
                 with self._study.clock.within(seconds):
                     if self._rules.has_its_trials(trials) or self._step(trials, best_trial(trials)):
                         return
-        self._membership.release(_OUT_OF_TIME)
+        self._membership.release(OUT_OF_TIME)
 
     def only(self, proposal: Proposal) -> Trial:
         """Try one recipe while the search is not open, unless a trial has finished already."""
@@ -159,11 +161,12 @@ class Search:
         result = study.evaluator.trial(recipe, claim, best)
         if result is None or number is None:
             return
-        for clear in _CLEAR_LEADS if best and not result.pruned else ():
-            if result.status == "measured" and best:
-                lead = discounted_gain(study.gains(result.readings)[0], recipe)
-                if 1 < lead / discounted_gain(best.gain, best.recipe) < clear:
-                    result = self._timed_again(recipe, result, best)
+        with suppress(OutOfTime):  # The search ends at its next step, and this result is kept.
+            for clear in _CLEAR_LEADS:
+                if best and result.status == "measured" and not result.pruned:
+                    lead = discounted_gain(study.gains(result.readings)[0], recipe)
+                    if 1 < lead / discounted_gain(best.gain, best.recipe) < clear:
+                        result = self._timed_again(recipe, result, best)
         measured = result.status == "measured"
         self._store.finish(number, result, study.gains(result.readings) if measured else None)
         self.own_trials += 1
@@ -204,7 +207,7 @@ class Search:
             self._study.clock.check()
             time.sleep(_POLL)
 
-    def _reserve(self, trials: Sequence[Trial]) -> float:
+    def _reserve(self, trials: Sequence[Trial], secured: Collection[int]) -> float:
         """Keep back what finalizing needs, or with no finalist in sight, a share for a late one."""
         study, best = self._study, best_trial(trials)
         needed = FinalTime.of(study.evaluator, best)
@@ -212,6 +215,10 @@ class Search:
         slight = best and best.gain < _SLIGHT_GAIN and len(self._ended) < _BEFORE_ABLATION
         if best and ((promising(best) and not slight) or study.conditions.baseline.unfit):
             ablates, size = len(self._ended) >= _BEFORE_ABLATION, study.conditions.model.file.size
-            return needed.reserve(study.clock, self._seconds, ablates=ablates, original_size=size)
+            seconds = needed.reserve(
+                study.clock, self._seconds, ablates=ablates, original_size=size
+            )
+            least = max(needed.publishing + needed.steps.build, _LATE_SHARE * study.clock.budget)
+            return min(seconds, least) if best.number in secured else seconds
         tie = FinalTime.of(study.evaluator, None).publishing
         return max(tie, min(needed.essential, _LATE_SHARE * study.clock.budget))

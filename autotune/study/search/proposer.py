@@ -18,7 +18,7 @@ from autotune.space.recipe import Recipe
 from autotune.space.sites import SiteTimings
 from autotune.space.space import Space
 from autotune.spec import Value
-from autotune.store.records import QUEUED, Result, Trial
+from autotune.store.records import OUT_OF_TIME, QUEUED, Result, Trial
 from autotune.store.store import tell
 from autotune.study.search import neighbours as moves
 from autotune.study.search.chosen_sampler import SamplerChoice, blamed, chosen_sampler
@@ -201,7 +201,8 @@ class Proposer:
                 self._retried.add(trial.number)
                 alike = [t for t in trials if t.recipe == trial.recipe]
                 # A recipe that is cut short again and again may be what kills its worker.
-                due = len(alike) <= _RETRIES and not any(t.finished for t in alike)
+                deaths = sum(t.result.reason != OUT_OF_TIME for t in alike)
+                due = deaths <= _RETRIES and not any(t.finished for t in alike)
                 if due and trial.recipe.key not in taken:
                     return trial
         return None
