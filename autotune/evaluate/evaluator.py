@@ -114,7 +114,7 @@ class TargetEvaluator:
             replay = start + feed_seconds * len(self.builds.feeds.search)
             publish += _BUILDER_IN_STARTS * python + like.rebuild_seconds + saving + replay
         return Durations(
-            build=like.build_seconds + saving if like else 0,
+            build=min(like.build_seconds, like.rebuild_seconds or math.inf) + saving if like else 0,
             reading=start + self.reading_seconds + self.builds.processes.timing_lock.usual_wait,
             final_check=2 * start + self.checker.final_check_seconds(feed_seconds),
             publish=publish,

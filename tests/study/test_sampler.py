@@ -9,6 +9,7 @@ from autotune.model.case import Case
 from autotune.objective.errors import Errors
 from autotune.space.evidence import Site
 from autotune.space.knob import Knob
+from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Group, Ranking
 from autotune.space.space import Space
 from autotune.store.records import OUT_OF_TIME, Result, Trial
 from autotune.study.search.proposer import Proposer
@@ -136,3 +137,19 @@ def test_a_recipe_is_given_up_for_killing_its_process_but_not_for_short_budgets(
     for reason, again in ((OUT_OF_TIME, True), ("its process was killed", False)):
         cut = [Trial(n, recipe, "queued", Result("interrupted", reason)) for n in range(3)]
         assert (Proposer(space, {}, {}, [], seed=0).propose(cut, Clock()).recipe == recipe) == again
+
+
+def test_a_quantized_best_trial_with_room_is_taken_to_the_limit():
+    mode = Knob(name=QUANTIZE, type="choice", default="off", values=["dynamic"], transform=QUANTIZE)
+    kept = Knob(name=KEEP_FLOAT, type="int", default=0, values=[*range(40)], config="kept")
+    groups = tuple(Group((str(index),), 1.0) for index in range(40))
+    ranking = Ranking({QUANTIZE: "dynamic"}, False, groups, 30, 3, 0)
+    space = replace(space_of(mode, kept), rankings={"dynamic": ranking})
+    sampler = Proposer(space, {}, {}, [{QUANTIZE: "dynamic", KEEP_FLOAT: 30}], seed=0)
+    trials, counts = [], []
+    while (proposal := sampler.propose(trials, Clock())).origin == "queued":
+        counts.append(count := proposal.recipe.knobs[KEEP_FLOAT])
+        result = Result("measured", excess=-0.5) if count >= 10 else Result("rejected", excess=1)
+        gains = (2 - count / 40,) * (count >= 10)
+        trials.append(Trial(len(trials), proposal.recipe, "queued", result, gains))
+    assert counts == [30, 15, 7, 11, 9]

@@ -402,3 +402,16 @@ def test_no_time_is_kept_back_to_confirm_a_trial_twice(secured, searches, monkey
     trials = MemoryStore([trial_of(study, {"pick": "0"}, 2)])
     Search(study, proposer_for(study, 0), trials, LoneMember()).coordinate(secured=secured)
     assert (len(trials) > 1) == searches
+
+
+def test_after_a_finalist_is_out_its_neighbours_give_way_to_a_clearly_safer_trial():
+    errors = {"0": 0.039, "1": 0.038, "2": 0.037, "3": 0.036, "4": 0.025}
+    study = simulated(
+        0,
+        lambda k: 2 - int(k["pick"]) / 5 if k else 1,
+        error=lambda k: errors.get(k.get("pick"), 0),
+        held_out_error=lambda k: 1.5 * errors[k["pick"]],
+        knobs=(PICK.model_copy(update={"values": (*errors,), "lossy": True}),),
+    )
+    assert conclude(study).finalist.recipe.knobs == {"pick": "4"}
+    assert study.evaluator.checked == ["0", "4"]

@@ -25,6 +25,8 @@ _RETIMED = 3
 # A trial that is further behind the best than this is not timed again.
 _CLOSE = 1.05
 _MAX_REPAIRS = 3
+# After each look at the held-out feeds, the next finalist's error should be this much smaller.
+_SAFER = 0.9
 
 
 def finalize(
@@ -58,9 +60,23 @@ def _candidates(
     study: Study[FinalEvaluator], trials: Sequence[Trial], finalists: Collection[Finalist]
 ) -> list[Trial]:
     """Give the best trial, and those close behind. Once one is out, those that it beat count."""
-    eligible = (trial for trial in trials if _eligible(study, trial, finalists))
+    eligible = [trial for trial in trials if _eligible(study, trial, finalists)]
+    safest = _clearly_safer(study, finalists)
+    near = [t for t in eligible if t.recipe.lossy and _used(study, t) >= safest]
+    if any(trial.recipe.lossy and trial not in near for trial in eligible):
+        eligible = [trial for trial in eligible if trial not in near]
     top = top_trials(eligible, _RETIMED, pruned=any(each.breach for each in finalists))
     return [trial for trial in top if trial.gain * _CLOSE >= top[0].gain]
+
+
+def _clearly_safer(study: Study[FinalEvaluator], finalists: Collection[Finalist]) -> float:
+    """Neighbours of a finalist that is out tend to fail alike, and only a few may try."""
+    return _safest_out(study, finalists) * _SAFER ** _looks(finalists)
+
+
+def _used(study: Study[FinalEvaluator], trial: Trial) -> float:
+    assert trial.result.errors is not None
+    return study.conditions.limits.used(trial.result.errors)
 
 
 def _looks(finalists: Collection[Finalist]) -> int:
@@ -82,6 +98,10 @@ def _checked(
 ) -> Iterator[Finalist]:
     """Ablate and check a trial. A setting that is wrong does not take the others with it."""
     whole = replace(rechecked(study, trial), early=early)
+    if trial.result.pruned and trial.recipe.lossy and not whole.breach:
+        # It was chosen by its error on a few feeds.
+        near = study.conditions.limits.used(whole.errors) >= _clearly_safer(study, others)
+        whole = replace(whole, breach="it is hardly safer than a finalist that failed" * near)
     if whole.breach:
         yield whole
         return
@@ -125,7 +145,7 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
         return not any(each.breach for each in known)
     strict = Limits.of("strict", conditions.model, conditions.baseline.errors).for_search()
     exact = not trial.recipe.lossy and not strict.violation(errors)
-    used = conditions.limits.used(errors)
+    used = _used(study, trial)
     safer = used < _safest_out(study, finalists) or (exact and not used)
     return safer and (exact or _looks(finalists) < MAX_LOOKS)
 

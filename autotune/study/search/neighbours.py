@@ -8,14 +8,18 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from autotune.space.knob import Knob
 from autotune.space.potential import MINOR, potential
+from autotune.space.precision import KEEP_FLOAT, QUANTIZE
 from autotune.space.sites import ALL
 from autotune.space.space import Space
 from autotune.spec import Value
+from autotune.store.ranking import best_trial
 from autotune.store.records import Trial
 from autotune.study.search.initial_recipes import Values
 
 # As a constraint value: a quarter of the limit. Errors on new feeds have a long tail.
 _NEAR_THE_LIMIT = -0.75
+# A quantized trial within three quarters of the limit goes further, if that saves so much more.
+_ROOM, _MORE_GAIN = -0.25, 1.05
 
 
 def safer(space: Space, trial: Trial) -> Iterator[Values]:
@@ -26,6 +30,22 @@ def safer(space: Space, trial: Trial) -> Iterator[Values]:
             if knob.safer and knob.name in now and trial.result.excess > _NEAR_THE_LIMIT:
                 higher = (value for value in knob.choices if int(value) > int(now[knob.name]))
                 yield from (now | {knob.name: value} for value in higher)
+
+
+def bolder(space: Space, trials: Sequence[Trial]) -> Iterator[Values]:
+    """Quantize more of a best trial that is well within the limit, by bisection."""
+    best = best_trial(trials)
+    now = space.settled(best.recipe.knobs) if best else {}
+    ranking = space.rankings.get(str(now.get(QUANTIZE)))
+    if not (best and ranking and best.result.excess < _ROOM) or KEEP_FLOAT in space.pinned:
+        return
+    high, rest = int(now.get(KEEP_FLOAT, 0)), now | {KEEP_FLOAT: 0}
+    others = (space.settled(trial.recipe.knobs) for trial in trials if trial.finished)
+    tried = (int(each.get(KEEP_FLOAT, 0)) for each in others if each | {KEEP_FLOAT: 0} == rest)
+    useless = sum(group.gain <= 0 for group in ranking.groups)
+    middle = (max([useless - 1, *(count for count in tried if count < high)]) + high + 1) // 2
+    if ranking.gain(middle) > _MORE_GAIN * ranking.gain(high):
+        yield now | {KEEP_FLOAT: middle}
 
 
 def closing(space: Space, trials: Sequence[Trial]) -> Iterator[Values]:

@@ -127,6 +127,7 @@ class Proposer:
         if last and last.origin == QUEUED:
             yield from moves.safer(self._space, last)
         yield from moves.closing(self._space, trials)
+        yield from moves.bolder(self._space, trials)
         # A recipe stays until it gives nothing new: `--max-changes` may take it in parts.
         while self._queue:
             yield self._queue[0]
