@@ -28,6 +28,7 @@ from autotune.model.stress import EXTREME, Stress, stress_inputs
 from autotune.objective.errors import Errors, ErrorTracker
 from autotune.objective.limits import Limits
 from autotune.objective.rules import Rules
+from autotune.space.caveats import FOURIER
 
 T = TypeVar("T")
 # The label of a lossy trial's loss over a long run.
@@ -224,7 +225,8 @@ class Checker:
         errors = held_out.errors()
         rounds = candidate.recipe.lossy or self.own_rounding or errors.error > _ROUNDING
         known = held_out if errors.feeds else self.reference.scale(self.rules)
-        return StressTest(self.reference, self.limits, known, exact=not rounds)
+        more_exact = FOURIER in candidate.built.changes
+        return StressTest(self.reference, self.limits, known, not rounds, more_exact)
 
     def _stress_inputs(self, candidate: Candidate) -> list[Stress]:
         feeds, model = self.reference.feeds, self.model

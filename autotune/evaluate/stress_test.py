@@ -35,13 +35,15 @@ class Stressed:
 class StressTest:
     """`known` has the errors on real feeds, whose outputs set the scale.
 
-    Only a finalist that is `exact` must pass on extreme values. For others they become caveats.
+    Only a finalist that is `exact` must pass on extreme values. For others they become caveats,
+    and so do large values for one that is `more_exact` on them than the original.
     """
 
     reference: Reference
     limits: Limits
     known: ErrorTracker
     exact: bool
+    more_exact: bool = False
 
     def run(
         self,
@@ -66,7 +68,8 @@ class StressTest:
                 if stress.broadcasts:
                     caveats.setdefault("", f"unlike the original, {breach:.200}")
                     continue
-            if breach and extreme and not self.exact:
+            excused = not self.exact or (self.more_exact and stress.kind == "large values")
+            if breach and extreme and excused:
                 caveats.setdefault(stress.kind, f"on values far beyond the feeds', {breach}")
             elif breach:
                 result.findings, result.failed = Findings(failure=breach), stress

@@ -11,6 +11,7 @@ from autotune.space.from_plugins import assumptions
 from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import FREEZE, Recipe
 
+FOURIER = "fourier_matmul"
 _EXTREME = "a NaN, an infinity or a huge value such as 1e20"
 _PADDING = (
     "Padding is skipped, so a NaN or an overflow at a padded position, which spoils the "
@@ -26,6 +27,10 @@ _OF_CHANGE = {
     "subpixel": (
         f"The subpixel form of a ConvTranspose can spread {_EXTREME} to nearby outputs "
         "of the same sample."
+    ),
+    FOURIER: (
+        "Fourier transforms are more exact than the runtime's own, which leaks a large offset "
+        "into other frequencies, so the outputs differ on a signal with such an offset."
     ),
     "merge_groups": (
         "Merged groups of a Conv spread a NaN or an infinity to the channels of the groups "

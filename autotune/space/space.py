@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotune.space.arguments import Arguments, from_stored
@@ -49,6 +49,11 @@ class Space:
     def negligible(self, knob: str) -> bool:
         """Tell whether a knob touches too little of a run to be worth a trial of its own."""
         return self.shares.get(knob, 1) < NEGLIGIBLE
+
+    def without(self, names: Collection[str]) -> Space:
+        """Pin these knobs to their defaults."""
+        off = {knob.name: knob.default for knob in self.free if knob.name in names}
+        return replace(self, pinned=self.pinned | off)
 
     def settled(self, values: Mapping[str, Value]) -> dict[str, Value]:
         """Apply pins and defaults, and keep only the knobs that have an effect."""

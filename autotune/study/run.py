@@ -38,7 +38,7 @@ from autotune.store.store import Store
 from autotune.study import budget, gates, state
 from autotune.study.context import Study
 from autotune.study.finalize.publish import profile, publication_notices, publish
-from autotune.study.finalize.select import finalize
+from autotune.study.finalize.select import finalize, ruled_out
 from autotune.study.finalize.validate import finalize_as_it_is, revalidate
 from autotune.study.finalize.verdict import Decision, decide, searched_enough
 from autotune.study.prepare import space as spaces
@@ -201,7 +201,8 @@ class Run:
             store.put(state.KERNEL_CALIBRATION, kernels)
             for label, speedups in kernels.layers.items():
                 store.add_layer_study(label, speedups)
-        study = self._study(evaluator, probed.space, kernels or KernelCalibration())
+        space = probed.space.without(ruled_out(self._finalists))
+        study = self._study(evaluator, space, kernels or KernelCalibration())
         self._record(revalidate(study, self._finalists))
         return study
 
@@ -234,8 +235,10 @@ class Run:
             progress.say(f"The study has its {limit} trials; --trials raises that.")
         progress.stage(f"Searching {len(study.space.free)} knobs", self._clock.left)
         progress.say("+ and - show how a trial differs from the best one so far.")
-        search = self._begin_search(study)
         secured = [each.trial for each in self._finalists if each.confirmed and not each.breach]
+        out = ruled_out(self._finalists)
+        wrong = [trial.number for trial in store.trials() if out & trial.recipe.knobs.keys()]
+        search = self._begin_search(study, wrong)
         reasons = search.coordinate(state.dropped(store), partial(self._diagnose, study), secured)
         if study.spec.quick:
             reasons = ["quick" if reason == "trials" else reason for reason in reasons]
@@ -334,7 +337,7 @@ class Run:
             self._store.put(state.FINALISTS, [*stored.values()])
             if not finalist.breach:
                 gates.seal(self._store, "correctness")
-            elif finalist not in seen:
+            elif all(finalist.breach != each.breach or finalist.key != each.key for each in seen):
                 self._progress.say(f"#{finalist.trial} is out: {finalist.breach}")
             seen.append(finalist)
         return seen
@@ -345,13 +348,13 @@ class Run:
             toolchain = identity.toolchain | study_plugins(self._spec, space.knobs)
             self._store.put(state.IDENTITY, replace(identity, toolchain=toolchain))
 
-    def _begin_search(self, study: Study[TargetEvaluator]) -> Search:
+    def _begin_search(self, study: Study[TargetEvaluator], wrong: Sequence[int] = ()) -> Search:
         store = self._store
         store.put(state.STAGE, "search")
         # With the same seed, a resumed sampler would draw its first recipes again.
         seed = self._spec.seed + len(store.trials())
         proposer = proposer_for(study, seed, *state.first_recipes(store), self._sampler)
-        return Search(study, proposer, store, self._membership)
+        return Search(study, proposer, store, self._membership, wrong)
 
     def _diagnose(self, study: Study[TargetEvaluator], trials: Sequence[Trial]) -> None:
         if self._store.get(state.DIAGNOSIS) is None and (found := diagnose(study, trials)):

@@ -1,8 +1,13 @@
 """`--quick`, and the timing of layers that a resume goes on with."""
 
+from dataclasses import replace
+
 import optuna
+import pytest
 
 import autotune
+from autotune.evaluate.check import Checker
+from autotune.evaluate.records import Findings
 from tests.nets import wide_cnn
 from tests.support import one_hot_feeds, one_hot_model, save, save_feeds
 
@@ -34,3 +39,24 @@ def test_each_task_is_an_optuna_study_of_its_choices(tmp_path, monkeypatch):
     assert speedups["stock"] == 1
     assert any(choice.startswith("toom_cook") and gain > 0 for choice, gain in speedups.items())
     assert autotune.trials(out).shape[0] == 1
+
+
+@pytest.mark.slow
+def test_a_rewrite_that_fails_under_stress_is_left_out_of_the_search(tmp_path, monkeypatch):
+    final_check, failed = Checker.final_check, []
+
+    def failing(checker, candidate):
+        if "one_hot_gather" not in candidate.recipe.knobs:
+            return final_check(checker, candidate)
+        failed.append(candidate.recipe)
+        findings = Findings(failure="wrong under stress")
+        return replace(final_check(checker, candidate), findings=findings, failed_under_stress=True)
+
+    monkeypatch.setattr(Checker, "final_check", failing)
+    monkeypatch.setattr(Checker, "survives", lambda _, c: "one_hot_gather" not in c.recipe.knobs)
+    model = one_hot_model()
+    inputs, out = save_feeds(one_hot_feeds(), tmp_path / "in"), tmp_path / "study"
+    autotune.tune(save(model, tmp_path), inputs=inputs, out=out, threads=1, quick=True, quiet=True)
+    history = autotune.resume(out, trials=4, quiet=True).history
+    assert ["one_hot_gather" in row.knobs for row in history] == [True, False, False, False]
+    assert len(failed) == 1

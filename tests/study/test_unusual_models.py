@@ -134,3 +134,17 @@ def test_a_rebuilt_model_keeps_outputs_that_are_inputs_weights_or_copies(tmp_pat
     assert outcomes["toom_cook"].sites == (site,)
     assert ir.to_proto(model).graph.output == case.model.graph.output
     assert_same_outputs(case.model, model, case.feeds, optimize=True)
+
+
+@pytest.mark.slow
+def test_a_spectrum_is_not_held_to_the_runtimes_own_leak_of_an_offset(tmp_path):
+    net = Net()
+    step, window = net.const(160, np.int64), net.const(np.hanning(400))
+    parts = net.op("STFT", "x", step, window, net.const(400, np.int64))
+    power = net.op("ReduceSumSquare", parts, axes=[3], keepdims=0)
+    net.op("Log", net.op("Add", power, net.const(1.0)), out="y")
+    model = net.model([tensor("x", [1, "samples", 1])], [tensor("y", [1, "frames", 201])])
+    feeds = [{"x": net.normal(1, 8000, 1)} for _ in range(FEEDS)]
+    report = tune(Case(model, feeds), tmp_path)[0]
+    assert "fourier_matmul" in [change.knob for change in report.changes]
+    assert any("offset" in caveat for caveat in report.quality.assumptions)

@@ -60,8 +60,9 @@ def ablate(
 
 
 def repair(study: Study[FinalEvaluator], failed: Finalist, reason: str) -> Finalist | None:
-    """Take out the setting that fails on a stress input, if anything is left without it.
+    """Take out the setting that fails on a stress input, and name it in `removed`.
 
+    If nothing is left without it, the result keeps the `reason` as its breach.
     Where quantization is to blame, the search has safer trials to offer instead.
     """
     evaluator, own = study.evaluator, failed.recipe.knobs
@@ -73,10 +74,10 @@ def repair(study: Study[FinalEvaluator], failed: Finalist, reason: str) -> Final
             candidate = evaluator.build(_without(study, failed.recipe, names))
             if not evaluator.survives(candidate):
                 continue
+            removed = failed.removed | {", ".join(names): reason}
             if candidate.fingerprint == study.conditions.fingerprint:
-                return None
+                return replace(failed, removed=removed, breach=reason)
             if (result := evaluator.check(candidate)).status == "measured":
-                removed = failed.removed | {", ".join(names): reason}
                 return replace(_with(failed, candidate.recipe, result), worth={}, removed=removed)
     return None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from statistics import geometric_mean
@@ -54,6 +54,12 @@ def finalize(
         finalists[finalist.key] = finalist
         if not finalist.breach or _looks(finalists.values()) > MAX_LOOKS:
             return
+
+
+def ruled_out(finalists: Iterable[Finalist]) -> set[str]:
+    """Name the knobs that failed on a stress input before the search."""
+    ended = (each for each in finalists if each.early and (each.confirmed or each.breach))
+    return {name for each in ended for key in each.removed for name in key.split(", ")}
 
 
 def _candidates(
@@ -123,6 +129,9 @@ def _checked(
             return
         study.progress.stage(f"Finding the setting of #{trial.number} that fails", study.clock.left)
         new = repair(study, new, finalist.breach)
+        if new and new.breach:
+            yield replace(finalist, removed=new.removed)
+            return
 
 
 def _safest_out(study: Study[FinalEvaluator], finalists: Collection[Finalist]) -> float:
@@ -140,6 +149,8 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
     """After a finalist is out only safer trials remain, and after three, only strict ones."""
     conditions, errors = study.conditions, trial.result.errors
     if errors is None or not trial.gains or not (conditions.baseline.unfit or promising(trial)):
+        return False
+    if ruled_out(finalists) & trial.recipe.knobs.keys():
         return False
     if known := [each for each in finalists if each.trial == trial.number]:
         return not any(each.breach for each in known)

@@ -62,16 +62,25 @@ def proposer_for(
 
 
 class Search:
-    """Runs one command's trials, which it claims through the `membership`."""
+    """Runs one command's trials, which it claims through the `membership`.
+
+    The trials that turned out `wrong` on a stress input count as rejected.
+    """
 
     def __init__(
-        self, study: Study[Evaluator], proposer: Proposer, store: Store, membership: Membership
+        self,
+        study: Study[Evaluator],
+        proposer: Proposer,
+        store: Store,
+        membership: Membership,
+        wrong: Collection[int] = (),
     ) -> None:
+        self._wrong = wrong
         self._study = study
         self._proposer = proposer
         self._store = store
         self._membership = membership
-        self._ended = {trial.number: trial for trial in store.trials() if not trial.running}
+        self._ended = {trial.number: trial for trial in self._trials() if not trial.running}
         self._approval = Approval(study)
         self._rules = StopRules(study)
         self._seconds = study.clock.left
@@ -191,7 +200,7 @@ class Search:
     def _catch_up(self) -> list[Trial]:
         """Read the trials, and tell the user and the stop rules of those that have ended."""
         self._membership.release_abandoned()
-        trials = self._store.trials()
+        trials = self._trials()
         for trial in [t for t in trials if not t.running and t.number not in self._ended]:
             before = best_trial(self._ended.values())
             self._ended[trial.number] = trial
@@ -200,6 +209,14 @@ class Search:
                 self._rules.finished(trial, before, now)
                 self._study.progress.trial(trial, now, self._study.clock.left)
         return trials
+
+    def _trials(self) -> list[Trial]:
+        return [
+            replace(trial, result=replace(trial.result, status="rejected", excess=1.0), gains=())
+            if trial.number in self._wrong
+            else trial
+            for trial in self._store.trials()
+        ]
 
     def _wait_for_the_others(self) -> None:
         self._membership.close()
