@@ -331,7 +331,7 @@ class Run:
 
     def _record(self, tested: Iterable[Finalist]) -> list[Finalist]:
         """Store each finalist as soon as it has taken a test."""
-        seen = []
+        seen: list[Finalist] = []
         for finalist in tested:
             stored = {each.key: each for each in (*self._finalists, finalist)}
             self._store.put(state.FINALISTS, [*stored.values()])
