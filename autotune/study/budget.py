@@ -74,14 +74,21 @@ class FinalTime:
     def reserve(self, clock: Clock, seconds: float, *, ablates: bool, original_size: int) -> float:
         """Return how many of the `seconds` that a search began with to keep back from it.
 
-        A larger file is always ablated, and others only with what the search can spare.
+        A larger file is always ablated. Other ablations, and a cushion in case the machine gets
+        busy, come from what the search can spare.
         """
         assert self.trial is not None
         grows = self.trial.result.size > MAX_GROWTH * original_size
         ablations = 2 + len(self.trial.recipe.knobs) if ablates else 2 * grows
         optional = ablations * (self.trial.result.build_seconds + 1.3 * self.steps.reading)
-        spare = math.inf if grows else max(0, seconds - self.safe - _SEARCH_SHARE * clock.budget)
-        return self.safe + min(optional, spare, _OPTIONAL_SHARE * clock.budget)
+        optional = min(optional, _OPTIONAL_SHARE * clock.budget)
+        spare = max(0, seconds - self.safe - _SEARCH_SHARE * clock.budget)
+        return self.safe + max(min(optional + self.essential, spare), optional * grows)
+
+    def spare(self, clock: Clock) -> float:
+        """Give the seconds for steps that a result can do without, which leave a cushion too."""
+        seconds = clock.left - self.safe
+        return seconds - min(self.essential, max(0, seconds / 2))
 
     def worth_securing(self, clock: Clock) -> bool:
         """Tell whether to confirm a first recipe before the search goes on."""

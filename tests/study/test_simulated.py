@@ -415,3 +415,16 @@ def test_after_a_finalist_is_out_its_neighbours_give_way_to_a_clearly_safer_tria
     )
     assert conclude(study).finalist.recipe.knobs == {"pick": "4"}
     assert study.evaluator.checked == ["0", "4"]
+
+
+def test_a_result_is_confirmed_though_the_machine_gets_twice_as_slow(monkeypatch):
+    many = PICK.model_copy(update={"values": (*map(str, range(250)),)})
+    study = simulated(0, lambda k: 1.3 if k.get("pick") == "1" else 1, knobs=(many,))
+    machine, spend = study.evaluator.machine, study.evaluator.machine.spend
+    monkeypatch.setattr("autotune.measure.clock.time", SimpleNamespace(monotonic=machine.time))
+    study = replace(study, clock=Clock(100))
+    trials = search(study)[1]
+    monkeypatch.setattr(machine, "spend", lambda seconds: spend(2 * seconds))
+    finalists = finalists_of(study, trials)
+    assert study.objectives[0].won(finalists[-1].confirmation)
+    assert machine.now + 2 * study.evaluator.durations(None).publish <= 100

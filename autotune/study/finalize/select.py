@@ -180,5 +180,5 @@ def _spare_time(
     study: Study[FinalEvaluator], trial: Trial, share: float = 1
 ) -> AbstractContextManager[None]:
     """Limit a step to the time that checking and confirming the trial will not need."""
-    spare = study.clock.left - FinalTime.of(study.evaluator, trial).safe
+    spare = FinalTime.of(study.evaluator, trial).spare(study.clock)
     return study.clock.within(share * spare)
