@@ -84,6 +84,7 @@ def test_missing_and_undeclared_files_fail_the_command(bundle):
     assert "not a bundle" in run("replay", bundle / "source", status=2).stderr
 
 
+@pytest.mark.slow
 def test_the_model_and_inputs_can_be_left_out(tmp_path):
     bundle = tune(tmp_path, leave_out="model,inputs").bundle
     assert FILES - files(bundle).keys() == {
@@ -102,6 +103,7 @@ def test_the_model_and_inputs_can_be_left_out(tmp_path):
     assert autotune.replay(bundle, model=model, inputs=tmp_path / "in").passed
 
 
+@pytest.mark.slow
 def test_a_failed_replay_blocks_publication_and_resume_starts_at_that_gate(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(rebuild, "read_recipe", lambda path: Recipe())

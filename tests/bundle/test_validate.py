@@ -39,6 +39,7 @@ def pair(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_slower_model_is_not_wrong(pair):
     models, flags = pair(lookup(), one_hot_model())
     found = run_json("validate", *models, *flags)

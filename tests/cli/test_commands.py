@@ -31,6 +31,7 @@ def test_flags_and_settings_have_the_same_names():
     assert flags - {"source", "json"} == Spec.model_fields.keys() - unflagged
 
 
+@pytest.mark.slow
 def test_a_study_file_gives_a_summary_for_people(tmp_path):
     save(one_hot_model(), tmp_path)
     (tmp_path / "s.toml").write_text('model = "model.onnx"\nout = "out"\nthreads = 1\ntrials = 9\n')

@@ -80,6 +80,7 @@ def folder(tmp_path):
     return tmp_path
 
 
+@pytest.mark.slow
 def test_a_browser_watches_a_study_to_its_end(tmp_path):
     model, inputs = save(one_hot_model(), tmp_path), save_feeds(one_hot_feeds(), tmp_path / "in")
     catalog, out = tmp_path / "own.toml", tmp_path / "out"

@@ -92,6 +92,7 @@ def test_already_quantized(tmp_path: Path) -> None:
         autotune.tune(**given, set="quantize=dynamic", out=tmp_path / "again")
 
 
+@pytest.mark.slow
 def test_unnamed_nodes(tmp_path: Path) -> None:
     given = stored("unnamed_nodes", tmp_path) | CLOSE | {"space": "quantization", "trials": 1}
     with pytest.raises(InputError, match="Did you mean 'MatMul_0'"):

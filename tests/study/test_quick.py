@@ -12,6 +12,7 @@ from tests.nets import wide_cnn
 from tests.support import one_hot_feeds, one_hot_model, save, save_feeds
 
 
+@pytest.mark.slow
 def test_quick_confirms_the_first_recipe_and_a_resume_searches_on(tmp_path):
     model, inputs = save(one_hot_model(), tmp_path), save_feeds(one_hot_feeds(), tmp_path / "in")
     out = tmp_path / "study"
@@ -26,6 +27,7 @@ def test_quick_confirms_the_first_recipe_and_a_resume_searches_on(tmp_path):
     assert not any("--quick" in advice for advice in later.advice)
 
 
+@pytest.mark.slow
 def test_each_task_is_an_optuna_study_of_its_choices(tmp_path, monkeypatch):
     monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "cache"))
     out, model = tmp_path / "study", save(wide_cnn(), tmp_path)

@@ -15,6 +15,7 @@ from tests.nets import plain_mlp
 from tests.support import COMMAND, save
 
 
+@pytest.mark.slow
 def test_only_approved_proposals_run(tmp_path):
     words = ["tune", save(plain_mlp(), tmp_path), "--out", tmp_path / "out", "--space", "flags"]
     command = [*COMMAND, *map(str, words), "--threads", "1", "--approve", "--json"]
