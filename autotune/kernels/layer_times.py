@@ -68,8 +68,8 @@ class LayerTimer(AbstractContextManager["LayerTimer"]):
         for worker in self._workers:
             worker.close()
 
-    def time(self, recipe: Recipe, *, checked: bool = True) -> LayerTimes:
-        """Profile a recipe in turns with the base. If `checked`, wrong outputs are an error."""
+    def time(self, recipe: Recipe) -> LayerTimes:
+        """Profile a recipe in turns with the base. Wrong outputs are an error."""
         reference, processes = self._evaluator.checker.reference, self._processes
         feed = reference.feeds.typical
         self._workers = [worker for worker in self._workers if worker.alive]
@@ -82,7 +82,7 @@ class LayerTimer(AbstractContextManager["LayerTimer"]):
             outputs.append(worker.run(feed))
             seconds = worker.keep(0, feed, 1)[0]
         (tracker := ErrorTracker(self._evaluator.checker.rules)).add(feed, *outputs)
-        if checked and ((errors := tracker.errors()).fault or errors.error > _WRONG):
+        if (errors := tracker.errors()).fault or errors.error > _WRONG:
             raise RequestFailed("its outputs are wrong", "")
         warm_up = Slot.sized("", seconds).warm_up
         turns = max(_FEWEST_TURNS, min(_MOST_TURNS, int(_SECONDS / seconds / (1 + warm_up))))
