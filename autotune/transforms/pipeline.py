@@ -1,4 +1,4 @@
-"""The stages of a build, in order: normalize, freeze, fuse, rewrite, lower, kernels, quantize."""
+"""A build's stages: normalize, freeze, fuse, rewrite, lower, kernels, quantize, native."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
 from autotune.model.load import load
+from autotune.native.settings import NATIVE
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph import kept
 from autotune.transforms.graph.normalize import normalize, prune
 from autotune.transforms.kernels.cases import case_of
 from autotune.transforms.kernels.layout import settle_layout
 from autotune.transforms.kernels.registry import KERNELS, declined
+from autotune.transforms.native.stage import native
 from autotune.transforms.quantization.stage import quantize
 from autotune.transforms.registry import QUANTIZE, STAGED, TRANSFORMS
 
@@ -54,10 +56,15 @@ class Pipeline:
         model, outcomes, in_float = self.in_float(transforms, choices, float_nodes or {})
         if QUANTIZE in transforms:
             outcomes[QUANTIZE] = quantize(model, transforms[QUANTIZE], in_float, ranges)
+        unchanged: set[str] = set()
         if KEEP in transforms:
             first = kept.ancestors(n for n in self._normalized.graph if n.name in transforms[KEEP])
             normalize(original := load(self._path), infers=False)
-            kept.restore(model, original, {str(y.name) for node in first for y in node.outputs})
+            unchanged = {str(y.name) for node in first for y in node.outputs}
+            kept.restore(model, original, unchanged)
+        if NATIVE in transforms:
+            last = (n for n in model.graph if any(y.name in unchanged for y in n.outputs))
+            outcomes[NATIVE] = native(model, transforms[NATIVE], kept.ancestors(last))
         return model, outcomes
 
     def in_float(
@@ -93,10 +100,11 @@ class Pipeline:
         for name, transform in STAGED.items():
             if name not in transforms:
                 continue
-            key = f"{history}/{name}{sorted(transforms[name].items())}"
+            settings = {} if name == NATIVE else transforms[name]
+            key = f"{history}/{name}{sorted(settings.items())}"
             if key not in self._stages:
                 start, changed = time.monotonic(), model.clone()
-                outcome = transform(changed, transforms[name])
+                outcome = transform(changed, settings)
                 self._seconds[name] = time.monotonic() - start
                 self._stages[key] = changed if outcome.sites else model, {name: outcome}
             self._stages.move_to_end(key)

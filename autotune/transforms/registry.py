@@ -6,6 +6,7 @@ model: the table that `fold_table` folds into may be the one that `one_hot_gathe
 
 from __future__ import annotations
 
+from autotune.native.settings import NATIVE
 from autotune.transforms import from_plugins
 from autotune.transforms.attention import registry as attention
 from autotune.transforms.base import Transform
@@ -26,7 +27,7 @@ from autotune.transforms.rewrites.fold_affine import fold_affine
 from autotune.transforms.rewrites.fold_table import fold_table
 from autotune.transforms.rewrites.freeze_weights import freeze_weights
 from autotune.transforms.rewrites.fuse_gelu import fuse_gelu
-from autotune.transforms.rewrites.fuse_norm import fuse_norm
+from autotune.transforms.rewrites.fuse_norm import fuse_as_the_runtime, fuse_norm
 from autotune.transforms.rewrites.one_hot_gather import one_hot_gather
 from autotune.transforms.rewrites.onnxscript_optimizer import onnxscript_optimizer
 from autotune.transforms.rewrites.pool_first import pool_first
@@ -68,6 +69,8 @@ LOWER: dict[str, Transform] = {
     "slice_to_split": slice_to_split,
 }
 STAGED: dict[str, Transform] = FREEZE | FUSE | REWRITE | from_plugins.REWRITES | PADDING | LOWER
+# Native kernels come last of all. This only prepares for them, and the pipeline does the rest.
+STAGED[NATIVE] = fuse_as_the_runtime
 # Quantization comes after the kernels, and the pipeline also gives it ranges and float nodes.
 QUANTIZE = "quantize"
 TRANSFORMS: dict[str, Transform] = STAGED | {QUANTIZE: quantize}

@@ -25,14 +25,14 @@ FIRST, LAST = "channels first", "channels last"
 def settle_layout(model: ir.Model) -> None:
     """Remove as many Transposes as the operators between them allow, in place."""
     for graph in list(model.graphs()):
-        _merge_transposes(graph)
+        merge_transposes(graph)
         movable = {node: data for node in graph if (data := relayout.data_inputs(node))}
-        last = smallest_side(_groups(graph, movable), LAST, FIRST)
+        last = smallest_side(meetings(graph, movable), LAST, FIRST)
         taken = names_in(graph)
         for node in movable:
             if node in last or _precedes_stock_conv(node, movable[node]):
                 relayout.move(Emitter(node, "last", taken))
-        _merge_transposes(graph)
+        merge_transposes(graph)
         _flatten_before_pooling(graph)
     common.RemoveUnusedNodesPass()(model)
 
@@ -63,11 +63,11 @@ def smallest_side(
     return {item for item, i in index.items() if i in reached}
 
 
-def _perm(node: ir.Node | None) -> tuple[int, ...]:
+def permutation(node: ir.Node | None) -> tuple[int, ...]:
     return tuple(node.attributes.get_ints("perm", ())) if node and kind(node) == "Transpose" else ()
 
 
-def _groups(graph: ir.Graph, movable: dict[ir.Node, list[ir.Value]]) -> Iterator[list[Hashable]]:
+def meetings(graph: ir.Graph, movable: dict[ir.Node, list[ir.Value]]) -> Iterator[list[Hashable]]:
     """For each value at a movable node, list the nodes and fixed layouts that meet there."""
     values = {value: None for node, data in movable.items() for value in (*data, *node.outputs)}
     for value in values:
@@ -80,12 +80,12 @@ def _groups(graph: ir.Graph, movable: dict[ir.Node, list[ir.Value]]) -> Iterator
         if producer in movable:
             group.append(producer)
         else:
-            group.append(LAST if _perm(producer) == relayout.to_first(rank) else FIRST)
+            group.append(LAST if permutation(producer) == relayout.to_first(rank) else FIRST)
         for reader in value.consumers():
             if value in movable.get(reader, ()):
                 group.append(reader)
             elif reader.op_type != "Shape" or reader.graph is not graph:
-                group.append(LAST if _perm(reader) == relayout.to_last(rank) else FIRST)
+                group.append(LAST if permutation(reader) == relayout.to_last(rank) else FIRST)
         yield group
 
 
@@ -98,20 +98,20 @@ def _precedes_stock_conv(node: ir.Node, data: list[ir.Value]) -> bool:
     return (
         len(data) == len(node.outputs) == len(x.uses()) == 1
         and relayout.rank_of(x) == 4
-        and _perm(x.producer()) == relayout.to_first(4)
+        and permutation(x.producer()) == relayout.to_first(4)
         and not (x.is_graph_output() or y.is_graph_output())
         and all(reader.op_type == "Conv" for reader in y.consumers())
     )
 
 
-def _merge_transposes(graph: ir.Graph) -> None:
+def merge_transposes(graph: ir.Graph) -> None:
     """Compose Transposes in a row, share equal ones, and drop those that change nothing."""
     seen: dict[tuple[ir.Value, tuple[int, ...]], ir.Value] = {}
     for node in list(graph):
-        if not (perm := _perm(node)):
+        if not (perm := permutation(node)):
             continue
         x, y = operand(node), node.outputs[0]
-        while (before := x.producer()) and (inner := _perm(before)):
+        while (before := x.producer()) and (inner := permutation(before)):
             x, perm = operand(before), tuple(inner[axis] for axis in perm)
         node.replace_input_with(0, x)
         node.attributes["perm"] = ir.AttrInt64s("perm", perm)
@@ -120,7 +120,7 @@ def _merge_transposes(graph: ir.Graph) -> None:
             y.replace_all_uses_with(same)
     taken = names_in(graph)
     for node in reversed(list(graph)):
-        if _perm(node):
+        if permutation(node):
             _drop_if_unread(node, taken)
 
 
@@ -134,7 +134,7 @@ def _flatten_before_pooling(graph: ir.Graph) -> None:
             continue
         x, axes = node.inputs
         rank = relayout.rank_of(x)
-        if x is None or rank not in (3, 4) or _perm(x.producer()) != relayout.to_first(rank):
+        if x is None or rank not in (3, 4) or permutation(x.producer()) != relayout.to_first(rank):
             continue
         reduced = set((array(axes).ravel() % rank).tolist()) if is_weight(axes) else set()
         kept = set(range(2, rank)) - reduced
@@ -156,5 +156,5 @@ def _drop_if_unread(transpose: ir.Node, taken: set[str | None]) -> None:
         emit = Emitter(reader, "last", taken if reader.graph is transpose.graph else None)
         span = slice(reader.attributes.get_int("start"), reader.attributes.get_int("end"))
         shape = emit.op("Shape", transpose.inputs[0])
-        emit.replace(emit.op("Gather", shape, emit.ints(*_perm(transpose)[span])))
+        emit.replace(emit.op("Gather", shape, emit.ints(*permutation(transpose)[span])))
     remove(transpose)

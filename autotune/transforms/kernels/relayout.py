@@ -40,25 +40,25 @@ def rank_of(value: ir.Value | None) -> int:
     return -1 if shape is None else len(shape)
 
 
-def data_inputs(node: ir.Node) -> list[ir.Value]:
+def data_inputs(node: ir.Node, ranks: tuple[int, ...] = (3, 4)) -> list[ir.Value]:
     """List the computed inputs that move with the node; none if it cannot move."""
-    if not node.outputs or any(rank_of(value) not in (3, 4) for value in node.outputs):
+    if not node.outputs or any(rank_of(value) not in ranks for value in node.outputs):
         return []
     inputs = [value for value in node.inputs if value is not None]
     rank = rank_of(node.outputs[0])
     if _is_elementwise(node) or (node.domain, node.op_type) == ("", "Concat"):
         data = [value for value in inputs if not is_weight(value) and rank_of(value) != 0]
         return data if all(rank_of(value) == rank for value in data) else []
-    if node.domain or not inputs or rank_of(inputs[0]) not in (3, 4) or is_weight(inputs[0]):
+    if node.domain or not inputs or rank_of(inputs[0]) not in ranks or is_weight(inputs[0]):
         return []
     movable = node.op_type == "Split" or _axes(node) is not None
     return inputs[:1] if movable else []
 
 
-def move(emit: Emitter) -> None:
+def move(emit: Emitter, ranks: tuple[int, ...] = (3, 4)) -> None:
     """Replace the anchor, which has `data_inputs`, by its channels-last form and Transposes."""
     node = emit.anchor
-    data = data_inputs(node)
+    data = data_inputs(node, ranks)
     rank = max(rank_of(data[0]), rank_of(node.outputs[0]))
     inputs = [
         emit.transpose(x, *to_last(rank_of(x))) if x and x in data else x for x in node.inputs

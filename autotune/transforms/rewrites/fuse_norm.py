@@ -46,21 +46,34 @@ _REACH = 24
 @sweeping("norm", "no hand-written normalization that the runtime does not fuse itself")
 def fuse_norm(root: ir.Node, emit: Emitter) -> bool:
     """Fuse every hand-written layer or RMS normalization that the runtime would miss."""
+    norm, above = _recognized(root)
+    return bool(norm and not norm.runtime_fuses() and norm.replace(emit, norm.difference(above)))
+
+
+@sweeping("norm", "no normalization that the runtime fuses itself")
+def fuse_as_the_runtime(root: ir.Node, emit: Emitter) -> bool:
+    """Fuse the others, before a later stage makes them unrecognizable to the runtime."""
+    norm, _ = _recognized(root)
+    return bool(norm and norm.runtime_fuses() and norm.replace(emit, None))
+
+
+def _recognized(root: ir.Node) -> tuple[_Norm | None, list[ir.Value]]:
+    """Find the normalization around a square root, and the values that the root depends on."""
     if kind(root) != "Sqrt" or operand(root).dtype != ir.DataType.FLOAT:
-        return False
+        return None, []
     above = list(nearby(operand(root), _BETWEEN, up=True, limit=_REACH))
     reductions = [node for value in above if (node := made_by(value, *_REDUCTIONS))]
     axes = reduced_axes(reductions[0]) if reductions else None
     if axes is None or len(axes) != 1:
-        return False
+        return None, []
     # The farthest candidate comes first: x - E[x] would match too, as the input of an RMS norm.
     for x in reversed(above):
         shape = sizes(x) or []
         if len(shape) == rank(reductions[0].inputs[0]) and isinstance(shape[axes[0]], int):
             norm = _Norm(x, axes[0], root)
             if norm.match():
-                return not norm.runtime_fuses() and norm.replace(emit, norm.difference(above))
-    return False
+                return norm, above
+    return None, []
 
 
 class _Norm:

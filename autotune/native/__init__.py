@@ -1,0 +1,1 @@
+"""Native kernels: their C source, the code that is generated for a model, and the compiler."""

@@ -1,0 +1,224 @@
+// Matrix products and direct convolutions, transposed and grouped ones too.
+// Each group and each phase is a product of its own, called a part.
+#pragma once
+#include "geometry.h"
+#include "tile.h"
+
+// With fewer channels a tap is too short for a tile, so each pixel's window is copied into a row.
+enum { FEW_CHANNELS = 16, SUMS_IN_CACHE = 4096 };
+
+typedef struct {
+  Packing packing;
+  bool gathers;
+  Index channels, filters, phases, taps, panels, part_bytes;
+} Direct;
+
+static Direct direct_of(const Kernel *kernel) {
+  const Layer *layer = kernel->layer;
+  Direct d = {.channels = layer->channels / layer->groups, .filters = layer->filters / layer->groups};
+  d.phases = phases_of(layer);
+  d.taps = 1;
+  FOR(i, AXES) {
+    Window w = layer->windows[i];
+    d.taps *= layer->kind == CONV_TRANSPOSE ? divide_up(w.kernel, w.stride) : w.kernel;
+  }
+  d.gathers = layer->kind == CONV && d.taps > 1 && d.channels < FEW_CHANNELS;
+  d.packing = packing_of(&kernel->schedule, d.gathers ? d.taps * d.channels : d.channels);
+  d.taps = d.gathers ? 1 : d.taps;
+  d.panels = divide_up(d.filters, d.packing.width);
+  d.part_bytes = d.panels * d.taps * d.packing.panel_bytes;
+  return d;
+}
+
+// Copy one panel's weights from ONNX's order, as [tap of the whole window][channel][column].
+static void read_filters(const Layer *layer, const float *w, Index group, Index first, Index width, float *to) {
+  Index channels = layer->channels / layer->groups, filters = layer->filters / layer->groups;
+  Index taps = window_size(layer), columns = MIN(width, filters - first);
+  bool by_channel = layer->kind == CONV_TRANSPOSE || (layer->kind == MATMUL && !layer->transposed);
+  Index channel_step = by_channel ? filters * taps : taps, filter_step = by_channel ? taps : channels * taps;
+  w += group * channels * filters * taps + first * filter_step;
+  if (taps == 1 && !by_channel && columns == width) {
+    transpose(w, channels, width, channels, to, width);
+    return;
+  }
+  if (columns < width) fill_floats(to, 0, taps * channels * width);
+  FOR(c, channels) FOR(n, columns) NO_UNROLL FOR(tap, taps)
+    to[(tap * channels + c) * width + n] = w[c * channel_step + n * filter_step + tap];
+}
+
+// The place in the whole window of a phase's tap.
+static Index tap_of_phase(const Layer *layer, const Geometry *geometry, Index tap) {
+  if (layer->kind != CONV_TRANSPOSE) return tap;
+  Index place = 0, inner = geometry->taps;
+  FOR(i, AXES) {
+    const Axis *axis = &geometry->axes[i];
+    Window w = layer->windows[i];
+    inner /= axis->kernel;
+    place = place * w.kernel + (axis->start + w.before) % w.stride + tap / inner % axis->kernel * w.stride;
+  }
+  return place;
+}
+
+static char *pack_direct(const Kernel *kernel, const float *w) {
+  const Layer *layer = kernel->layer;
+  const Direct d = direct_of(kernel);
+  const Tensor any = {NULL, AXES + 2, {1, 1, 1, 1, 1}};
+  Index width = d.packing.width, tap_bytes = d.packing.panel_bytes;
+  char *packed = allocate(layer->groups * d.phases * d.part_bytes);
+  if (packed && layer->kind == MATMUL && !layer->transposed) {
+    pack_panels(&d.packing, w, d.filters, d.filters, packed);
+    return packed;
+  }
+  float *panel = packed ? allocate(4 * window_size(layer) * d.channels * width) : NULL;
+  if (!panel) return release(packed), NULL;
+  FOR(group, layer->groups) FOR(index, d.panels) {
+    read_filters(layer, w, group, index * width, width, panel);
+    FOR(phase, d.phases) {
+      Geometry geometry = geometry_of(layer, &any, phase);
+      char *to = packed + (group * d.phases + phase) * d.part_bytes + index * d.taps * tap_bytes;
+      FOR(tap, d.gathers ? 1 : geometry.taps) {
+        const float *from = panel + tap_of_phase(layer, &geometry, tap) * d.channels * width;
+        pack_panels(&d.packing, from, width, width, to + tap * tap_bytes);
+      }
+    }
+  }
+  release(panel);
+  return packed;
+}
+
+// Copy the windows of some outputs into rows. A row may be written a vector beyond its end.
+static void gather_windows(const Geometry *geometry, const float *x, Index channels, Index step,
+                           Index first, Index count, float *rows, Index stride) {
+  const Axis last = geometry->axes[2];
+  Index length = last.kernel * channels;
+  bool contiguous = last.dilation == 1 && step == channels;
+  for (Index done = 0; done < count;) {
+    Run run = run_at(geometry, first + done, count - done);
+    float *start = rows + done * stride;
+    FOR(i, geometry->axes[0].kernel) FOR(j, geometry->axes[1].kernel) {
+      Index line = line_of(geometry, &run, i, j);
+      FOR(m, run.length) {
+        Index at = position(&last, run.at[2] + m, 0);
+        float *to = start + m * stride;
+        if (contiguous && line >= 0 && at >= 0 && at + last.kernel <= last.size) {
+          const float *from = x + (line + at) * step;
+          NO_UNROLL for (Index c = 0; c < length; c += LANES) store(to + c, load(from + c, length - c), LANES);
+          continue;
+        }
+        for (Index tap = 0; tap < last.kernel; tap++, at += last.dilation, to += channels) {
+          bool there = line >= 0 && inside(&last, at);
+          NO_UNROLL for (Index c = 0; c < channels; c += LANES)
+            store(to + c, there ? load(x + (line + at) * step + c, channels - c) : 0, LANES);
+        }
+      }
+      start += length;
+    }
+    done += run.length;
+  }
+}
+
+typedef struct {
+  const Job *job;
+  Direct direct;
+  Split split;
+  // The input, rounded group by group if the format asks for that.
+  Pixels pixels;
+  Index group_bytes, pixel_count, chunk, gathered_stride;
+} DirectJob;
+
+static void round_pixels(const void *shared, Index index, void *scratch __attribute__((unused))) {
+  const DirectJob *d = shared;
+  const Layer *layer = d->job->layer;
+  Index rows = rows_per_task(layer->channels), first = index * rows;
+  FOR(group, layer->groups) {
+    const float *x = d->job->inputs[0].data + first * layer->channels + group * d->direct.channels;
+    char *to = (char *)d->pixels.data + first * d->pixels.step + group * d->group_bytes;
+    round_rows(&d->direct.packing, x, layer->channels, MIN(rows, d->pixel_count - first), to, d->pixels.step);
+  }
+}
+
+// Point the table to copies of the outputs' windows, in `memory`.
+static void point_to_windows(const DirectJob *d, const Geometry *geometry, const float *x, Index first,
+                             Index count, float *memory, const char **table) {
+  const Packing *packing = &d->direct.packing;
+  Index stride = d->gathered_stride, step = 4 * stride;
+  char *rows = (char *)memory;
+  gather_windows(geometry, x, d->direct.channels, d->job->layer->channels, first, count, memory, stride);
+  if (rounds_rows(packing->format)) {
+    rows += count * step;
+    step = packing->row_bytes;
+    round_rows(packing, memory, stride, count, rows, step);
+  }
+  FOR(m, count) table[m] = rows + m * step;
+}
+
+static void direct_task(const void *shared, Index index, void *scratch) {
+  const DirectJob *d = shared;
+  const Job *job = d->job;
+  const Direct *direct = &d->direct;
+  Index parts = job->layer->groups * direct->phases, width = direct->packing.width;
+  Index part = index % parts, range = index / parts % d->split.ranges, group = part / direct->phases;
+  Geometry geometry = geometry_of(job->layer, &job->inputs[0], part % direct->phases);
+  Index first = index / parts / d->split.ranges * d->split.rows;
+  Index rows = MIN(d->split.rows, geometry.rows - first), stride = d->chunk * width;
+  if (rows <= 0) return;
+
+  float *sums = scratch;
+  const char **table = (const char **)(sums + d->split.rows * stride);
+  Pixels pixels = d->pixels;
+  pixels.data += group * d->group_bytes;
+  if (direct->gathers)
+    point_to_windows(d, &geometry, (const float *)pixels.data, first, rows, (float *)(table + rows), table);
+  else point_to_pixels(&geometry, pixels, first, rows, table);
+
+  Index step = direct->taps * direct->packing.panel_bytes;
+  Product product = {&direct->packing, table, rows, direct->gathers ? 1 : geometry.taps, rows,
+                     .panel_step = step, .prefetch = job->kernel->schedule.prefetch};
+  const char *weights = job->kernel->packed + part * direct->part_bytes;
+  Index start = range * d->split.panels, end = MIN(start + d->split.panels, direct->panels);
+  for (Index panel = start; panel < end; panel += d->chunk) {
+    product.panels = MIN(d->chunk, end - panel);
+    product.weights = weights + panel * step;
+    product.next = weights + (panel + d->chunk < end ? panel + d->chunk : start) * step;
+    multiply(&product, sums, stride);
+    Index column = panel * width, columns = MIN(product.panels * width, direct->filters - column);
+    deliver(job, &geometry, (Block){sums, stride, first, 1, rows, group * direct->filters + column, columns});
+  }
+}
+
+static Error run_direct(const Job *job) {
+  const Layer *layer = job->layer;
+  const Tensor *x = &job->inputs[0];
+  DirectJob d = {job, direct_of(job->kernel), .pixel_count = size_between(x, 0, x->rank - 1)};
+  const Packing *packing = &d.direct.packing;
+  bool rounds = rounds_rows(packing->format) && !d.direct.gathers;
+  // The first phase has the most rows.
+  d.split = split_of(&job->kernel->schedule, geometry_of(layer, x, 0).rows, d.direct.panels);
+  d.chunk = MIN(d.split.panels, divide_up(MAX(SUMS_IN_CACHE / d.split.rows, 64), packing->width));
+  d.group_bytes = rounds ? packing->row_bytes : 4 * d.direct.channels;
+  d.gathered_stride = d.direct.gathers ? round_up(packing->depth + LANES, LANES) : 0;
+
+  Index zeros = round_up(packing->row_bytes, LINE), step = layer->groups * d.group_bytes;
+  char *memory = take_scratch(zeros + (rounds ? d.pixel_count * step : 0));
+  if (!memory) return NO_MEMORY;
+  fill_floats((float *)memory, 0, zeros / 4);
+  d.pixels = (Pixels){rounds ? memory + zeros : (const char *)x->data, memory, step};
+  Index tasks = divide_up(d.pixel_count, rows_per_task(layer->channels));
+  Error error = rounds ? run_tasks(job, round_pixels, &d, tasks, 0, size_of(x)) : NULL;
+
+  Index row_scratch = 4 * d.chunk * packing->width + 8 * d.direct.taps;
+  if (d.direct.gathers) row_scratch += 4 * d.gathered_stride + packing->row_bytes;
+  tasks = layer->groups * d.direct.phases * d.split.blocks * d.split.ranges;
+  Index work = size_of(&job->result) * divide_up(d.direct.taps * packing->depth, 32);
+  work += d.direct.part_bytes / 4;
+  if (!error) error = run_tasks(job, direct_task, &d, tasks, d.split.rows * row_scratch, work);
+  return_scratch(memory);
+  return error;
+}
+
+static Error matmul_shape(Job *job) {
+  job->result = job->inputs[0];
+  if (!job->result.rank || from_end(&job->result, 1) != job->layer->channels) return BAD_SHAPE;
+  job->result.shape[job->result.rank - 1] = job->layer->filters;
+  return NULL;
+}

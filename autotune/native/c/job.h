@@ -1,0 +1,77 @@
+// A kernel, which a session holds for each node, and a job, which is one run of it.
+#pragma once
+#include "layer.h"
+#include "memory.h"
+
+// How products hold their two sides. The W formats keep the activations in float.
+typedef enum { FLOAT, W16, W8, W4, INT16, INT8, FORMATS } Format;
+
+// The node's attribute `schedule`. autotune/native/schedule.py describes each field.
+typedef struct {
+  Index format, transform, vectors, rows, block, prefetch, parts, minimum_elements, minimum_tasks;
+} Schedule;
+
+typedef struct { const float *data; Index rank, shape[MAX_RANK]; } Tensor;
+
+// Only `packed` is ever written after the kernel is created, and only once.
+typedef struct {
+  const Layer *layer;
+  Schedule schedule;
+  char *packed;
+  bool packing;
+} Kernel;
+
+typedef struct {
+  const Kernel *kernel;
+  const Layer *layer;
+  const void *context;
+  Tensor inputs[MAX_INPUTS];
+  // The shape of the operator's own result, and where its blocks go.
+  Tensor result;
+  Finish *finish;
+  Output output;
+} Job;
+
+// A message, or NULL for success.
+typedef const char *Error;
+static const char NO_MEMORY[] = "a native kernel could not allocate memory";
+static const char BAD_SHAPE[] = "a native kernel was given an input of the wrong shape";
+
+static Index size_between(const Tensor *tensor, Index first, Index end) {
+  Index size = 1;
+  for (Index axis = first; axis < end; axis++) size *= tensor->shape[axis];
+  return size;
+}
+
+static Index size_of(const Tensor *tensor) { return size_between(tensor, 0, tensor->rank); }
+
+// The size of an axis counted from the end, where 1 is the last. Missing axes have size 1.
+static Index from_end(const Tensor *tensor, Index place) {
+  return place <= tensor->rank ? tensor->shape[tensor->rank - place] : 1;
+}
+
+typedef void Task(const void *shared, Index index, void *scratch);
+typedef struct { Task *task; const void *shared; Index scratch; bool failed; } Tasks;
+
+static void run_task(void *argument, size_t index) {
+  Tasks *tasks = argument;
+  void *scratch = tasks->scratch ? take_scratch(tasks->scratch) : NULL;
+  if (tasks->scratch && !scratch) __atomic_store_n(&tasks->failed, true, __ATOMIC_RELAXED);
+  else tasks->task(tasks->shared, (Index)index, scratch);
+  return_scratch(scratch);
+}
+
+// Run independent tasks, on the runtime's threads if they have enough `elements` to work on.
+static Error run_tasks(const Job *job, Task *task, const void *shared, Index count, Index scratch,
+                       Index elements) {
+  const Schedule *schedule = &job->kernel->schedule;
+  Tasks tasks = {task, shared, scratch, false};
+  if (count < schedule->minimum_tasks || elements < schedule->minimum_elements)
+    FOR(index, count) run_task(&tasks, (size_t)index);
+  else if (failed(CALL(KernelContext_ParallelFor, job->context, run_task, (size_t)count, 0, &tasks)))
+    return "the runtime could not run a native kernel on its threads";
+  return tasks.failed ? NO_MEMORY : NULL;
+}
+
+// The rows for each task of a kernel that only passes over memory.
+static Index rows_per_task(Index columns) { return divide_up(8192, MAX(columns, 1)); }

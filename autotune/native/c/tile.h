@@ -1,0 +1,203 @@
+// The product of rows and packed weights, a tile of sums at a time, in registers.
+//
+// Rows are reached through a table of pointers with one line for each tap of a convolution. So a
+// convolution copies nothing, and its padding is a pointer to zeros.
+#pragma once
+#include "rounding.h"
+
+enum { MAX_ROWS = 8, MAX_VECTORS = REGISTERS == 32 ? 4 : 3, STEPS = 4, LINE = 64 };
+
+// The rows of the largest tile that fits the registers.
+INLINE Index tile_rows(Index vectors) {
+  return REGISTERS == 32 ? (vectors == 4 ? 6 : 8) : vectors == 1 ? 8 : 12 / vectors;
+}
+
+// One panel's product. While it runs, the memory from `ahead` on is fetched into the cache.
+typedef struct {
+  const Packing *packing;
+  const char *const *table;
+  Index table_stride, taps, panel_step;
+  const char *weights;
+  float *sums;
+  Index stride;
+  uintptr_t ahead, ahead_step;
+} Panel;
+
+typedef uint32_t __attribute__((may_alias)) Word;
+
+// Add one line of a panel, and the matching values at `at` in each row, to the sums.
+INLINE void multiply_line(Format format, int rows, int vectors, const char *const *x, Index at,
+                          const Words *w, Words *sums) {
+  if (format == FLOAT || rounds_rows(format)) {
+    // Volatile keeps the loads in this order. Moved earlier, they would push sums out of registers.
+    Words line[MAX_VECTORS];
+    UNROLL FOR(n, vectors) line[n] = ((const volatile Words *)w)[n];
+    UNROLL FOR(m, rows) {
+      Words a = ((const volatile Word *)x[m])[at];
+      if (format == INT16 && vectors == 2) add_pairs_twice(sums + 2 * m, a, line);
+      else UNROLL FOR(n, vectors) {
+        Words *sum = &sums[m * vectors + n];
+        if (format == FLOAT) *sum = (Words)add_product((Floats)*sum, (Floats)a, (Floats)line[n]);
+        else *sum = format == INT16 ? add_pairs(*sum, a, line[n]) : add_quads(*sum, a, line[n]);
+      }
+    }
+    return;
+  }
+  uint32_t bits = 32 / (uint32_t)per_lane(format);
+  UNROLL FOR(i, per_lane(format)) {
+    Floats weights[MAX_VECTORS];
+    UNROLL FOR(n, vectors) {
+      Ints raised = (Ints)(w[n] << (32 - bits * ((uint32_t)i + 1)));
+      weights[n] = __builtin_convertvector(raised >> (int32_t)(32 - bits), Floats);
+    }
+    UNROLL FOR(m, rows) UNROLL FOR(n, vectors) {
+      float a = ((const float *)x[m])[at * per_lane(format) + i];
+      sums[m * vectors + n] = (Words)(a * weights[n] + (Floats)sums[m * vectors + n]);
+    }
+  }
+}
+
+// A tile's size. One of a single row spans several panels: it then has enough sums not to wait for
+// each, and memory is faster when it is read in several places at once.
+typedef struct { int rows, vectors, panels; } Size;
+enum { STREAMS = 4 };
+
+INLINE void multiply_lines(Format format, Size size, const char *const *x, Index at, Index lines,
+                           const Words *w, Index gap, Words *sums, uintptr_t *ahead, uintptr_t ahead_step) {
+  const int rows = size.rows, vectors = size.vectors;
+  const int steps = size.panels > 1 || (!rounds_rows(format) && format != FLOAT) ? 1 : STEPS;
+  const int fetches = rows <= 3 ? steps * vectors * LANES * 4 / LINE : steps * LANES / 16;
+  Index end = at + lines;
+  NO_UNROLL for (; at + steps <= end; at += steps, w += steps * vectors) {
+    UNROLL FOR(p, size.panels) {
+      UNROLL FOR(i, MAX(fetches, 1))
+        __builtin_prefetch((const void *)(*ahead + (uintptr_t)(i * LINE + p * gap * LANES * 4)), 0, 2);
+      UNROLL FOR(i, steps) multiply_line(format, rows, vectors, x, at + i, w + p * gap + i * vectors, sums + p * vectors);
+    }
+    *ahead += ahead_step * (uintptr_t)steps;
+  }
+  if (steps > 1)
+    NO_UNROLL for (; at < end; at++, w += vectors) multiply_line(format, rows, vectors, x, at, w, sums);
+}
+
+// Scale the sums of one block, and add them to those of the blocks before it.
+INLINE void add_block(Format format, int rows, int vectors, const char *const *x, Index block,
+                      const Floats *scales, const Words *sums, float *totals, Index stride, bool first) {
+  UNROLL FOR(m, rows) {
+    float scale = rounds_rows(format) ? ((const float *)x[m])[block] : 1;
+    UNROLL FOR(n, vectors) {
+      Floats *total = (Floats *)(totals + m * stride) + n, sum = (Floats)sums[m * vectors + n];
+      if (rounds_rows(format)) sum = __builtin_convertvector((Ints)sum, Floats) * scale;
+      *total = first ? sum * scales[n] : *total + sum * scales[n];
+    }
+  }
+}
+
+INLINE void multiply_tiles(Format format, Size size, Panel *panel, Index first, Index count) {
+  const int rows = size.rows, vectors = size.vectors, wide = size.panels * vectors;
+  const Index gap = panel->panel_step / (LANES * 4);
+  const Packing *packing = panel->packing;
+  const Index all_lines = divide_up(packing->depth, per_lane(format));
+  const Index block_lines = packing->block / per_lane(format), stride = panel->stride;
+  const Index blocks = format == FLOAT ? 1 : packing->blocks;
+  uintptr_t ahead = panel->ahead, ahead_step = panel->ahead_step;
+  NO_UNROLL for (Index row = first; row < first + count * rows; row += rows) {
+    const Words *w = (const Words *)panel->weights;
+    float *totals = panel->sums + row * stride;
+    Words sums[32];
+    UNROLL FOR(i, rows * wide) sums[i] = 0;
+    NO_UNROLL FOR(tap, panel->taps) {
+      const char *x[MAX_ROWS];
+      UNROLL FOR(m, rows) x[m] = panel->table[tap * panel->table_stride + row + m];
+      NO_UNROLL FOR(block, blocks) {
+        const Floats *scales = (const Floats *)w;
+        Index done = block * block_lines, lines = MIN(block_lines, all_lines - done);
+        if (format != FLOAT)
+          UNROLL FOR(i, rows * wide) sums[i] = format == INT8 ? w[i % wide / vectors * gap + vectors + i % vectors] : 0;
+        w += header_rows(format) * vectors;
+        Index at = done + (rounds_rows(format) ? blocks : 0);
+        multiply_lines(format, size, x, at, lines, w, gap, sums, &ahead, ahead_step);
+        w += lines * vectors;
+        if (format != FLOAT) UNROLL FOR(p, size.panels) {
+          const Words *own = sums + p * vectors;
+          float *to = totals + p * vectors * LANES;
+          if (tap | block) add_block(format, rows, vectors, x, block, scales + p * gap, own, to, stride, false);
+          else add_block(format, rows, vectors, x, block, scales + p * gap, own, to, stride, true);
+        }
+      }
+    }
+    if (format == FLOAT)
+      UNROLL FOR(m, rows) UNROLL FOR(n, wide) ((Words *)(totals + m * stride))[n] = sums[m * wide + n];
+  }
+  panel->ahead = ahead;
+}
+
+// Each format and width has its largest tile, those of 1, 2 and 3 rows for what is left, and one
+// for a single row.
+enum { LARGEST = 0, SINGLE_ROW = 4 };
+INLINE Size size_at(int vectors, int place) {
+  if (place == SINGLE_ROW) return (Size){1, vectors, STREAMS};
+  return (Size){place == LARGEST ? (int)tile_rows(vectors) : place, vectors, 1};
+}
+
+typedef void Tiles(Panel *, Index first, Index count);
+#define DEFINE_TILE(format, vectors, place) \
+  static void tiles_##format##_##vectors##_##place(Panel *p, Index first, Index count) { \
+    if (vectors <= MAX_VECTORS) multiply_tiles(format, size_at(vectors, place), p, first, count); \
+  }
+#define NAME_TILE(format, vectors, place) [format][vectors - 1][place] = tiles_##format##_##vectors##_##place,
+#define EACH_SIZE(F, format, n) F(format, n, 0) F(format, n, 1) F(format, n, 2) F(format, n, 3) F(format, n, 4)
+#define EACH_WIDTH(F, format) \
+  EACH_SIZE(F, format, 1) EACH_SIZE(F, format, 2) EACH_SIZE(F, format, 3) EACH_SIZE(F, format, 4)
+#define EACH_TILE(F) \
+  EACH_WIDTH(F, FLOAT) EACH_WIDTH(F, W16) EACH_WIDTH(F, W8) EACH_WIDTH(F, W4) EACH_WIDTH(F, INT16) EACH_WIDTH(F, INT8)
+EACH_TILE(DEFINE_TILE)
+static Tiles *const tiles[FORMATS][4][5] = {EACH_TILE(NAME_TILE)};
+
+// Rows times consecutive panels, `panel_step` bytes apart. `next` is the panel to be used after these.
+typedef struct {
+  const Packing *packing;
+  const char *const *table;
+  Index table_stride, taps, rows;
+  const char *weights, *next;
+  Index panels, panel_step, prefetch;
+} Product;
+
+// Write the product to `sums`, whose rows have room for whole panels.
+static void multiply(const Product *product, float *sums, Index stride) {
+  const Packing *packing = product->packing;
+  Tiles *const *sizes = tiles[packing->format][packing->vectors - 1];
+  Index largest = tile_rows(packing->vectors), whole = product->rows / largest;
+  Index passes = whole + divide_up(product->rows - whole * largest, 3);
+  Panel panel = {packing, product->table, product->table_stride, product->taps, product->panel_step, .stride = stride};
+  // Over several passes the next panel arrives bit by bit. A single pass fetches just ahead.
+  panel.ahead_step = product->prefetch ? (uintptr_t)divide_up(4 * packing->width, passes) : 0;
+  FOR(index, product->panels) {
+    panel.weights = product->weights + index * product->panel_step;
+    panel.sums = sums + index * packing->width;
+    const char *next = index + 1 < product->panels ? panel.weights + product->panel_step : product->next;
+    panel.ahead = passes > 1 ? (uintptr_t)next : (uintptr_t)panel.weights + (uintptr_t)product->prefetch;
+    if (product->rows == 1 && index + STREAMS <= product->panels) {
+      sizes[SINGLE_ROW](&panel, 0, 1);
+      index += STREAMS - 1;
+      continue;
+    }
+    if (whole) sizes[LARGEST](&panel, 0, whole);
+    for (Index row = whole * largest, rows; row < product->rows; row += rows) {
+      rows = product->rows - row == 4 ? 2 : MIN(product->rows - row, 3);
+      sizes[rows](&panel, row, 1);
+    }
+  }
+}
+
+// How a product is shared among tasks: in blocks of rows, and then in ranges of panels.
+typedef struct { Index rows, blocks, panels, ranges; } Split;
+
+static Split split_of(const Schedule *schedule, Index rows, Index panels) {
+  Index step = tile_rows(schedule->vectors), parts = schedule->parts;
+  Index blocks = divide_up(rows, schedule->rows), ranges = 1;
+  if (blocks >= 2 * parts || panels < parts) blocks = round_up(blocks, parts);
+  else if (blocks % parts) ranges = parts;
+  Index each = MIN(round_up(divide_up(rows, blocks), step), rows), range = divide_up(panels, ranges);
+  return (Split){each, divide_up(rows, each), range, divide_up(panels, range)};
+}

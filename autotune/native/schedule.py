@@ -1,0 +1,105 @@
+"""How a native layer runs. c/job.h has the same fields, in this order."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import astuple, dataclass, fields, replace
+
+from autotune.native.layer import Layer
+from autotune.native.machine import InstructionSet
+
+# In place of a schedule: the layer stays with the runtime's own kernel.
+STOCK = "stock"
+FORMATS = ("float", "w16", "w8", "w4", "int16", "int8")
+LOSSY_FORMATS = ("w8", "w4", "int8")
+POINTS = (4, 6, 8, 10)
+# Below this depth, transforming or rounding a row costs more than it saves.
+MIN_DEPTH = 16
+# The relative error of one product in blocks of 128, on normally distributed numbers.
+_ERRORS = {"float": 1e-7, "w16": 2e-5, "int16": 1e-4, "w8": 6e-3, "int8": 1.2e-2, "w4": 0.11}
+_USUAL_BLOCK = 128
+# How much a Toom-Cook transform of so many points amplifies that, along each axis.
+_AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0}
+# Beyond this many weights at each point, reading them takes longer than multiplying by them.
+_LARGE_WEIGHTS = 128 * 128
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """All that can be chosen of a layer.
+
+    `transform` counts the points of a Toom-Cook convolution, and is 0 for a direct one. A tile is
+    `vectors` wide, and as high as the registers allow. A task takes `rows` rows through all the
+    weights, so few rows make the rows the outer loop and many the weights. Rounded numbers share a
+    scale in each `block` of the depth. `prefetch` is a distance in bytes, or 0 for none. The tasks
+    come in multiples of `parts`.
+    """
+
+    format: str = "float"
+    transform: int = 0
+    vectors: int = 2
+    rows: int = 96
+    block: int = _USUAL_BLOCK
+    prefetch: int = 2048
+    parts: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> Schedule:
+        """Read a schedule as `str` writes it."""
+        format, *words = text.split() or [""]
+        given = dict(word.partition("=")[::2] for word in words)
+        known = {field.name for field in fields(cls)[1:]}
+        if format not in FORMATS or given.keys() - known or not all(map(str.isdecimal, given.values())):
+            raise ValueError(f"'{text}' is no schedule; write it like 'int16 transform=4 rows=48'")
+        return cls(format, **{name: int(value) for name, value in given.items()})
+
+    def __str__(self) -> str:
+        changed = (f.name for f in fields(self)[1:] if getattr(self, f.name) != f.default)
+        return " ".join([self.format, *(f"{name}={getattr(self, name)}" for name in changed)])
+
+    def numbers(self) -> list[int]:
+        """Give the fields as the kernel reads them."""
+        return [FORMATS.index(self.format), *astuple(self)[1:]]
+
+    def error(self, layer: Layer) -> float:
+        """Estimate the relative error of the layer's result. Only ratios of these are used."""
+        axes = sum(window.kernel > 1 for window in layer.windows)
+        error = _ERRORS[self.format] * _AMPLIFICATION[self.transform] ** axes
+        if self.format == "int16":  # The norm of a block grows with the root of its length.
+            depth = layer.channels // layer.groups or self.block
+            depth *= layer.taps if depth < MIN_DEPTH else 1
+            error *= math.sqrt(max(depth / math.ceil(depth / self.block), 24) / _USUAL_BLOCK)
+        return error
+
+
+def transforms_of(layer: Layer) -> list[int]:
+    """List the numbers of points that Toom-Cook can take on a layer, and that save enough."""
+    kernels = [window.kernel for window in layer.windows]
+    plain = layer.kind == "conv" and layer.groups == 1 and all(w.stride == 1 for w in layer.windows)
+    if not plain or layer.taps == 1 or any(k > 1 for k in kernels[:-2]):
+        return []
+    if min(layer.channels, layer.filters) < MIN_DEPTH:
+        return []
+    axes = sum(kernel > 1 for kernel in kernels)
+    return [points for points in POINTS[: 5 - axes] if points > max(kernels)]
+
+
+def usual_schedule(layer: Layer, isa: InstructionSet, threads: int, *, rounds: bool) -> Schedule:
+    """Give the schedule of a layer that was not timed. With `rounds` it may be in 16 bits."""
+    if not layer.multiplies:
+        return Schedule()
+    columns = layer.filters // layer.groups or math.inf
+    vectors = min(2 if isa.registers == 16 else isa.widest, -(-columns // isa.lanes))
+    schedule = Schedule(vectors=int(vectors) if layer.has_weights else 2, parts=threads)
+    integers = rounds and "int16" in isa.integers
+    if layer.kind == "attention":
+        return replace(schedule, format="int16" if integers else "float", rows=24)
+    if integers and layer.channels // layer.groups * layer.taps >= MIN_DEPTH:
+        schedule = replace(schedule, format="int16")
+    points = transforms_of(layer)
+    if not points or (integers and points[0] > POINTS[0]):
+        return schedule
+    small = layer.channels * layer.filters <= _LARGE_WEIGHTS
+    transform = points[min(1, len(points) - 1)] if small else points[0]
+    format = schedule.format if transform == POINTS[0] else "float"
+    return replace(schedule, format=format, transform=transform, rows=48)

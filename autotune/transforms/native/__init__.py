@@ -1,0 +1,1 @@
+"""Putting native kernels in the place of layers."""

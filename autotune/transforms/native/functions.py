@@ -1,0 +1,77 @@
+"""Replace a region by the call of a function whose body is the region's own operators.
+
+With the library registered, the runtime runs the kernel of that name. Without it, it runs the body,
+and cancels the Transposes of neighbouring layers.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+
+import onnx_ir as ir
+
+from autotune.native.compiler import sources_digest
+from autotune.native.layer import DOMAIN
+from autotune.native.machine import Machine
+from autotune.transforms.graph.emit import array
+from autotune.transforms.graph.proved import copy_type
+from autotune.transforms.kernels.relayout import to_first, to_last
+from autotune.transforms.native.regions import Region
+
+SCHEDULE = "schedule"
+
+
+def call_function(model: ir.Model, region: Region, machine: Machine, schedule: Sequence[int]) -> str:
+    """Put the call in the region's place, and give the function's name.
+
+    The name hashes all that the kernel is made from, so no other library has a kernel for it.
+    """
+    body = _body(model, region)
+    parts = ir.to_proto(body).SerializeToString(deterministic=True), region.layer, region.formula
+    digest = hashlib.sha256(repr([*parts, machine, sources_digest()]).encode()).hexdigest()
+    name = f"{region.layer.kind.title().replace('_', '')}_{digest[:12]}"
+    declared = [ir.Attr(SCHEDULE, ir.AttributeType.INTS, None)]
+    function = ir.Function(DOMAIN, name, graph=body, attributes=declared)
+    model.functions.setdefault(function.identifier(), function)
+    model.opset_imports[DOMAIN] = 1
+
+    last = region.nodes[-1]
+    graph, old, new = last.graph, last.outputs[0], ir.Value(name=last.outputs[0].name)
+    assert graph is not None
+    copy_type(old, new)
+    attributes = {SCHEDULE: list(schedule)}
+    call = ir.node(name, region.inputs, attributes, domain=DOMAIN, outputs=[new], name=region.site.name)
+    graph.insert_after(last, call)
+    old.replace_all_uses_with(new, replace_graph_outputs=True)
+    graph.remove(region.nodes, safe=True)
+    return name
+
+
+def _body(model: ir.Model, region: Region) -> ir.Graph:
+    inputs = [ir.Value(name=f"x{index}") for index in range(len(region.inputs))]
+    values: dict[ir.Value, ir.Value] = dict(zip(region.inputs, inputs, strict=True))
+    nodes: list[ir.Node] = []
+
+    def add(op_type: str, given: Sequence[ir.Value | None], domain: str = "", /, **attributes: object) -> ir.Value:
+        y = ir.Value(name=f"y{len(nodes)}")
+        name = f"{op_type}{len(nodes)}"
+        nodes.append(ir.node(op_type, given, attributes, domain=domain, outputs=[y], name=name))  # type: ignore[arg-type]
+        return y
+
+    for node in region.nodes:
+        for x in node.inputs:
+            if x is not None and x not in values:
+                values[x] = add("Constant", [], value=ir.tensor(array(x)))
+        given = [None if x is None else values[x] for x in node.inputs]
+        rank = len(region.layer.windows) + 2
+        turned = node is region.site and region.layer.windows
+        if turned:
+            given[0] = add("Transpose", given[:1], perm=to_first(rank))
+        if node.op_type == "MatMul" and region.layer.transposed:
+            given[1] = add("Transpose", given[1:], perm=[1, 0])
+        y = add(node.op_type, given, node.domain, **node.attributes)
+        values[node.outputs[0]] = add("Transpose", [y], perm=to_last(rank)) if turned else y
+    domains = sorted({"", *(node.domain for node in nodes)})
+    imports = {domain: model.opset_imports[domain] for domain in domains}
+    return ir.Graph(inputs, nodes[-1].outputs, nodes=nodes, opset_imports=imports, name="body")
