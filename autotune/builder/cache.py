@@ -139,7 +139,8 @@ class BuildCache:
             return
         kept = [each.file for each in self._built.values()]
         used = self._lasting.union(*((file.path.name, *file.weights) for file in kept))
+        libraries = {file.library.path.stem for file in kept if file.library}
         for path in folder.iterdir():
-            if path.name not in used:
+            if path.name not in used and path.stem not in libraries:
                 with suppress(OSError):  # Windows refuses while a session has it mapped.
                     path.unlink()

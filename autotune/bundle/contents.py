@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 BUNDLE = "bundle"
 SOURCE = "source"
+NATIVE_FOLDER = "native"
 SESSION = "session.json"
 RECIPE = "recipe.json"
 REPORT = "report.json"
@@ -50,7 +51,10 @@ class Evaluator(BaseModel):
 
 
 class Lock(BaseModel):
-    """All that a replay needs beside the recipe. `built` is the hash before any compiling."""
+    """All that a replay needs beside the recipe. `built` is the hash before any compiling.
+
+    `libraries` has the hashes of the user's custom operators, and `native` that of the champion's.
+    """
 
     version: Literal[1] = 1
     model: Files
@@ -60,6 +64,7 @@ class Lock(BaseModel):
     made_up_feeds: bool
     evaluator: Evaluator | None
     libraries: dict[str, str] = {}
+    native: dict[str, str] = {}
     settings: dict[str, Any]
     toolchain: dict[str, str]
     processor: str

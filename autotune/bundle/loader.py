@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 
 from autotune.builder.cache import CHAMPION
-from autotune.bundle.contents import SESSION
+from autotune.bundle.contents import NATIVE_FOLDER, SESSION
 from autotune.measure.worker import bind, open_session, register
 
 _HEAD = '''"""Load the tuned model. This needs onnxruntime only.
@@ -40,16 +40,39 @@ PLAN["libraries"] = [str(HERE / name) for name in PLAN["libraries"]]
 
 def load() -> Any:
     """Return the champion's InferenceSession, with the settings that it was measured with."""
-    return open_session(str(HERE / "{CHAMPION}"), PLAN)
+    return open_session(str(HERE / "{CHAMPION}"), {{plan}})
 
 
 def load_bound() -> Callable[[dict[str, Any]], list[Any]]:
     """Return the function that was timed, from a feed to its outputs."""
     return bind(load(), PLAN)
 '''
+_NATIVE = f'''
+
+def usable(library: str) -> bool:
+    """Tell whether a library runs here. The champion can do without its native kernels."""
+    import ctypes
+    import warnings
+
+    if Path(library).parent != HERE / "{NATIVE_FOLDER}":
+        return True
+    try:
+        supported = ctypes.CDLL(library).autotune_supported()
+        problem = "" if supported else "this processor lacks their instructions"
+    except OSError as error:
+        problem = str(error)
+    if problem:
+        warnings.warn(
+            f"The native kernels cannot be used ({{problem}}), so the model runs its standard "
+            "operators, at about the original's speed.",
+            stacklevel=3,
+        )
+    return not problem
+'''
 
 
-def loader_source() -> str:
+def loader_source(*, native: bool = False) -> str:
     """Wrap the worker's own functions, so that users open the very session that was timed."""
     parts = inspect.getsource(register), inspect.getsource(open_session), inspect.getsource(bind)
-    return _HEAD + "\n\n".join(parts) + _TAIL
+    plan = 'PLAN | {"libraries": [*filter(usable, PLAN["libraries"])]}' if native else "PLAN"
+    return _HEAD + "\n\n".join(parts) + _NATIVE * native + _TAIL.format(plan=plan)

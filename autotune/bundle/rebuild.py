@@ -46,12 +46,21 @@ def rebuild(builds: BuildCache, bundle: Path, fresh: Builder | None = None) -> C
 
 
 def as_shipped(rebuilt: Candidate, bundle: Path) -> Candidate:
-    """Put the bundle's own champion.onnx in the place of the rebuilt model."""
-    lock = read(Lock, bundle / LOCK)
-    file = ModelFile.read(bundle / CHAMPION, lock.champion.weights)
+    """Put the bundle's own champion.onnx in the place of the rebuilt model.
+
+    Its native library stays the rebuilt one: no code from a bundle is loaded.
+    """
+    lock, library = read(Lock, bundle / LOCK), rebuilt.file.library
+    file = replace(ModelFile.read(bundle / CHAMPION, lock.champion.weights), library=library)
     if lock.champion.sha256 != lock.built:
         return replace(rebuilt, compiled=file)
     return replace(rebuilt, built=replace(rebuilt.built, file=file))
+
+
+def same_bytes(rebuilt: Candidate, lock: Lock) -> bool:
+    """Tell whether a rebuilt model and its library are those that a lock names."""
+    libraries = [each.sha256 for each in [rebuilt.file.library] if each]
+    return (rebuilt.file.sha256, libraries) == (lock.built, [*lock.native.values()])
 
 
 def replay_staged(evaluator: TargetEvaluator, staged: Path, fresh: Builder | None) -> None:
@@ -60,7 +69,7 @@ def replay_staged(evaluator: TargetEvaluator, staged: Path, fresh: Builder | Non
     try:
         rebuilt = rebuild(evaluator.builds, staged, fresh)
         champion = as_shipped(rebuilt, staged)
-        if (rebuilt.file.sha256, champion.file.sha256) != (lock.built, lock.champion.sha256):
+        if not same_bytes(rebuilt, lock) or champion.file.sha256 != lock.champion.sha256:
             raise ReplayFailed("the recipe built other bytes than the champion's")
         if champion.fingerprint == evaluator.conditions.fingerprint:
             return  # The baseline itself, which this command has run.

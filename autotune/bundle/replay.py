@@ -15,7 +15,7 @@ from autotune.builder.processes import open_processes
 from autotune.bundle.compare import Validation, compare
 from autotune.bundle.contents import BUNDLE, LOCK, REPORT, SOURCE, Lock, read
 from autotune.bundle.manifest import MANIFEST, Problem, check_manifest
-from autotune.bundle.rebuild import as_shipped, rebuild
+from autotune.bundle.rebuild import as_shipped, rebuild, same_bytes
 from autotune.bundle.write import evaluator_of
 from autotune.errors import InputError, quoted
 from autotune.evaluate.evaluator import TargetEvaluator
@@ -24,6 +24,7 @@ from autotune.evaluate.setup import make_evaluator
 from autotune.measure.child import ChildError
 from autotune.model.gather import load_feeds
 from autotune.model.samples import INPUTS_MANIFEST
+from autotune.native.compiler import COMPILER, compiler_version
 from autotune.objective.objective import Objective
 from autotune.objective.task import Task
 from autotune.plugins.versions import installed_versions, require_plugins
@@ -90,6 +91,8 @@ def replay_bundle(path: Path, settings: Mapping[str, Any], *, validate_only: boo
     given = as_given(settings)
     locked, lock = bundle_settings(bundle, given), read(Lock, bundle / LOCK)
     require_plugins(lock.toolchain, "This bundle")
+    if lock.native:
+        compiler_version()
     source = bundle / SOURCE / lock.model.name
     if not source.is_file() and lock.champion.sha256 == lock.model.sha256:
         source = bundle / lock.champion.name
@@ -130,8 +133,9 @@ def _replay(evaluator: TargetEvaluator, bundle: Path, lock: Lock, report: Report
     except ChildError as error:
         summary = f"The recipe no longer builds: {plain_error(str(error))}."
         return Replay(passed=False, summary=summary, differences=differences)
-    same = rebuilt.file.sha256 == lock.built
-    champion = as_shipped(rebuilt, bundle)
+    same, champion = same_bytes(rebuilt, lock), as_shipped(rebuilt, bundle)
+    if lock.native and rebuilt.file.sha256 != lock.built:
+        champion = rebuilt  # The rebuilt library has no kernels for other bytes.
     if evaluator.conditions.measures("latency"):
         champion = replace(champion, plan=replace(champion.plan, environment={}))
     validation = compare(
@@ -170,5 +174,6 @@ def _outcome(report: Report, validation: Validation) -> tuple[bool, str]:
 def _differences(conditions: Conditions, lock: Lock) -> tuple[str, ...]:
     then = lock.toolchain | {"processor": lock.processor}
     now = conditions.toolchain | installed_versions(then) | {"processor": conditions.processor}
+    now |= {COMPILER: compiler_version()} if lock.native else {}
     changed = (name for name in then | now if then.get(name) != now.get(name))
     return tuple(f"{n}: {then.get(n, 'none')} then, {now.get(n, 'none')} now" for n in changed)

@@ -15,6 +15,7 @@ from autotune.bundle.contents import (
     HANDOFF,
     LOCK,
     LOCKED,
+    NATIVE_FOLDER,
     PAGE,
     RECIPE,
     REPORT,
@@ -36,6 +37,14 @@ from autotune.evaluate.workload import Workload
 from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile, file_hash
 from autotune.model.samples import choose_samples, write_samples
+from autotune.native.compiler import (
+    COMPILER,
+    MODEL_SOURCE,
+    build_commands,
+    compiler_version,
+    copy_sources,
+)
+from autotune.native.settings import NATIVE, NativeSettings
 from autotune.objective.task import Task
 from autotune.report.html.page import render_page
 from autotune.report.schema import Report
@@ -103,6 +112,8 @@ def write_champion(
     }
     for name, library in libraries.items():
         _copy(library, staged / name)
+    native = _write_native(staged, champion)
+    compiler = {COMPILER: compiler_version()} if native else {}
     workload = Workload.of(feeds.weights, check.seconds if check else ())
     samples = workload.reweighted(choose_samples(feeds, workload.representatives()))
     write_samples(staged, feeds, samples, with_data="inputs" not in spec.leave_out)
@@ -116,14 +127,32 @@ def write_champion(
         made_up_feeds=feeds.made_up,
         evaluator=evaluator_of(spec),
         libraries={name: library.sha256 for name, library in libraries.items()},
+        native=native,
         settings=spec.model_dump(mode="json", include=LOCKED),
-        toolchain=conditions.toolchain | replay_plugins(spec, champion.recipe),
+        toolchain=conditions.toolchain | replay_plugins(spec, champion.recipe) | compiler,
         processor=conditions.processor,
     )
     (staged / LOCK).write_bytes(json_bytes(lock.model_dump(mode="json")))
-    (staged / SESSION).write_bytes(json_bytes(champion.plan.data() | {"libraries": [*libraries]}))
+    session = champion.plan.data() | {"libraries": [*libraries, *native]}
+    (staged / SESSION).write_bytes(json_bytes(session))
     (staged / RECIPE).write_bytes(recipe_bytes(champion.recipe))
-    (staged / "load.py").write_bytes(loader_source().encode())
+    (staged / "load.py").write_bytes(loader_source(native=bool(native)).encode())
+
+
+def _write_native(staged: Path, champion: Candidate) -> dict[str, str]:
+    """Write the champion's own library with its source, and give its hash by its name."""
+    if (library := champion.file.library) is None:
+        return {}
+    name, source = f"{NATIVE_FOLDER}/{library.path.name}", staged / NATIVE_FOLDER / SOURCE
+    _copy(library, staged / name)
+    source.mkdir()
+    copy_sources(source)
+    shutil.copyfile(library.path.with_suffix(".c"), source / MODEL_SOURCE)
+    machine = NativeSettings(**champion.recipe.transforms[NATIVE]).machine
+    commands = build_commands(machine, f"autotune{library.path.suffix}")
+    lines = (f"python -m {COMPILER} cc {' '.join(command)}\n" for command in commands)
+    (source / "build.txt").write_bytes("".join(lines).encode())
+    return {name: library.sha256}
 
 
 def alterations(folder: Path) -> list[Problem]:

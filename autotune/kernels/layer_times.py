@@ -10,9 +10,9 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from statistics import median
+from typing import Self
 
 from autotune.builder.child.kernel_jobs import layer_owners
 from autotune.evaluate.evaluator import TargetEvaluator
@@ -20,7 +20,7 @@ from autotune.kernels.timer import NO_SPIN_AFTER_RUN
 from autotune.measure.child import RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.measure.paired import Slot
-from autotune.measure.replies import NodeRun
+from autotune.measure.replies import NodeRun, ProfiledRun
 from autotune.objective.errors import ErrorTracker
 from autotune.space.recipe import Recipe
 from autotune.targets.readback import CONTROL_FLOW
@@ -53,44 +53,63 @@ class LayerTimes:
         return median(turn.get(group, 0) for turn in self.before) / self.run
 
 
-class LayerTimer(AbstractContextManager["LayerTimer"]):
-    """Times recipes against a `base`. `groups` gives each layer's name the name of its group."""
+class Profiler:
+    """Profiles recipes in turns, in workers that it keeps."""
 
-    def __init__(self, evaluator: TargetEvaluator, base: Recipe, groups: Mapping[str, str]) -> None:
+    def __init__(self, evaluator: TargetEvaluator) -> None:
         self._evaluator = evaluator
-        self._processes = processes = evaluator.builds.processes
-        self._base = base
         self._workers: list[WorkerClient] = []
-        file = evaluator.builds.model.file
-        self._owners = processes.run(layer_owners, file, base.transforms, dict(groups))
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *_: object) -> None:
         for worker in self._workers:
             worker.close()
 
-    def time(self, recipe: Recipe) -> LayerTimes:
-        """Profile a recipe in turns with the base. Wrong outputs are an error."""
-        reference, processes = self._evaluator.checker.reference, self._processes
+    def profile(
+        self, recipes: Sequence[Recipe], *, compares: bool = False
+    ) -> list[list[ProfiledRun]]:
+        """Give each recipe's runs. If it `compares`, outputs unlike the first's are an error."""
+        evaluator = self._evaluator
+        reference, processes = evaluator.checker.reference, evaluator.builds.processes
         feed = reference.feeds.typical
         self._workers = [worker for worker in self._workers if worker.alive]
-        self._workers += [processes.worker() for _ in range(2 - len(self._workers))]
-        outputs = []
-        for worker, side in zip(self._workers, (self._base, recipe), strict=True):
-            plan = processes.target.plan([*side.session, NO_SPIN_AFTER_RUN])
+        self._workers += [processes.worker() for _ in range(len(recipes) - len(self._workers))]
+        workers, outputs = self._workers[: len(recipes)], []
+        for worker, recipe in zip(workers, recipes, strict=True):
+            plan = processes.target.plan([*recipe.session, NO_SPIN_AFTER_RUN])
             plan = replace(plan, options=plan.options | {"enable_profiling": True})
-            worker.open(reference.comparable(self._evaluator.build(side)), plan.data())
-            outputs.append(worker.run(feed))
+            worker.open(reference.comparable(evaluator.build(recipe)), plan.data())
+            outputs += [worker.run(feed)] if compares else []
             seconds = worker.keep(0, feed, 1)[0]
-        (tracker := ErrorTracker(self._evaluator.checker.rules)).add(feed, *outputs)
-        if (errors := tracker.errors()).fault or errors.error > _WRONG:
-            raise RequestFailed("its outputs are wrong", "")
+        for other in outputs[1:]:
+            (tracker := ErrorTracker(evaluator.checker.rules)).add(feed, outputs[0], other)
+            if (errors := tracker.errors()).fault or errors.error > _WRONG:
+                raise RequestFailed("its outputs are wrong", "")
         warm_up = Slot.sized("", seconds).warm_up
         turns = max(_FEWEST_TURNS, min(_MOST_TURNS, int(_SECONDS / seconds / (1 + warm_up))))
         with processes.timing_lock.take():
             for turn in range(turns):
-                for worker in self._workers[:: -1 if turn % 2 else 1]:
+                for worker in workers[:: -1 if turn % 2 else 1]:
                     worker.block(0, 1, warm_up)
-        timed = [w.end_profile()[2 + warm_up :: 1 + warm_up] for w in self._workers]
+        return [w.end_profile()[1 + compares + warm_up :: 1 + warm_up] for w in workers]
+
+
+class LayerTimer(Profiler):
+    """Times recipes against a `base`. `groups` gives each layer's name the name of its group."""
+
+    def __init__(self, evaluator: TargetEvaluator, base: Recipe, groups: Mapping[str, str]) -> None:
+        super().__init__(evaluator)
+        self._base = base
+        builds = evaluator.builds
+        self._owners = builds.processes.run(
+            layer_owners, builds.model.file, base.transforms, dict(groups)
+        )
+
+    def time(self, recipe: Recipe) -> LayerTimes:
+        """Profile a recipe in turns with the base. Wrong outputs are an error."""
+        timed = self.profile([self._base, recipe], compares=True)
         before, after = ([by_group(run.nodes, self._owners) for run in runs] for runs in timed)
         return LayerTimes(before, after, median(sum(turn.values()) for turn in before))
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from autotune.errors import InputError, unknown_name
+from autotune.native.settings import MINIMUM_ELEMENTS, MINIMUM_TASKS
 from autotune.space.catalog import read_catalog
 from autotune.space.knob import GraphChange, Knob
 from autotune.space.sites import AUTO
@@ -15,10 +16,13 @@ from autotune.spec import Value
 # Raise this when a stored parameter changes its name or meaning, or a kernel its speed.
 ABI = 1
 MIN_SIZE = "min_size"
+MIN_TASKS = "minimum_tasks"
 VARIANT = "variant"
+NATIVE_THREADS = "threads.native"
 
 # Not rewrites: the size from which the stock kernel is faster on several threads than on one.
 THREADED = {"threads.gemm": 1 << 20, "threads.conv": 1 << 20, "threads.elementwise": 1 << 18}
+THREADED[NATIVE_THREADS] = MINIMUM_ELEMENTS
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,24 @@ def schemas() -> dict[str, Schema]:
         action = GraphChange("kernel", name)
         knob = Knob(name=f"{name}.{MIN_SIZE}", type="int", default=default, action=action, why=why)
         found[name] = Schema(name, {MIN_SIZE: knob})
+    found[NATIVE_THREADS] = _native_threads()
     return found
+
+
+def _native_threads() -> Schema:
+    """Native kernels apply these two themselves, to each loop."""
+    action = GraphChange("kernel", NATIVE_THREADS)
+    parameters = {
+        MIN_SIZE: ("minimum_elements", MINIMUM_ELEMENTS, "Elements of a loop."),
+        MIN_TASKS: ("minimum_tasks", MINIMUM_TASKS, "Independent tasks of a loop."),
+    }
+    knobs = {
+        parameter: Knob(
+            name=f"parallel.{name}", type="int", default=default, action=action, why=why
+        )
+        for parameter, (name, default, why) in parameters.items()
+    }
+    return Schema(NATIVE_THREADS, knobs)
 
 
 def schema(name: str) -> Schema:

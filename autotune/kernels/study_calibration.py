@@ -21,6 +21,7 @@ from autotune.kernels.schema import MIN_SIZE, THREADED, VARIANT, variant_of
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
 from autotune.model.case import Case
+from autotune.native.settings import Schedules
 from autotune.space.evidence import Site
 from autotune.space.recipe import Recipe, SiteChoice
 from autotune.space.sites import WIN
@@ -51,6 +52,8 @@ class KernelCalibration:
     shares: dict[str, float] = field(default_factory=dict)
     # The speed-ups that were measured, by case label and then by kernel and variant.
     layers: dict[str, dict[str, float]] = field(default_factory=dict)
+    # The tuned schedules of native layers, by `schedules_key`.
+    schedules: dict[str, Schedules] = field(default_factory=dict)
 
 
 class KernelCalibrator:

@@ -103,8 +103,10 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
     def open(self, model: ModelFile, plan: Mapping[str, Any]) -> float:
         """Load and compile a model in place of the last; return the seconds that took."""
         self.shapes_run.clear()
-        plan = {**plan, "libraries": [*map(self._path, self.libraries)]}
-        return float(self._ask("open", model=self._path(model), plan=plan)[0]["seconds"])
+        libraries = (*self.libraries, *filter(None, [model.library]))
+        plan = {**plan, "libraries": [self._path(each, each.path.name) for each in libraries]}
+        path = self._path(model, _RECEIVED_MODEL)
+        return float(self._ask("open", model=path, plan=plan)[0]["seconds"])
 
     def assignment(self) -> list[Group]:
         """Say which provider took which nodes, in a session that recorded it."""
@@ -193,11 +195,10 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
         except OSError as error:
             raise InputError(f"Cannot start the runner {command[0]}: {error.strerror}.") from None
 
-    def _path(self, model: ModelFile) -> str:
-        """Return a file's path on the worker's machine, sending it if it is not there."""
+    def _path(self, model: ModelFile, own: str) -> str:
+        """Return a file's path on the worker's machine, sending it as `own` if it is not there."""
         if not self.runner:
             return str(model.path)
-        own = model.path.name if model in self.libraries else _RECEIVED_MODEL
         folder = self._ask("find", digest=model.sha256)[0]["folder"]
         if folder is None:
             files = {name: model.path.parent / name for name in model.weights}

@@ -38,6 +38,8 @@ class Runtime:
     cores: int
     cpus: int = 1
     allowed_cpus: float = 1
+    system: str = ""
+    features: tuple[str, ...] = ()
 
     def cpu_notice(self, threads: int | None) -> str:
         """Warn if a session with these threads, or the default ones, has too few CPUs here."""

@@ -265,6 +265,8 @@ class Worker:
             "problems": problems,
             "machine": platform.machine(),
             "processor": processor(),
+            "system": sys.platform,
+            "features": _features(),
             "cores": len({path.read_text() for path in siblings}) or os.cpu_count() or 1,
             "cpus": os.cpu_count() or 1,
             "allowed_cpus": _allowed_cpus(),
@@ -443,6 +445,13 @@ def end_profile(session: Any) -> list[dict[str, Any]]:
             runs.append({"seconds": event["dur"] / 1e6, "nodes": nodes})
             nodes = []
     return runs
+
+
+def _features() -> list[str]:
+    """Name the instruction sets as NumPy does, which finds them on every system."""
+    core = getattr(np, "_core", None) or np.core
+    found = [name for name, there in core._multiarray_umath.__cpu_features__.items() if there]
+    return found + ["AVX_VNNI"] * ("avx_vnni" in processor())
 
 
 def _received_folder() -> Path:

@@ -18,12 +18,16 @@ _HASHES: dict[tuple[int, ...], str] = {}
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A model on disk. The hash and the size cover its external weights too."""
+    """A model on disk. The hash and the size cover its external weights too.
+
+    Its native kernels are in a `library`, which the names of its functions determine.
+    """
 
     path: Path
     weights: tuple[str, ...]
     sha256: str
     size: int
+    library: ModelFile | None = None
 
     @classmethod
     def read(cls, path: Path, weights: tuple[str, ...] = ()) -> ModelFile:

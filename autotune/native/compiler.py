@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,6 +26,7 @@ from autotune.native.machine import SYSTEMS, Machine
 COMPILER = "ziglang"
 SOURCES = Path(__file__).parent / "c"
 MODEL_SOURCE = "model.c"
+_HASH_BYTES = 32
 _FLAGS = (
     *("-O2", "-g0", "-fPIC", "-ffreestanding", "-fvisibility=hidden", "-fno-stack-protector"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-sanitize=undefined"),
@@ -52,42 +54,52 @@ def sources_digest() -> str:
     return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
+def write_library(source: str, machine: Machine, folder: Path) -> Path:
+    """Put a library and its generated source into a folder, and give the library's path.
+
+    It is named by its hash, since a process takes two libraries of one name to be the same.
+    """
+    data = compile_library(source, machine)
+    path = folder / f"autotune_{hashlib.sha256(data).hexdigest()[:12]}{SYSTEMS[machine.system][1]}"
+    if not path.exists():
+        write_whole(path, data)
+    write_whole(path.with_suffix(".c"), source.encode())
+    return path
+
+
 @functools.lru_cache(maxsize=16)
 def compile_library(source: str, machine: Machine) -> bytes:
     """Build the library of a model's generated source."""
     with tempfile.TemporaryDirectory() as name:
         folder, library = Path(name), f"autotune{SYSTEMS[machine.system][1]}"
-        (folder / "kernels.o").write_bytes(kernels_object(machine))
+        copy_sources(folder)
         (folder / MODEL_SOURCE).write_text(source, "utf-8")
-        run_compiler(folder, *flags(machine), "-c", MODEL_SOURCE, "-o", "model.o")
-        run_compiler(folder, *entry_flags(machine), "-c", SOURCES / "entry.c", "-o", "entry.o")
-        objects = "kernels.o", "model.o", "entry.o"
-        run_compiler(folder, *_target(machine), "-shared", "-nostdlib", "-s", *objects, "-o", library)
+        kernels, *others = build_commands(machine, library)
+        _run_cached(folder, kernels)
+        for command in others:
+            run_compiler(folder, *command)
         return (folder / library).read_bytes()
 
 
-def kernels_object(machine: Machine) -> bytes:
-    """Compile the kernels, or take them from the cache."""
-    options = [flag for flag in flags(machine) if not flag.startswith("-I")]
-    key = hashlib.sha256(repr([compiler_version(), sources_digest(), options]).encode())
-    cached = cache_folder() / "native" / f"{key.hexdigest()[:32]}.o"
+def _run_cached(folder: Path, command: Sequence[str]) -> None:
+    """Compile the kernels, or take them from the cache, where they follow their own hash."""
+    key = hashlib.sha256(repr([compiler_version(), sources_digest(), command]).encode())
+    cached, result = cache_folder() / "native" / f"{key.hexdigest()[:32]}.o", folder / command[-1]
     with suppress(OSError):
         stored = cached.read_bytes()
-        if hashlib.sha256(stored[32:]).digest() == stored[:32]:
-            return stored[32:]
-    with tempfile.TemporaryDirectory() as name:
-        run_compiler(Path(name), *flags(machine), "-c", SOURCES / "kernels.c", "-o", "kernels.o")
-        compiled = Path(name, "kernels.o").read_bytes()
+        if hashlib.sha256(stored[_HASH_BYTES:]).digest() == stored[:_HASH_BYTES]:
+            result.write_bytes(stored[_HASH_BYTES:])
+            return
+    run_compiler(folder, *command)
     with suppress(OSError):
-        write_whole(cached, hashlib.sha256(compiled).digest() + compiled)
-    return compiled
+        write_whole(cached, hashlib.sha256(result.read_bytes()).digest() + result.read_bytes())
 
 
 def flags(machine: Machine) -> list[str]:
     """Give the compiler's options for the kernels and the generated source."""
     isa = machine.isa
     sizes = f"-DLANES={isa.lanes}", f"-DREGISTERS={isa.registers}"
-    return [*_target(machine), f"-mcpu={isa.cpu}", *sizes, *_FLAGS, f"-I{SOURCES}"]
+    return [*_target(machine), f"-mcpu={isa.cpu}", *sizes, *_FLAGS]
 
 
 def entry_flags(machine: Machine) -> list[str]:
@@ -95,6 +107,20 @@ def entry_flags(machine: Machine) -> list[str]:
     wide, dot = machine.isa.lanes == 16, machine.instructions.endswith(("vnni", "dot"))
     needs = f"-DNEEDS_AVX512={wide:d}", f"-DNEEDS_DOT={dot:d}"
     return [*_target(machine), "-mcpu=baseline", *needs, *_FLAGS]
+
+
+def build_commands(machine: Machine, library: str) -> list[list[str]]:
+    """Give the arguments of `zig cc` that build a library in a folder with all of its source."""
+    compiling = [(flags, "kernels"), (flags, "model"), (entry_flags, "entry")]
+    commands = [[*own(machine), "-c", f"{name}.c", "-o", f"{name}.o"] for own, name in compiling]
+    objects = (f"{name}.o" for _, name in compiling)
+    return [*commands, [*_target(machine), "-shared", "-nostdlib", "-s", *objects, "-o", library]]
+
+
+def copy_sources(folder: Path) -> None:
+    """Copy the source that is the same for every model."""
+    for path in SOURCES.glob("*.[ch]"):
+        shutil.copyfile(path, folder / path.name)
 
 
 def run_compiler(folder: Path, *arguments: str | Path) -> None:

@@ -49,7 +49,11 @@ class Schedule:
         format, *words = text.split() or [""]
         given = dict(word.partition("=")[::2] for word in words)
         known = {field.name for field in fields(cls)[1:]}
-        if format not in FORMATS or given.keys() - known or not all(map(str.isdecimal, given.values())):
+        if (
+            format not in FORMATS
+            or given.keys() - known
+            or not all(map(str.isdecimal, given.values()))
+        ):
             raise ValueError(f"'{text}' is no schedule; write it like 'int16 transform=4 rows=48'")
         return cls(format, **{name: int(value) for name, value in given.items()})
 
@@ -60,6 +64,12 @@ class Schedule:
     def numbers(self) -> list[int]:
         """Give the fields as the kernel reads them."""
         return [FORMATS.index(self.format), *astuple(self)[1:]]
+
+    def fitted(self, layer: Layer) -> Schedule:
+        """Drop what a layer cannot do, since a recipe may be applied to another model."""
+        transform = self.transform if self.transform in transforms_of(layer) else 0
+        known = layer.has_weights or self.format == "int16"
+        return replace(self, transform=transform, format=self.format if known else "float")
 
     def error(self, layer: Layer) -> float:
         """Estimate the relative error of the layer's result. Only ratios of these are used."""

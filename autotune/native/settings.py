@@ -7,29 +7,43 @@ from pydantic import BaseModel
 from autotune.native.machine import Machine
 
 NATIVE = "native"
-# The knob for the share of the error limit, in percent, that rounding may use.
-ROUNDING = "native.rounding"
+# The knobs that say how much of the error limit rounding leaves unused, and of which limit.
+MARGIN = "native.margin"
+LOSSY = "native.lossy"
+# The margin at which nothing is rounded.
+WHOLE_MARGIN = 100
 MINIMUM_ELEMENTS = 32768
 MINIMUM_TASKS = 2
 
 
-class NativeSettings(BaseModel, frozen=True, extra="forbid"):
-    """`layers` has schedules by the layers' labels, and `sites` those that differ, by node name.
+class Schedules(BaseModel, frozen=True):
+    """`layers` has schedules by the layers' labels, and `sites` those that differ, by node name."""
 
-    A layer in neither gets its usual schedule for so many `threads`, in 16 bits if `rounding` is
-    not 0. A kernel uses the threads from `minimum_elements` of work in `minimum_tasks` tasks.
+    layers: dict[str, str] = {}
+    sites: dict[str, str] = {}
+
+
+class NativeSettings(Schedules, frozen=True, extra="forbid"):
+    """A layer with no schedule gets its usual one for so many `threads`.
+
+    That is in 16 bits unless the `margin` is whole. A kernel uses the runtime's threads from
+    `minimum_elements` of work in `minimum_tasks` tasks.
     """
 
     system: str
     instructions: str
     threads: int = 1
-    rounding: int = 0
+    margin: int = WHOLE_MARGIN
+    lossy: bool = False
     minimum_elements: int = MINIMUM_ELEMENTS
     minimum_tasks: int = MINIMUM_TASKS
-    layers: dict[str, str] = {}
-    sites: dict[str, str] = {}
 
     @property
     def machine(self) -> Machine:
         """What the library is compiled for."""
         return Machine(self.system, self.instructions)
+
+
+def schedules_key(margin: int, *, lossy: bool) -> str:
+    """Name the tuned schedules for these values of the two knobs."""
+    return f"{margin} lossy" if lossy else str(margin)

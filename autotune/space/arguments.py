@@ -13,6 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
 
+from autotune.native.settings import NATIVE, Schedules
 from autotune.spec import Value
 
 FREEZE = "freeze_shapes"
@@ -47,7 +48,7 @@ def padding_arguments(
 def to_stored(transforms: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Value]]:
     """Write the arguments of each transform as they are stored."""
     writers: dict[str, Any] = {FREEZE: shape_text, SPLIT: ",".join}
-    writers |= dict.fromkeys((PACK, TRIM), json.dumps)
+    writers |= dict.fromkeys((PACK, TRIM, NATIVE), json.dumps)
     return {
         name: {key: v if isinstance(v, Value) else writers[name](v) for key, v in own.items()}
         for name, own in transforms.items()
@@ -71,6 +72,7 @@ def _read(transform: str, key: str, value: Value) -> Any:
     if (transform, key) == (SPLIT, "operators"):
         return text.split(",") if text else []
     listed = transform in (PACK, TRIM) and key in ("masks", "ignored", "trimmed")
+    listed |= transform == NATIVE and key in Schedules.model_fields
     return json.loads(text) if listed else value
 
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from autotune.errors import InputError, unknown_name
+from autotune.native.compiler import compiler_version
+from autotune.native.settings import NATIVE
 from autotune.space.catalog import Catalog
 from autotune.space.evidence import Facts, Finding, judge
 from autotune.space.knob import Knob, Optimizer, RuntimeSetting, Serving
@@ -81,11 +83,14 @@ def check_names(catalog: Catalog, spec: Spec) -> None:
         knob = known[name]
         if knob.parse(spec.set[name]) != knob.default and (reason := _ruled_out(knob, spec)):
             raise InputError(f"Cannot set '{name}': {reason}.")
+    if NATIVE in spec.allow:
+        compiler_version()
 
 
 def allowed(knob: Knob, spec: Spec) -> bool:
     """Tell whether the user consented to a knob."""
-    return knob.name in spec.allow or (knob.transform == FREEZE and spec.freeze_shapes)
+    native = knob.transform == NATIVE and NATIVE in spec.allow
+    return knob.name in spec.allow or native or (knob.transform == FREEZE and spec.freeze_shapes)
 
 
 def _imported(spec: Spec) -> dict[str, Value]:
@@ -112,6 +117,8 @@ def _ruled_out(knob: Knob, spec: Spec) -> str:
     if knob.consent and not allowed(knob, spec):
         flag = "--freeze-shapes" if knob.transform == FREEZE else f"--allow {knob.name}"
         return f"{knob.consent}, so it needs {flag}"
+    if knob.transform == NATIVE and NATIVE not in spec.allow:
+        return f"it needs --allow {NATIVE}"
     if conflicts := [name for name in knob.against if name in spec.objective]:
         return f"it works against the objective {conflicts[0]}"
     required = profiles()[target_name(spec.ep)].session_options

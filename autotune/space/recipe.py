@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from autotune.model.calibration import CHANNELS
+from autotune.native.settings import NATIVE
 from autotune.space.arguments import FREEZE as FREEZE
 from autotune.space.arguments import Arguments, to_stored
 from autotune.space.precision import QUANTIZE
@@ -75,6 +76,7 @@ class Recipe:
     def calibration_key(self) -> str:
         """Equal for recipes that calibrate the same float graph in the same way."""
         exact = {name: own for name, own in self.transforms.items() if name != QUANTIZE}
+        exact |= {NATIVE: {}} if NATIVE in exact else {}  # Its schedules come after calibration.
         return digest([to_stored(exact), self.choices, self.calibration])
 
     @property

@@ -6,6 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from autotune.native.schedule import STOCK
+from autotune.native.settings import NATIVE, NativeSettings, Schedules, schedules_key
 from autotune.space.arguments import Arguments, from_stored
 from autotune.space.evidence import Finding, Site
 from autotune.space.knob import GraphChange, KeepOnCpu, Knob
@@ -40,6 +42,8 @@ class Space:
     notices: tuple[str, ...] = ()
     # The share of a run that each knob touches, where that is known and time is what counts.
     shares: dict[str, float] = field(default_factory=dict)
+    # The tuned schedules of native layers, by `schedules_key`.
+    schedules: dict[str, Schedules] = field(default_factory=dict)
 
     @property
     def free(self) -> list[Knob]:
@@ -80,7 +84,8 @@ class Space:
         def parameters(name: str) -> dict[str, Any]:
             own = (k for k in active if k.parameter and k.action.name == name)
             given = from_stored({name: {k.parameter: settled[k.name] for k in own}})
-            return self.arguments.get(name, {}) | given[name]
+            found = self.arguments.get(name, {}) | given[name]
+            return self._with_schedules(found) if name == NATIVE else found
 
         transforms = dict.fromkeys(knob.transform for knob in changed if knob.transform)
         used = dict.fromkeys(knob.kernel for knob in changed if knob.kernel)
@@ -95,6 +100,15 @@ class Space:
             lossy=any(knob.lossy for knob in changed),
             float_nodes=self._float_nodes(settled) if QUANTIZE in transforms else {},
         )
+
+    def _with_schedules(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Put the tuned schedules in the place of the two knobs that choose among them."""
+        settings = NativeSettings(**given)
+        tuned = self.schedules.get(schedules_key(settings.margin, lossy=settings.lossy))
+        if tuned is None:
+            return {**given, "sites": dict.fromkeys(self.excluded, STOCK)}
+        rest = {name: value for name, value in given.items() if name not in ("margin", "lossy")}
+        return rest | tuned.model_dump()
 
     def _settings(self, knob: Knob, value: Value) -> list[Setting]:
         match knob.action:

@@ -18,6 +18,8 @@ PREPARATION_SHARE = 0.2
 QUANTIZING_PREPARATION_SHARE = 0.35
 # What the layers get even if the steps before them took all of that.
 LAYER_SHARE = 0.08
+# The same for native layers, whose schedules are most of what such a study finds.
+NATIVE_SHARE = 0.33
 # The trials that a suggested budget has room for.
 TRIALS = 20
 # Timing the best trials again and ablation, which a result can do without.

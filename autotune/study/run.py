@@ -43,6 +43,7 @@ from autotune.study.finalize.validate import finalize_as_it_is, revalidate
 from autotune.study.finalize.verdict import Decision, decide, searched_enough
 from autotune.study.prepare import space as spaces
 from autotune.study.prepare.baseline import baseline_notices, read_inputs
+from autotune.study.prepare.native import is_native
 from autotune.study.prepare.quantization import quantizes
 from autotune.study.progress import Progress
 from autotune.study.search.diagnosis import diagnose
@@ -184,7 +185,7 @@ class Run:
             probed = spaces.find_space(evaluator, store.get(state.GIVEN), progress, seconds)
             self._add_plugins(probed.space)
             if quantizes(probed.space) and spec.searches:
-                share = budget.QUANTIZING_PREPARATION_SHARE
+                share = share if is_native(probed.space) else budget.QUANTIZING_PREPARATION_SHARE
                 seconds = start + share * clock.budget - clock.spent
                 probed = spaces.plan_quantization(evaluator, probed, seconds, progress)
             if store.get(state.EARLIER_RECIPES) is None:
@@ -192,12 +193,11 @@ class Run:
             store.put(state.PROBED, probed)
         kernels = store.get(state.KERNEL_CALIBRATION)
         if spaces.needs_kernel_times(evaluator) and not (kernels and kernels.complete):
-            seconds = max(
-                start + share * clock.budget - clock.spent, budget.LAYER_SHARE * clock.budget
-            )
+            least = budget.NATIVE_SHARE if is_native(probed.space) else budget.LAYER_SHARE
+            seconds = max(start + share * clock.budget - clock.spent, least * clock.budget)
             with clock.within(seconds):
                 kernels = spaces.calibrate_kernels(evaluator, probed, store.trials(), progress)
-            store.put(state.PROBED, probed := spaces.with_kernel_shares(probed, kernels))
+            store.put(state.PROBED, probed := spaces.with_kernel_times(probed, kernels))
             store.put(state.KERNEL_CALIBRATION, kernels)
             for label, speedups in kernels.layers.items():
                 store.add_layer_study(label, speedups)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -12,6 +12,8 @@ from autotune.builder.ranges import FeedFile
 from autotune.errors import InputError
 from autotune.model.calibration import CALIBRATION, Calibration, Ranges
 from autotune.model.facts import ModelFacts, ModelFile, Port
+from autotune.native.compiler import write_library
+from autotune.native.settings import NATIVE
 from autotune.space.arguments import Arguments
 from autotune.space.evidence import Finding, Site, Survey
 from autotune.space.precision import QUANTIZE
@@ -19,6 +21,9 @@ from autotune.space.recipe import FREEZE, Recipe
 
 if TYPE_CHECKING:
     from autotune.transforms.pipeline import Pipeline
+
+# Any longer was spent on the kernels themselves, which are cached from then on.
+_COMPILE_SECONDS = 2.0
 
 
 @lru_cache(maxsize=1)
@@ -81,6 +86,7 @@ def build_recipe(
     from autotune.model.runtimes import oldest_runtime
     from autotune.model.structure import check_structure
     from autotune.model.weight_store import save_shared
+    from autotune.transforms.native.stage import Native
     from autotune.transforms.quantization.scheme import Quantized
 
     stored, pipeline = stored_ranges(ranges, source.file, recipe), pipeline_of(source.file)
@@ -96,6 +102,11 @@ def build_recipe(
     left = dict(quantized.float_nodes) if isinstance(quantized, Quantized) else {}
     needs = model.opset_imports[""], oldest_runtime(model)
     file = (save_shared if shared else save)(model, destination)
+    if isinstance(native := outcomes.get(NATIVE), Native) and native.machine:
+        start = time.monotonic()
+        library = ModelFile.read(write_library(native.source, native.machine, destination.parent))
+        file = replace(file, library=library, size=file.size + library.size)
+        seconds += min(time.monotonic() - start, _COMPILE_SECONDS)
     return Built(file, changes, left, ranges, inputs * frozen, *needs, round(seconds, 2))
 
 

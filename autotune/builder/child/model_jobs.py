@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 
 from autotune.model.facts import ModelFacts, ModelFile
@@ -39,4 +40,4 @@ def save_with_fixed_noise(file: ModelFile, destination: Path) -> tuple[ModelFile
 
     model = load(file.path)
     count = hold_noise(model)
-    return save(model, destination), count
+    return replace(save(model, destination), library=file.library), count

@@ -79,7 +79,7 @@ static Index longest_rows(const Job *job, const Tensor *output) {
 
 enum { COLUMNS_PER_TASK = 16384 };
 
-static void formula_task(const void *shared, Index index, void *scratch __attribute__((unused))) {
+static void formula_task(const void *shared, Index index, void *scratch UNUSED) {
   const Job *job = shared;
   Index columns = job->output.columns, pieces = divide_up(columns, COLUMNS_PER_TASK);
   Index each = rows_per_task(columns), row = index / pieces * each, column = index % pieces * COLUMNS_PER_TASK;

@@ -126,7 +126,7 @@ typedef struct {
   Index group_bytes, pixel_count, chunk, gathered_stride;
 } DirectJob;
 
-static void round_pixels(const void *shared, Index index, void *scratch __attribute__((unused))) {
+static void round_pixels(const void *shared, Index index, void *scratch UNUSED) {
   const DirectJob *d = shared;
   const Layer *layer = d->job->layer;
   Index rows = rows_per_task(layer->channels), first = index * rows;

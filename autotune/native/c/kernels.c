@@ -77,7 +77,7 @@ static void destroy(void *kernel) {
 
 static Status status_of(Error error) { return error ? CALL(CreateStatus, STATUS_FAIL, error) : NULL; }
 
-static Status create(const Operator *operator, Api *unused __attribute__((unused)), const void *info, void **created) {
+static Status create(const Operator *operator, Api *unused UNUSED, const void *info, void **created) {
   Kernel described = {.layer = operator->layer}, *kernel;
   size_t fields = sizeof(Schedule) / sizeof(Index), found = fields;
   if (failed(CALL(KernelInfoGetAttributeArray_int64, info, "schedule", (Index *)&described.schedule, &found)) ||
@@ -171,7 +171,6 @@ static Status compute(void *given, void *context) {
   return status_of(fill_output(&job, &output));
 }
 
-#define UNUSED __attribute__((unused))
 static const char *name_of(const Operator *operator) { return ((const Layer *)operator->layer)->name; }
 static const char *on_the_cpu(const Operator *operator UNUSED) { return NULL; }
 static size_t one_port(const Operator *operator UNUSED) { return 1; }

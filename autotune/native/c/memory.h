@@ -24,8 +24,8 @@ static bool failed(Status status) {
 }
 
 // Weights are read from end to end in each run, which is faster in huge pages.
-static void ask_for_huge_pages(void *memory __attribute__((unused)),
-                               Index bytes __attribute__((unused))) {
+static void ask_for_huge_pages(void *memory UNUSED,
+                               Index bytes UNUSED) {
 #ifdef __linux__
   extern int madvise(void *, size_t, int) __attribute__((weak));
   enum { HUGE_PAGE = 1 << 21, MADV_HUGEPAGE = 14 };

@@ -86,7 +86,7 @@ static Error run_window(const Job *job) {
 }
 
 // One task is one line of the output, for which each copy of the input's line is a block.
-static void upsample_task(const void *shared, Index index, void *scratch __attribute__((unused))) {
+static void upsample_task(const void *shared, Index index, void *scratch UNUSED) {
   const WindowJob *w = shared;
   const Axis *axes = w->geometry.axes;
   Index channels = w->job->layer->channels, row = index * axes[2].count;

@@ -10,6 +10,7 @@ from statistics import median
 from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import MAX_GROWTH, Finalist
 from autotune.measure.child import ChildError
+from autotune.native.settings import MARGIN
 from autotune.objective.metrics import EXACT
 from autotune.objective.resource_limits import over_resource_limit
 from autotune.report.history import worth_in_search
@@ -66,6 +67,8 @@ def repair(study: Study[FinalEvaluator], failed: Finalist, reason: str) -> Final
     Where quantization is to blame, the search has safer trials to offer instead.
     """
     evaluator, own = study.evaluator, failed.recipe.knobs
+    if safer := _with_more_margin(study, failed):
+        return safer
     knobs = [k for k in study.space.free if k.name in own and not (k.lossy or k.unless)]
     graph = [knob.name for knob in knobs if knob.stage == "graph"]
     # Normalizing the graph may itself be the cause, and only the original file is free of that.
@@ -79,6 +82,21 @@ def repair(study: Study[FinalEvaluator], failed: Finalist, reason: str) -> Final
                 return replace(failed, removed=removed, breach=reason)
             if (result := evaluator.check(candidate)).status == "measured":
                 return replace(_with(failed, candidate.recipe, result), worth={}, removed=removed)
+    return None
+
+
+def _with_more_margin(study: Study[FinalEvaluator], failed: Finalist) -> Finalist | None:
+    """Let native kernels round less, since unusual inputs can have larger errors than feeds."""
+    evaluator, own = study.evaluator, failed.recipe.knobs
+    margins = (m for k in study.space.free if k.name == MARGIN in own for m in k.choices)
+    for margin in (margin for margin in margins if int(margin) > int(own[MARGIN])):
+        recipe = study.space.recipe(own | {MARGIN: margin}, study.kernels.timings)
+        with suppress(ChildError):
+            if recipe.key != failed.recipe.key and evaluator.survives(
+                built := evaluator.build(recipe)
+            ):
+                result = evaluator.check(built)
+                return _with(failed, recipe, result) if result.status == "measured" else None
     return None
 
 

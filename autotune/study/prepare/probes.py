@@ -23,6 +23,7 @@ from autotune.measure.client import WorkerClient
 from autotune.measure.replies import NodeRun
 from autotune.model.padding import ragged_masks, trimmable_masks
 from autotune.model.resize import bound_shapes
+from autotune.native.settings import NATIVE
 from autotune.objective.rules import Rules
 from autotune.space.arguments import (
     FREEZE,
@@ -42,6 +43,7 @@ from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import KEEP, Recipe
 from autotune.spec import Spec
 from autotune.study.prepare.model_cache import ModelCache
+from autotune.study.prepare.native import native_arguments, survey_native
 from autotune.study.prepare.offload import probe_offload
 from autotune.study.state import Probed
 from autotune.targets.plan import Setting
@@ -76,17 +78,13 @@ def probe(
     knobs = [knob for knob in catalog.knobs if wanted(knob, catalog, spec)]
     graph_knobs = [knob for knob in knobs if knob.stage == "graph"]
     _check_actions(knobs, processes.runtime.options, *processes.run(list_extensions))
-    arguments: Arguments = {}
-    if amplification and amplification.last:
-        arguments[KEEP] = dict.fromkeys(amplification.last, True)
-    if any(knob.transform == FREEZE for knob in knobs):
-        arguments[FREEZE] = bound_shapes(model.inputs, (*feeds.search, *feeds.held_out))
     # A provider that compiles for fixed shapes cannot take a length that depends on values.
     padded = () if processes.target.profile.compiles else feeds.search
     masks, ragged = trimmable_masks(model.inputs, padded), ragged_masks(model.inputs, padded)
-    if masks or ragged:
-        given = padding_arguments(masks, ragged, Rules.of(spec, model).masks)
-        arguments |= {k.transform: given[k.transform] for k in knobs if k.transform in given}
+    padding = (
+        padding_arguments(masks, ragged, Rules.of(spec, model).masks) if masks or ragged else {}
+    )
+    arguments = _arguments(builds, knobs, padding, amplification)
     offload = Offload()
     if processes.target.offloads:
         exact = (k for k in knobs if k.first and not (k.lossy or k.parameter))
@@ -154,7 +152,27 @@ def probe(
         space = replace(space, shares={k.name: touched_share(k, *known) for k in space.knobs})
     sites = {site.id for sites in space.sites.values() for site in sites}
     shares = {name: share for name, share in found.shares.items() if name in sites}
+    if NATIVE in spec.allow and not space.findings[NATIVE].holds:
+        notices.append(f"Native kernels are not used: {space.findings[NATIVE].text}.")
     return Probed(replace(space, notices=(*space.notices, *notices)), shares)
+
+
+def _arguments(
+    builds: BuildCache,
+    knobs: Sequence[Knob],
+    padding: Arguments,
+    amplification: Amplification | None,
+) -> Arguments:
+    """Work out what transforms are given beside their knobs."""
+    used, feeds = [knob.transform for knob in knobs], builds.feeds
+    arguments: Arguments = {}
+    if amplification and amplification.last:
+        arguments[KEEP] = dict.fromkeys(amplification.last, True)
+    if FREEZE in used:
+        arguments[FREEZE] = bound_shapes(builds.model.inputs, (*feeds.search, *feeds.held_out))
+    if NATIVE in used:
+        arguments[NATIVE] = native_arguments(builds.processes)
+    return arguments | {name: padding[name] for name in used if name and name in padding}
 
 
 def _check_actions(
@@ -225,6 +243,8 @@ def _add_transforms(
         try:
             if processes.clock.spent > end and not first and name != QUANTIZE:
                 findings[name], failed = Finding(True, "there was no time to look for it"), True
+            elif name == NATIVE:
+                findings[name] = survey_native(builds, transforms)
             elif name == QUANTIZE:
                 findings |= processes.run(survey_quantization, model.file, earlier).findings
             else:
@@ -234,6 +254,6 @@ def _add_transforms(
         except ChildError as error:
             findings[name] = Finding(False, f"it fails on this model: {plain_error(str(error))}")
             failed = True
-        if findings[name].holds and first:
+        if findings[name].holds and first and name != NATIVE:
             earlier = transforms
     return failed

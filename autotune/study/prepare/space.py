@@ -17,6 +17,7 @@ from autotune.space.space import Space
 from autotune.store.records import Trial
 from autotune.study.budget import costs_of
 from autotune.study.prepare.model_cache import ModelCache
+from autotune.study.prepare.native import is_native, tuned_native
 from autotune.study.prepare.probes import probe
 from autotune.study.prepare.quantization import QuantizationPlanner
 from autotune.study.progress import Progress
@@ -105,26 +106,36 @@ def calibrate_kernels(
     evaluator: TargetEvaluator, probed: Probed, trials: Sequence[Trial], progress: Progress
 ) -> KernelCalibration:
     """Time the kernels on this model's layers, as far as the cache lacks them."""
-    progress.stage("Timing the kernels of each layer", evaluator.builds.processes.clock.left)
+    space, left = probed.space, evaluator.builds.processes.clock.left
+    if is_native(space):
+        progress.stage("Tuning the native kernel of each layer", left)
+        found = tuned_native(evaluator, space)
+    else:
+        progress.stage("Timing the kernels of each layer", left)
+        found = _standard_kernels(evaluator, probed, trials)
+    progress.notice(*found.notices)
+    progress.say(f"{found.cached} timings were cached, {found.measured} are new")
+    return found
+
+
+def _standard_kernels(
+    evaluator: TargetEvaluator, probed: Probed, trials: Sequence[Trial]
+) -> KernelCalibration:
     space = probed.space
     # The exact rewrites decide which layers there are, unless they have turned out wrong.
     right = next((bool(trial.gains) for trial in trials if trial.finished), True)
     exact = space.recipe(exact_values(space) if right else {}, {})
     transforms = {name: own for name, own in exact.transforms.items() if name != QUANTIZE}
     base = Recipe(transforms=transforms, session=exact.session)
-    found = KernelCalibrator(evaluator, space, probed.shares, base).run()
-    progress.notice(*found.notices)
-    progress.say(f"{found.cached} timings were cached, {found.measured} are new")
-    return found
+    return KernelCalibrator(evaluator, space, probed.shares, base).run()
 
 
-def with_kernel_shares(probed: Probed, kernels: KernelCalibration) -> Probed:
-    """Let each kernel's knobs count only for the layers on which it has not lost."""
+def with_kernel_times(probed: Probed, kernels: KernelCalibration) -> Probed:
+    """Give the space its schedules. A kernel's knobs count only where it has not lost."""
     space = probed.space
     own = {k.name: kernels.shares[k.kernel] for k in space.knobs if k.kernel in kernels.shares}
-    return (
-        replace(probed, space=replace(space, shares=space.shares | own)) if space.shares else probed
-    )
+    shares = space.shares | own if space.shares else {}
+    return replace(probed, space=replace(space, shares=shares, schedules=kernels.schedules))
 
 
 def earlier_champions(evaluator: TargetEvaluator) -> ModelCache[EarlierRecipes]:

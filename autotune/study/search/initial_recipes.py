@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+from autotune.native.settings import LOSSY, MARGIN, NATIVE
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Ranking
 from autotune.space.space import Space
 from autotune.spec import Value
@@ -35,9 +36,17 @@ def wants_time(objectives: Sequence[str]) -> bool:
     return any(name not in _BY_SIZE + _BY_PLACE for name in objectives)
 
 
-def exact_values(space: Space) -> Values:
-    """Return the hinted values that give up no accuracy."""
-    return {k.name: k.first for k in space.free if k.first is not None and not k.lossy}
+def exact_values(space: Space, *, native: bool = True) -> Values:
+    """Return the hinted values that give up no accuracy, with `native` kernels if there are any.
+
+    Those do better without the rewrites that work around the runtime's own kernels.
+    """
+    hinted = [k for k in space.free if k.first is not None and not k.lossy]
+    if native and space.settled({k.name: True for k in hinted if k.name == NATIVE}).get(NATIVE):
+        hinted = [k for k in hinted if NATIVE not in k.against]
+    else:
+        hinted = [k for k in hinted if k.transform != NATIVE]
+    return {k.name: k.first for k in hinted if k.first is not None}
 
 
 def initial_recipes(
@@ -75,6 +84,10 @@ def _placed(space: Space) -> Iterator[Values]:
 def _fast(space: Space, seeds: Values) -> Iterator[Values]:
     exact = exact_values(space)
     rankings = [ranking for ranking in space.rankings.values() if space.form or not ranking.by_size]
+    if space.settled(exact).get(NATIVE):
+        yield from (exact | values for values in _native(space))
+        # The runtime's own quantization runs without them.
+        exact = exact_values(space, native=False)
     yield exact | seeds
     for ranking in rankings:
         mixtures = list(_mixtures(ranking))
@@ -94,6 +107,13 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
         if knob.lossy and knob.first is not None and not (knob.name == QUANTIZE and rankings):
             yield exact | seeds | {knob.name: knob.first}
             yield exact | {knob.name: knob.first}
+
+
+def _native(space: Space) -> Iterator[Values]:
+    """The usual margin and then the least one; with 8 bits first, where they are allowed."""
+    least = {knob.name: knob.choices[0] for knob in space.free if knob.name == MARGIN}
+    for lossy in (space.adopted({LOSSY: True}), {}):
+        yield from (lossy, lossy | least)
 
 
 def _small(space: Space, memory: bool) -> Iterator[Values]:

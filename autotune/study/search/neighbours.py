@@ -23,8 +23,8 @@ _ROOM, _MORE_GAIN = -0.25, 1.05
 
 
 def safer(space: Space, trial: Trial) -> Iterator[Values]:
-    """Follow an exact trial that was over the limit, or near it, with a safer form."""
-    if trial.result.errors and not trial.recipe.lossy:
+    """Follow a trial in float that was over the limit, or near it, with a safer form."""
+    if trial.result.errors and QUANTIZE not in trial.recipe.transforms:
         now = space.settled(trial.recipe.knobs)
         for knob in space.free:
             if knob.safer and knob.name in now and trial.result.excess > _NEAR_THE_LIMIT:

@@ -12,7 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from autotune.transforms.graph.emit import Emitter, names_in
-from autotune.transforms.graph.nodes import constant, is_used, kind, operand, rank
+from autotune.transforms.graph.nodes import attributes_of, constant, is_used, kind, operand, rank
 from autotune.transforms.graph.proved import set_sizes, sizes
 from autotune.transforms.kernels import layout, relayout
 from autotune.transforms.native.layers import Described, is_float
@@ -29,7 +29,10 @@ def move_images(
     Those nodes then have no meaning until their functions undo the Transposes. The pools and
     reductions that are better left channels first are taken out of `described`.
     """
-    taken, windowed = names_in(graph), [n for n in graph if n in described and described[n].layer.windows]
+    taken, windowed = (
+        names_in(graph),
+        [n for n in graph if n in described and described[n].layer.windows],
+    )
     convolutions = [node for node in windowed if described[node].layer.kind in _CONVOLUTIONS]
     optional = {node: described.pop(node) for node in windowed if node not in convolutions}
     if not convolutions:
@@ -107,7 +110,7 @@ def _settle(graph: ir.Graph) -> None:
 def _split_batch_norm(emit: Emitter) -> None:
     """Write a BatchNormalization as Mul and Add, which work in any layout and can be fused."""
     node = emit.anchor
-    if kind(node) != "BatchNormalization" or node.attributes.get_int("training_mode", 0):
+    if kind(node) != "BatchNormalization" or attributes_of(node).get("training_mode"):
         return
     x, given = operand(node), [constant(value) for value in node.inputs[1:]]
     known = [each.astype(np.float64) for each in given if each is not None]

@@ -22,7 +22,9 @@ from autotune.transforms.native.regions import Region
 SCHEDULE = "schedule"
 
 
-def call_function(model: ir.Model, region: Region, machine: Machine, schedule: Sequence[int]) -> str:
+def call_function(
+    model: ir.Model, region: Region, machine: Machine, schedule: Sequence[int]
+) -> str:
     """Put the call in the region's place, and give the function's name.
 
     The name hashes all that the kernel is made from, so no other library has a kernel for it.
@@ -41,7 +43,9 @@ def call_function(model: ir.Model, region: Region, machine: Machine, schedule: S
     assert graph is not None
     copy_type(old, new)
     attributes = {SCHEDULE: list(schedule)}
-    call = ir.node(name, region.inputs, attributes, domain=DOMAIN, outputs=[new], name=region.site.name)
+    call = ir.node(
+        name, region.inputs, attributes, domain=DOMAIN, outputs=[new], name=region.site.name
+    )
     graph.insert_after(last, call)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(region.nodes, safe=True)
@@ -53,7 +57,9 @@ def _body(model: ir.Model, region: Region) -> ir.Graph:
     values: dict[ir.Value, ir.Value] = dict(zip(region.inputs, inputs, strict=True))
     nodes: list[ir.Node] = []
 
-    def add(op_type: str, given: Sequence[ir.Value | None], domain: str = "", /, **attributes: object) -> ir.Value:
+    def add(
+        op_type: str, given: Sequence[ir.Value | None], domain: str = "", /, **attributes: object
+    ) -> ir.Value:
         y = ir.Value(name=f"y{len(nodes)}")
         name = f"{op_type}{len(nodes)}"
         nodes.append(ir.node(op_type, given, attributes, domain=domain, outputs=[y], name=name))  # type: ignore[arg-type]

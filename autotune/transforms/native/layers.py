@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import product
 
 import onnx_ir as ir
 
@@ -41,8 +42,8 @@ _NARROW = 8
 # With whole factors, these pairs of modes repeat each pixel.
 _REPEATING = {
     ("asymmetric", "floor"),
-    *((c, n) for c in ("half_pixel", "pytorch_half_pixel") for n in ("round_prefer_floor", "round_prefer_ceil")),
-}  # fmt: skip
+    *product(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")),
+}
 
 
 @dataclass(frozen=True)
@@ -240,17 +241,18 @@ def _attention(node: ir.Node) -> Described | None:
     if not all(is_float(node.inputs[place]) for place in inputs) or not len(q) == len(k) == len(v):
         return None
     heads = given.get("q_num_heads" if standard else "num_heads")
-    shared = given.get("kv_num_heads", heads)
-    heads, shared = (q[1], k[1]) if standard and len(q) == 4 else (heads, shared)
-    if len(q) not in (3, 3 + standard) or not all(isinstance(n, int) and n > 0 for n in (heads, shared)):
+    heads, shared = (q[1], k[1]) if len(q) == 4 else (heads, given.get("kv_num_heads", heads))
+    if len(q) not in (3, 3 + standard) or not (isinstance(heads, int) and isinstance(shared, int)):
+        return None
+    if min(heads, shared) < 1 or heads % shared:
         return None
     scale, features = given.get("scale"), q[-1]
-    if not scale and isinstance(features, int):
-        scale = 1 / math.sqrt(features // (heads if len(q) == 3 else 1))
-    if not scale or heads % shared:
+    if not scale and isinstance(features, int) and features > 0:
+        scale = 1 / math.sqrt(features / (heads if len(q) == 3 else 1))
+    if not scale:
         return None
-    counts = {"heads": heads, "shared_heads": shared}
-    layer = Layer("attention", len(inputs), zeroes_masked_rows=standard, constant=scale, **counts)
+    layer = Layer("attention", len(inputs), heads=heads, shared_heads=shared, constant=scale)
+    layer = replace(layer, zeroes_masked_rows=standard)
     return Described(layer, inputs)
 
 

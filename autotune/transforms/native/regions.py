@@ -86,7 +86,9 @@ def _grown(
         # The latest goes first, so each node is seen after all that read it.
         pending.remove(node := max(pending, key=places.__getitem__))
         y = node.outputs[0]
-        if y.is_graph_output() or not set(y.consumers()) <= {n for n in nodes if n not in described}:
+        if y.is_graph_output() or not set(y.consumers()) <= {
+            n for n in nodes if n not in described
+        }:
             continue
         if (has_layer and node in described) or _is_broadcast(y, root.outputs[0]):
             continue

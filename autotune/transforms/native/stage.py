@@ -10,22 +10,31 @@ import onnx_ir as ir
 from autotune.native.layer import Formula, Layer
 from autotune.native.machine import Machine
 from autotune.native.schedule import STOCK, Schedule, usual_schedule
-from autotune.native.settings import NativeSettings
+from autotune.native.settings import WHOLE_MARGIN, NativeSettings
 from autotune.native.source import model_source
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.nodes import kind
 from autotune.transforms.graph.normalize import prune
 from autotune.transforms.native.channels_last import move_images
 from autotune.transforms.native.functions import call_function
-from autotune.transforms.native.layers import Described, describe, describe_transpose, stored_weights
-from autotune.transforms.native.regions import find_regions
+from autotune.transforms.native.layers import (
+    Described,
+    describe,
+    describe_transpose,
+    stored_weights,
+)
+from autotune.transforms.native.regions import Region, find_regions
+
+_STEPS = ("Ceil", "Floor", "Round")
+_GRAPH = ir.AttributeType.GRAPH
 
 
 @dataclass(frozen=True)
 class Native(Outcome):
-    """Beside the sites: the layer at each, and what to compile for them."""
+    """The layer at each site, in order; the sites that should not round; and what to compile."""
 
     layers: Mapping[str, Layer] = field(default_factory=dict)
+    unrounded: tuple[str, ...] = ()
     source: str = ""
     machine: Machine | None = None
 
@@ -33,37 +42,64 @@ class Native(Outcome):
 def native(model: ir.Model, given: Settings, kept: Collection[ir.Node] = (), /) -> Outcome:
     """Replace every layer that has a kernel, except the `kept` nodes and those chosen as stock."""
     settings = NativeSettings(**given)
-    machine = settings.machine
+    machine, unrounded = settings.machine, _before_steps(model)
     kept = set(ir.traversal.RecursiveGraphIterator(list(kept)))  # type: ignore[arg-type]
     functions: dict[str, tuple[Layer, Formula]] = {}
     layers: dict[str, Layer] = {}
     for graph in list(model.graphs()):
-        skipped = {node for node in graph if node in kept or _is_quantized(node)}
-        found = {n: d for n in graph if n not in skipped and (d := describe(n))}
-        described = {n: d for n, d in found.items() if _chosen(settings, n, d.layer) != STOCK}
-        for node in (node for node, each in described.items() if each.layer.transposed):
-            node.replace_input_with(1, stored_weights(node))
-        move_images(graph, described, skipped)
-        described |= _transposes(graph, described, skipped, settings)
-        for region in list(find_regions(graph, described, skipped)):
-            layer, text = region.layer, _chosen(settings, region.site, region.layer)
-            if text == STOCK:
+        for region in _regions(graph, settings, kept):
+            site, layer = str(region.site.name), region.layer
+            if (text := _chosen(settings, region.site, layer)) == STOCK:
                 continue
-            usual = usual_schedule(layer, machine.isa, settings.threads, rounds=settings.rounding > 0)
-            schedule = Schedule.parse(text) if text else usual
+            rounds = settings.margin < WHOLE_MARGIN and site not in unrounded
+            usual = usual_schedule(layer, machine.isa, settings.threads, rounds=rounds)
+            schedule = Schedule.parse(text).fitted(layer) if text else usual
             numbers = [*schedule.numbers(), settings.minimum_elements, settings.minimum_tasks]
-            layers[str(region.site.name)] = layer
+            layers[site] = layer
             functions[call_function(model, region, machine, numbers)] = layer, region.formula
     if not layers:
         return Outcome(declined="no float layer has a native kernel")
     prune(model)
-    return Native(tuple(layers), layers=layers, source=model_source(functions), machine=machine)
+    return Native(
+        tuple(layers),
+        layers=dict(reversed(layers.items())),
+        unrounded=tuple(site for site in layers if site in unrounded),
+        source=model_source(functions),
+        machine=machine,
+    )
+
+
+def _regions(graph: ir.Graph, settings: NativeSettings, kept: Collection[ir.Node]) -> list[Region]:
+    """Prepare a graph for its kernels, and list their regions from the last to the first."""
+    skipped = {node for node in graph if node in kept or _is_quantized(node)}
+    found = {node: each for node in graph if node not in skipped and (each := describe(node))}
+    described = {n: each for n, each in found.items() if _chosen(settings, n, each.layer) != STOCK}
+    for node in (node for node, each in described.items() if each.layer.transposed):
+        node.replace_input_with(1, stored_weights(node))
+    move_images(graph, described, skipped)
+    described |= _transposes(graph, described, skipped, settings)
+    return list(find_regions(graph, described, skipped))
+
+
+def _before_steps(model: ir.Model) -> set[str]:
+    """Name the nodes whose values are later rounded to whole numbers, as durations are.
+
+    There a small error changes the result by a whole step, on too few inputs for feeds to show it.
+    """
+    pending = [node for node in model.graph.all_nodes() if kind(node) in _STEPS]
+    found: set[ir.Node] = set()
+    while pending:
+        if (node := pending.pop()) not in found and kind(node) not in ("Shape", "Size"):
+            found.add(node)
+            pending += node.predecessors()
+            bodies = (a.as_graph() for a in node.attributes.values() if a.type == _GRAPH)
+            pending += (inner for body in bodies for inner in body)
+    return {str(node.name) for node in found}
 
 
 def _chosen(settings: NativeSettings, node: ir.Node, layer: Layer) -> str:
     """Other transforms may rename a node, which then runs as most layers of its size do."""
-    own = settings.sites.get(str(node.name), "") if layer.multiplies else ""
-    return own or settings.layers.get(layer.label, "")
+    return settings.sites.get(str(node.name)) or settings.layers.get(layer.label, "")
 
 
 def _transposes(

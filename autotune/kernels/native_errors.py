@@ -1,0 +1,134 @@
+"""Sharing an error budget among native layers.
+
+Rounding errors are independent, so their squares add up. A site adds its schedule's estimated
+error times its own sensitivity, which is measured for groups of sites by rounding only those.
+Each site then takes the schedule with the least time plus a price times its squared error, at the
+lowest price that meets the budget.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from autotune.kernels.native_times import Task
+from autotune.native.schedule import Schedule
+
+# The error of a model under some schedules, as a share of the limit. Other sites are in float.
+Measure = Callable[[Mapping[str, Schedule]], float]
+
+_BISECTIONS = 40
+# Prices are sought within so many powers of ten of the one at which time and error weigh alike.
+_PRICE_RANGE = 12
+# A group that measures as harmless still counts for this share of an average one.
+_LEAST_SENSITIVITY = 0.01
+
+
+class ErrorBudget:
+    """Learns the sites' sensitivities to the formats that are `lossy`, or to the others."""
+
+    def __init__(self, tasks: Sequence[Task], *, lossy: bool) -> None:
+        self._lossy = lossy
+        self._tasks = {site: task for task in tasks for site in task.sites}
+        self._fastest = {site: task.fastest(lossy=lossy) for site, task in self._tasks.items()}
+        self._groups: dict[tuple[str, ...], float] = {}
+        self._floor = 0.0
+        # From the sum over groups, on a few feeds, to the error of the whole on all of them.
+        self._correction = 1.0
+
+    def start(self, measure: Measure) -> float:
+        """Measure the model in float and at its fastest, and give the second error."""
+        self._floor = measure({})
+        rounded = tuple(site for site, each in self._fastest.items() if each.format != "float")
+        self._groups = {rounded: self._measured(measure, rounded)} if rounded else {}
+        return self.error(self._fastest)
+
+    def refine(self, measure: Measure) -> bool:
+        """Halve the group with the most error and time at stake; False if none is left."""
+        stakes = {g: error * self._saving(g) for g, error in self._groups.items() if len(g) > 1}
+        if not any(stake > 0 for stake in stakes.values()):
+            return False
+        group = max(stakes, key=stakes.__getitem__)
+        labels = list(dict.fromkeys(self._tasks[site].label for site in group))
+        first = tuple(
+            site for site in group if self._tasks[site].label in labels[: len(labels) // 2]
+        )
+        first = first or group[: len(group) // 2]
+        halves = first, tuple(site for site in group if site not in first)
+        self._groups |= {half: self._measured(measure, half) for half in halves}
+        del self._groups[group]
+        return True
+
+    def correct(self, schedules: Mapping[str, Schedule], error: float) -> None:
+        """Learn from the error that some schedules really had."""
+        if (expected := self.error(schedules) ** 2 - self._floor**2) > 0 and error > self._floor:
+            self._correction *= (error**2 - self._floor**2) / expected
+
+    def error(self, schedules: Mapping[str, Schedule]) -> float:
+        """Estimate the error under some schedules."""
+        weights = self._sensitivities()
+        squares = (weights[site] * self._square(site, each) for site, each in schedules.items())
+        return math.sqrt(self._floor**2 + sum(squares))
+
+    def within(self, budget: float) -> dict[str, Schedule]:
+        """Choose the fastest schedules within a share of the limit, or else those in float."""
+        weights, room = self._sensitivities(), budget**2 - self._floor**2
+        costs = {
+            site: [
+                (seconds / len(task.sites), weights[site] * self._square(site, each), each)
+                for each, seconds in task.options(lossy=self._lossy).items()
+                if each.format == "float" or (room > 0 and self._groups)
+            ]
+            for site, task in self._tasks.items()
+        }
+
+        def at(price: float) -> list[tuple[float, float, Schedule]]:
+            return [min(own, key=lambda cost: cost[0] + price * cost[1]) for own in costs.values()]
+
+        best = at(0)
+        if sum(cost[1] for cost in best) > room > 0:
+            scale, low, high = (
+                sum(cost[0] for cost in best) / room,
+                -_PRICE_RANGE,
+                float(_PRICE_RANGE),
+            )
+            for _ in range(_BISECTIONS):
+                middle = (low + high) / 2
+                fits = sum(cost[1] for cost in at(scale * 10**middle)) <= room
+                low, high = (low, middle) if fits else (middle, high)  # type: ignore[assignment]
+            best = _with_room_used(at(scale * 10**high), at(scale * 10**low), room)
+        return {site: cost[2] for site, cost in zip(costs, best, strict=True)}
+
+    def _measured(self, measure: Measure, group: Collection[str]) -> float:
+        return max(measure({site: self._fastest[site] for site in group}) ** 2 - self._floor**2, 0)
+
+    def _saving(self, group: Collection[str]) -> float:
+        tasks = [(self._tasks[site], self._fastest[site]) for site in group]
+        return sum((t.seconds[t.usual] - t.seconds[fast]) / len(t.sites) for t, fast in tasks)
+
+    def _square(self, site: str, schedule: Schedule) -> float:
+        return 0 if schedule.format == "float" else schedule.error(self._tasks[site].layer) ** 2
+
+    def _sensitivities(self) -> dict[str, float]:
+        """A site that was in no group counts as the most sensitive one."""
+        own = {g: sum(self._square(site, self._fastest[site]) for site in g) for g in self._groups}
+        average = sum(self._groups.values()) / (sum(own.values()) or 1)
+        found = {
+            site: self._correction * max(error / own[group], _LEAST_SENSITIVITY * average)
+            for group, error in self._groups.items()
+            for site in group
+        }
+        return dict.fromkeys(self._tasks, max(found.values(), default=0)) | found
+
+
+def _with_room_used(
+    safe: Sequence[tuple[float, float, Schedule]],
+    bold: Sequence[tuple[float, float, Schedule]],
+    room: float,
+) -> list[tuple[float, float, Schedule]]:
+    """Sites that are alike all switch at one price, so only some of them may fit."""
+    chosen, left = list(safe), room - sum(cost[1] for cost in safe)
+    for index, cost in enumerate(bold):
+        if (more := cost[1] - chosen[index][1]) <= left:
+            chosen[index], left = cost, left - more
+    return chosen

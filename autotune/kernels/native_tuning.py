@@ -1,0 +1,161 @@
+"""Tuning a model's native layers: their times, then their errors, then the details."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+
+from autotune.builder.child.native_jobs import native_layers
+from autotune.evaluate.evaluator import TargetEvaluator
+from autotune.kernels.layer_times import Profiler
+from autotune.kernels.native_errors import ErrorBudget
+from autotune.kernels.native_times import Choices, ScheduleTimer, by_label, with_choices
+from autotune.kernels.study_calibration import KernelCalibration
+from autotune.measure.child import HUGE_PAGES, ChildError
+from autotune.measure.client import WorkerClient
+from autotune.measure.clock import OutOfTime
+from autotune.native.schedule import STOCK, Schedule
+from autotune.native.settings import LOSSY, MARGIN, NATIVE, WHOLE_MARGIN, Schedules, schedules_key
+from autotune.objective.errors import ErrorTracker
+from autotune.objective.limits import Limits
+from autotune.space.recipe import Recipe
+from autotune.space.space import Space
+from autotune.targets.readback import plain_error
+
+# The seconds of feeds for measuring a group's error, and for that of a whole set of schedules.
+_GROUP_SECONDS, _WHOLE_SECONDS = 0.15, 3.0
+_MAX_REFINEMENTS = 12
+# Of the time that is left after the algorithms are timed.
+_ERROR_SHARE = 0.5
+# An error counts as no more than this many limits, and a fault as that many.
+_FAULT = 1000.0
+
+
+def tune_native(evaluator: TargetEvaluator, space: Space, base: Recipe) -> KernelCalibration:
+    """Find the schedules for each margin, as well as the time allows."""
+    processes = evaluator.builds.processes
+    tuner, notices, complete = None, list[str](), False
+    with (
+        suppress(OutOfTime),
+        Profiler(evaluator) as profiler,
+        processes.worker(allocator=HUGE_PAGES) as worker,
+    ):
+        try:
+            (tuner := _Tuner(evaluator, space, base, profiler, worker)).run()
+        except ChildError as error:
+            notices.append(f"The native layers could not all be tuned: {plain_error(str(error))}.")
+        complete = True
+    tasks = tuner.timer.tasks if tuner else []
+    layers = {
+        task.label: {f"native {s}": task.stock / seconds for s, seconds in task.seconds.items()}
+        | {STOCK: 1.0}
+        for task in tasks
+        if task.layer.multiplies and task.stock < float("inf")
+    }
+    schedules = tuner.schedules() if tuner else {}
+    return KernelCalibration(
+        measured=sum(len(task.seconds) for task in tasks),
+        # A resume would do no better in the same time, and would change what its trials stand for.
+        complete=complete or bool(schedules),
+        notices=tuple(notices),
+        # Kernels of standard operators would only take layers away from the native ones.
+        shares={knob.kernel: 0.0 for knob in space.knobs if knob.kernel},
+        layers=layers,
+        schedules=schedules,
+    )
+
+
+class _Tuner:
+    def __init__(
+        self,
+        evaluator: TargetEvaluator,
+        space: Space,
+        base: Recipe,
+        profiler: Profiler,
+        worker: WorkerClient,
+    ) -> None:
+        builds = evaluator.builds
+        self._evaluator = evaluator
+        self._base = base
+        self._worker = worker
+        self._clock = builds.processes.clock
+        self._found = builds.processes.run(native_layers, builds.model.file, base.transforms)
+        self._stock: Choices = {
+            site: STOCK for site in space.excluded if site in self._found.layers
+        }
+        self.timer = ScheduleTimer(evaluator, profiler, base, self._found.layers, dict(self._stock))
+        own = {knob.name: knob for knob in space.knobs if knob.transform == NATIVE}
+        self._margins = {WHOLE_MARGIN, *map(int, own[MARGIN].choices if MARGIN in own else ())}
+        self._first = int(
+            space.pinned.get(MARGIN, own[MARGIN].first or 0) if MARGIN in own else WHOLE_MARGIN
+        )
+        self._lossy = LOSSY in own and space.pinned.get(LOSSY) is not False
+        self._budgets: dict[bool, ErrorBudget] = {}
+        limits, conditions = evaluator.conditions.limits, evaluator.conditions
+        strict = Limits.of("strict", conditions.model, conditions.baseline.errors)
+        self._shares = {True: 1.0, False: min(1.0, strict.error / limits.error)}
+
+    def run(self) -> None:
+        timer, lossy = self.timer, self._lossy
+        timer.find_tasks(self._found.unrounded)
+        timer.time_algorithms(lossy=lossy)
+        if lossy:
+            self._learn(lossy=False, seconds=0)
+        self._learn(lossy=lossy, seconds=_ERROR_SHARE * self._clock.remaining())
+        chosen = self._chosen(self._first, lossy=lossy)
+        most = {
+            t.label: Counter(chosen[site] for site in t.sites).most_common(1)[0][0]
+            for t in timer.tasks
+        }
+        timer.time_details(most)
+        self._correct(lossy=lossy)
+        chosen = self._chosen(self._first, lossy=lossy)
+        self._stock |= timer.stock_sites({site: str(each) for site, each in chosen.items()})
+
+    def schedules(self) -> dict[str, Schedules]:
+        """Give the schedules for each margin, as far as errors were measured."""
+        found = {}
+        for lossy in self._budgets:
+            for margin in sorted({*self._margins, self._first}):
+                choices = {s: str(each) for s, each in self._chosen(margin, lossy=lossy).items()}
+                own = by_label(self._found.layers, choices | self._stock)
+                found[schedules_key(margin, lossy=lossy)] = own
+        return found
+
+    def _chosen(self, margin: int, *, lossy: bool) -> dict[str, Schedule]:
+        return self._budgets[lossy].within(self._shares[lossy] * (1 - margin / WHOLE_MARGIN))
+
+    def _learn(self, *, lossy: bool, seconds: float) -> None:
+        """Measure sensitivities for some seconds, unless the fastest schedules fit anyway."""
+        end, budget = self._clock.spent + seconds, ErrorBudget(self.timer.tasks, lossy=lossy)
+        measure, allowed = partial(self._error, _GROUP_SECONDS), 1 - self._first / WHOLE_MARGIN
+        fastest = budget.start(measure)
+        self._budgets[lossy] = budget
+        if fastest > allowed * self._shares[lossy] / 2 and seconds:
+            self.timer.time_shorter_blocks(lossy=lossy)
+            for _ in range(_MAX_REFINEMENTS):
+                if self._clock.spent > end or not budget.refine(measure):
+                    break
+        self._correct(lossy=lossy)
+
+    def _correct(self, *, lossy: bool) -> None:
+        chosen = self._chosen(self._first, lossy=lossy)
+        self._budgets[lossy].correct(chosen, self._error(_WHOLE_SECONDS, chosen))
+
+    def _error(self, seconds: float, schedules: Mapping[str, Schedule]) -> float:
+        """Give the share of the limits that schedules take, on the feeds that fit some seconds."""
+        evaluator, reference = self._evaluator, self._evaluator.checker.reference
+        usual = {site: task.usual for task in self.timer.tasks for site in task.sites}
+        choices = {site: str(each) for site, each in (usual | dict(schedules)).items()}
+        candidate = evaluator.build(
+            with_choices(self._base, self._found.layers, choices | self._stock)
+        )
+        self._worker.open(reference.comparable(candidate), candidate.plan.data())
+        count = max(1, int(seconds / reference.seconds_a_feed))
+        tracker = ErrorTracker(evaluator.checker.rules)
+        for feed, expected in zip(reference.feeds.search[:count], reference.outputs, strict=False):
+            tracker.add(feed, expected, self._worker.run(feed))
+        errors = tracker.errors()
+        return _FAULT if errors.fault else min(evaluator.conditions.limits.used(errors), _FAULT)
