@@ -9,7 +9,7 @@ from autotune.builder.child.kernel_jobs import kernel_ladder
 from autotune.builder.processes import Processes
 from autotune.kernels.cache import Host, Profile
 from autotune.kernels.crossover import SizeResult, find_crossover
-from autotune.kernels.schema import MIN_SIZE, THREADED
+from autotune.kernels.schema import MIN_SIZE, NATIVE_THREADS, THREADED
 from autotune.kernels.timer import KernelTimer
 from autotune.measure.clock import OutOfTime
 from autotune.model.case import Case
@@ -22,6 +22,7 @@ _THREAD_CASES = {
         Case("Conv", (1, 32, n, n), (32, 32, 3, 3), _PADS) for n in (2, 4, 8, 16, 32, 64)
     ],
     "threads.elementwise": [Case("Sigmoid", (4**n,), ()) for n in range(5, 12)],
+    NATIVE_THREADS: [Case("Softmax", (2**n, 256), ()) for n in range(6, 14)],
 }
 THREAD_OPERATORS = {"Conv": "threads.conv", "MatMul": "threads.gemm", "Gemm": "threads.gemm"}
 

@@ -12,8 +12,9 @@ from autotune.kernels.cache import Cache, Contents, Host, Profile
 from autotune.kernels.crossover import Crossover
 from autotune.kernels.host import host_of, kernel_processes
 from autotune.kernels.ladders import measure_crossover
-from autotune.kernels.schema import THREADED, schema, schemas
+from autotune.kernels.schema import NATIVE_THREADS, THREADED, schema, schemas
 from autotune.kernels.timer import DEFAULT_MEMORY_MB, KernelTimer
+from autotune.native.compiler import has_compiler
 from autotune.spec import Value, positive, seconds
 
 
@@ -113,6 +114,8 @@ def calibrate(
                 notes.append(f"Skipped {name}: it has a profile already.")
             elif name in THREADED and host.threads == 1:
                 notes.append(f"Skipped {name}: it needs more than one thread.")
+            elif name == NATIVE_THREADS and not has_compiler():
+                notes.append(f"Skipped {name}: it needs the extra `native`.")
             else:
                 if progress:
                     progress(f"Calibrating {name}")

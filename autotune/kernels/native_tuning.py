@@ -11,6 +11,7 @@ from autotune.builder.child.native_jobs import native_layers
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.kernels.layer_times import Profiler
 from autotune.kernels.native_errors import ErrorBudget
+from autotune.kernels.native_probe import ErrorProbe
 from autotune.kernels.native_times import Choices, ScheduleTimer, by_label, with_choices
 from autotune.kernels.study_calibration import KernelCalibration
 from autotune.measure.child import HUGE_PAGES, ChildError
@@ -18,7 +19,6 @@ from autotune.measure.client import WorkerClient
 from autotune.measure.clock import OutOfTime
 from autotune.native.schedule import STOCK, Schedule
 from autotune.native.settings import LOSSY, MARGIN, NATIVE, WHOLE_MARGIN, Schedules, schedules_key
-from autotune.objective.errors import ErrorTracker
 from autotune.objective.limits import Limits
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
@@ -26,11 +26,9 @@ from autotune.targets.readback import plain_error
 
 # The seconds of feeds for measuring a group's error, and for that of a whole set of schedules.
 _GROUP_SECONDS, _WHOLE_SECONDS = 0.15, 3.0
-_MAX_REFINEMENTS = 12
+_MAX_REFINEMENTS = 20
 # Of the time that is left after the algorithms are timed.
 _ERROR_SHARE = 0.5
-# An error counts as no more than this many limits, and a fault as that many.
-_FAULT = 1000.0
 
 
 def tune_native(evaluator: TargetEvaluator, space: Space, base: Recipe) -> KernelCalibration:
@@ -48,6 +46,8 @@ def tune_native(evaluator: TargetEvaluator, space: Space, base: Recipe) -> Kerne
             notices.append(f"The native layers could not all be tuned: {plain_error(str(error))}.")
         complete = True
     tasks = tuner.timer.tasks if tuner else []
+    if complete and not (tasks or notices):
+        notices.append("No native kernel was seen to run, so none was tuned.")
     layers = {
         task.label: {f"native {s}": task.stock / seconds for s, seconds in task.seconds.items()}
         | {STOCK: 1.0}
@@ -77,9 +77,8 @@ class _Tuner:
         worker: WorkerClient,
     ) -> None:
         builds = evaluator.builds
-        self._evaluator = evaluator
         self._base = base
-        self._worker = worker
+        self._probe = ErrorProbe(evaluator, worker)
         self._clock = builds.processes.clock
         self._found = builds.processes.run(native_layers, builds.model.file, base.transforms)
         self._stock: Choices = {
@@ -101,8 +100,11 @@ class _Tuner:
         timer, lossy = self.timer, self._lossy
         timer.find_tasks(self._found.unrounded)
         timer.time_algorithms(lossy=lossy)
+        fastest = {site: task.fastest(lossy=False) for task in timer.tasks for site in task.sites}
+        self._probe.watch_large_values(self._recipe({}), self._recipe(fastest))
         if lossy:
             self._learn(lossy=False, seconds=0)
+            self._probe.unwatch()
         self._learn(lossy=lossy, seconds=_ERROR_SHARE * self._clock.remaining())
         chosen = self._chosen(self._first, lossy=lossy)
         most = {
@@ -145,17 +147,9 @@ class _Tuner:
         self._budgets[lossy].correct(chosen, self._error(_WHOLE_SECONDS, chosen))
 
     def _error(self, seconds: float, schedules: Mapping[str, Schedule]) -> float:
-        """Give the share of the limits that schedules take, on the feeds that fit some seconds."""
-        evaluator, reference = self._evaluator, self._evaluator.checker.reference
+        return self._probe.error(self._recipe(schedules), seconds)
+
+    def _recipe(self, schedules: Mapping[str, Schedule]) -> Recipe:
         usual = {site: task.usual for task in self.timer.tasks for site in task.sites}
         choices = {site: str(each) for site, each in (usual | dict(schedules)).items()}
-        candidate = evaluator.build(
-            with_choices(self._base, self._found.layers, choices | self._stock)
-        )
-        self._worker.open(reference.comparable(candidate), candidate.plan.data())
-        count = max(1, int(seconds / reference.seconds_a_feed))
-        tracker = ErrorTracker(evaluator.checker.rules)
-        for feed, expected in zip(reference.feeds.search[:count], reference.outputs, strict=False):
-            tracker.add(feed, expected, self._worker.run(feed))
-        errors = tracker.errors()
-        return _FAULT if errors.fault else min(evaluator.conditions.limits.used(errors), _FAULT)
+        return with_choices(self._base, self._found.layers, choices | self._stock)

@@ -11,14 +11,17 @@ from statistics import median
 import numpy as np
 
 from autotune.builder.child.kernel_jobs import build_case
+from autotune.builder.child.native_jobs import build_native_case
 from autotune.builder.processes import Processes
-from autotune.kernels.schema import THREADED
+from autotune.kernels.schema import NATIVE_THREADS, THREADED
 from autotune.measure.child import ChildError, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.measure.paired import Pair, Slot, rounds
 from autotune.measure.stats import pair_ratio, typical_ratio
 from autotune.model.case import Case
+from autotune.model.facts import ModelFile
 from autotune.model.feeds import Arrays, Feed
+from autotune.native.machine import Machine
 from autotune.objective.errors import ErrorTracker
 from autotune.objective.limits import Limits
 from autotune.space.sites import WIN
@@ -92,13 +95,12 @@ class KernelTimer(AbstractContextManager["KernelTimer"]):
         threaded, count = kernel in THREADED, _ROUNDS if precise else _ROUNDS // 2
         stock, other = self._workers
         try:
-            feed, expected, slot = self._load_stock(case, 1 if threaded else self._threads)
+            feed, expected, slot = self._load_stock(case, kernel, 1 if threaded else self._threads)
             if not variant:
                 with self.processes.timing_lock.take():
                     blocks = [stock.block(0, slot.runs, slot.warm_up) for _ in range(count)]
                 return Timing(median(map(median, blocks)), 1.0)
-            path = self.processes.scratch / "alternative.onnx"
-            file = self.processes.run(build_case, case, path, "" if threaded else kernel, variant)
+            file = self._build(case, "alternative.onnx", kernel, "" if threaded else variant)
             other.open(file, self._plan(self._threads).data())
             tracker = ErrorTracker()
             tracker.add(feed, expected, other.run(feed))
@@ -118,10 +120,18 @@ class KernelTimer(AbstractContextManager["KernelTimer"]):
         seconds = median(median(pair.baseline) for pair in pairs)
         return Timing(seconds, round(typical_ratio([*map(pair_ratio, pairs)]), 3))
 
-    def _load_stock(self, case: Case, threads: int) -> tuple[Feed, Arrays, Slot]:
+    def _build(self, case: Case, name: str, kernel: str, variant: str = "") -> ModelFile:
+        processes, path = self.processes, self.processes.scratch / name
+        if kernel != NATIVE_THREADS:
+            return processes.run(build_case, case, path, kernel if variant else "", variant)
+        if (machine := Machine.best(processes.runtime.system, processes.runtime.features)) is None:
+            raise RequestFailed("this processor has no native kernels", "")
+        return processes.run(build_native_case, case, machine, path)
+
+    def _load_stock(self, case: Case, kernel: str, threads: int) -> tuple[Feed, Arrays, Slot]:
         if self._stock is None or self._stock[:2] != (case, threads):
             self._stock, worker = None, self._workers[0]
-            file = self.processes.run(build_case, case, self.processes.scratch / "stock.onnx")
+            file = self._build(case, "stock.onnx", kernel)
             worker.open(file, self._plan(threads).data())
             values = np.random.default_rng(0).standard_normal(case.input_shape, np.float32)
             feed = Feed("a seeded input", {"x": values})

@@ -266,7 +266,7 @@ class Worker:
             "machine": platform.machine(),
             "processor": processor(),
             "system": sys.platform,
-            "features": _features(),
+            "features": instruction_sets(),
             "cores": len({path.read_text() for path in siblings}) or os.cpu_count() or 1,
             "cpus": os.cpu_count() or 1,
             "allowed_cpus": _allowed_cpus(),
@@ -447,7 +447,7 @@ def end_profile(session: Any) -> list[dict[str, Any]]:
     return runs
 
 
-def _features() -> list[str]:
+def instruction_sets() -> list[str]:
     """Name the instruction sets as NumPy does, which finds them on every system."""
     core = getattr(np, "_core", None) or np.core
     found = [name for name, there in core._multiarray_umath.__cpu_features__.items() if there]

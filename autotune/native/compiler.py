@@ -38,9 +38,14 @@ class CompileError(Exception):
     """The compiler failed."""
 
 
+def has_compiler() -> bool:
+    """Tell whether the extra `native` is installed."""
+    return importlib.util.find_spec(COMPILER) is not None
+
+
 def compiler_version() -> str:
     """Give the version of the compiler, or say how to install it."""
-    if importlib.util.find_spec(COMPILER) is None:
+    if not has_compiler():
         raise InputError(
             'Native kernels need a compiler. Install it with `pip install "onnx-autotune[native]"`.'
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -50,7 +51,7 @@ class Layer:
     zeroes_masked_rows: bool = False
     heads: int = 0
     shared_heads: int = 0
-    rank: int = 0
+    order: tuple[int, ...] = ()
     first_axis: int = 0
     split_axis: int = 0
     constant: float = 0.0
@@ -92,3 +93,13 @@ class Formula:
 
     steps: tuple[str, ...] = ()
     scalars: tuple[bool, ...] = ()
+
+
+def function_name(layer: Layer, digest: str) -> str:
+    """Name a layer's function, and so its kernel."""
+    return f"Native{layer.kind.title().replace('_', '')}_{digest[:12]}"
+
+
+def operator_name(op_type: str) -> str:
+    """Give the kernels of one kind one name, without their hashes."""
+    return re.sub(r"^(Native\w+)_[0-9a-f]{12}$", r"\1", op_type)

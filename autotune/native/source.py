@@ -70,6 +70,8 @@ def _fields(layer: Layer, formula: Formula) -> dict[str, object]:
         "constant": number(layer.constant),
         "operands": len(formula.scalars),
         "scalars": _bits(formula),
+        "rank": len(layer.order),
+        "order": f"{{{', '.join(str(int(axis)) for axis in layer.order or [0])}}}",
         "spatial": len(layer.windows),
         "windows": f"{{{', '.join(f'{{{row}}}' for row in rows)}}}",
     }

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from autotune.evaluate.divergence import grossly_wrong
 from autotune.evaluate.roofline import HotLayer
+from autotune.native.settings import NATIVE
 from autotune.objective.limits import SEARCH_SHARE
 from autotune.objective.objective import MAX_PROCESS_PAIRS, MIN_GAIN
 from autotune.report.history import NOT_REACHED
@@ -27,6 +28,10 @@ _NAMED = 3
 # Shares of the speed that the processor allows, and shares of a run.
 _FAR_FROM_LIMIT, _NEAR_LIMIT = 1 / 3, 0.6
 _HOT, _MOST = 0.1, 0.4
+_NATIVE_OPERATORS = (
+    *("Conv", "FusedConv", "ConvTranspose", "MatMul", "FusedMatMul", "Gemm", "FusedGemm"),
+    *("Attention", "MultiHeadAttention"),
+)
 
 
 def failures(record: Record) -> tuple[Failure, ...]:
@@ -79,6 +84,7 @@ def advice(report: Report, record: Record) -> Iterator[str]:
     if not conditions.measures("latency") and not failed:
         yield "For times, run this study on the hardware with --runner."
     yield from _of_search(report, record)
+    yield from _of_native(report, record)
     if conditions.made_up_feeds:
         yield "Give real feeds with --inputs, so that quality is checked on your own data."
     elif report.quality.doubts and _too_few_held_out(report, record) and not failed:
@@ -103,6 +109,19 @@ def _of_search(report: Report, record: Record) -> Iterator[str]:
         yield f"The budget left {names} untried: `autotune resume` goes on with them."
     if report.verdict == "tie":
         yield from _of_layers(report.hotspots.layers)
+
+
+def _of_native(report: Report, record: Record) -> Iterator[str]:
+    spec = record.spec
+    timed = spec.searches and "latency" in spec.aims and not record.conditions.offloads
+    share = sum(spot.share for spot in report.hotspots.before if spot.name in _NATIVE_OPERATORS)
+    in_float = not (record.conditions.model.quantized or record.conditions.model.float16)
+    if timed and in_float and NATIVE not in spec.allow and share >= _MOST:
+        yield (
+            f"{share:.0%} of the original's run is in products, convolutions and attention, where "
+            "compiled kernels usually gain 1.3 to 2.5 times: install the extra `native`, and give "
+            "--allow native."
+        )
 
 
 def _cut_short(report: Report) -> bool:

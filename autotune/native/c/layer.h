@@ -46,8 +46,9 @@ typedef struct {
   Padding padding;
   bool ceil_mode, counts_padding, transposed, zeroes_masked_rows;
   int heads, shared_heads;
-  // A transpose of `rank` axes moves those from `first_axis` to before `split_axis` to the end.
-  int rank, first_axis, split_axis;
+  // A transpose puts its `rank` axes in this order. Apart from axes of size 1, that moves those
+  // from `first_axis` to before `split_axis` to the end.
+  int rank, order[MAX_RANK], first_axis, split_axis;
   // A normalization's epsilon, or the factor of attention's scores.
   float constant;
 } Layer;

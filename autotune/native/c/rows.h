@@ -77,7 +77,7 @@ static Error rows_shape(Job *job) {
 static Error run_rows(const Job *job) {
   Index columns = from_end(&job->result, 1), size = size_of(&job->result);
   Index tasks = divide_up(size / columns, rows_per_task(columns));
-  return run_tasks(job, rows_task, job, tasks, 4 * round_up(columns, LANES), 2 * size);
+  return run_tasks(job, rows_task, job, tasks, 4 * round_up(columns, LANES), size);
 }
 
 INLINE void reduce_pixels(Kind kind, const float *x, Index pixels, Index channels, float *to) {

@@ -5,7 +5,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { API_VERSION = 24, STATUS_FAIL = 1, ELEMENT_ANY = 0, ELEMENT_FLOAT = 1, VARIADIC = 2 };
+enum { API_VERSION = 24, STATUS_FAIL = 1, ELEMENT_FLOAT = 1, VARIADIC = 2 };
 
 // A null status means success.
 typedef void *Status;

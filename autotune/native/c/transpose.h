@@ -12,9 +12,9 @@ static Error transpose_shape(Job *job) {
   const Tensor *x = &job->inputs[0];
   if (x->rank != layer->rank) return BAD_SHAPE;
   job->result = *x;
-  Index moved = x->rank - layer->first_axis, shift = layer->split_axis - layer->first_axis;
-  FOR(i, moved) job->result.shape[layer->first_axis + i] = x->shape[layer->first_axis + (i + shift) % moved];
-  return NULL;
+  FOR(axis, x->rank) job->result.shape[axis] = x->shape[layer->order[axis]];
+  Index columns = from_end(&job->result, 1);
+  return columns && size_between(x, layer->first_axis, layer->split_axis) % columns ? BAD_SHAPE : NULL;
 }
 
 static void transpose_task(const void *shared, Index index, void *scratch) {

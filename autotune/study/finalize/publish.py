@@ -22,6 +22,7 @@ from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
 from autotune.measure.replies import NodeRun
 from autotune.model.facts import file_hash
+from autotune.native.layer import operator_name
 from autotune.report.assemble import assemble
 from autotune.report.record import Outcome, Record
 from autotune.report.schema import ConfigFile, Hotspots, Report
@@ -58,6 +59,7 @@ def profile(
 
 
 def _operators(events: Sequence[NodeRun]) -> tuple[Hotspot, ...]:
+    events = [replace(event, op_type=operator_name(event.op_type)) for event in events]
     return tuple(hotspots(events, by_operator=True, runs=PROFILED_RUNS)[:_HOTSPOTS])
 
 

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from autotune.model.facts import DRAWS
+from autotune.native.layer import DOMAIN
 from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.normalize import prune
 
@@ -27,7 +28,8 @@ def hold_noise(model: ir.Model) -> int:
     if opset < _MIN_OPSET:
         return 0
     if model.functions:
-        InlinePass()(model)
+        # Native kernels draw nothing, and without their functions they would go unchecked.
+        InlinePass(lambda function: function.domain != DOMAIN)(model)
     if random_nodes(model):
         model.graph.sort()
         prune(model)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from autotune.native.compiler import sources_digest
-from autotune.native.layer import DOMAIN
+from autotune.native.layer import DOMAIN, function_name
 from autotune.native.machine import Machine
 from autotune.transforms.graph.emit import array
 from autotune.transforms.graph.proved import copy_type
@@ -32,7 +32,7 @@ def call_function(
     body = _body(model, region)
     parts = ir.to_proto(body).SerializeToString(deterministic=True), region.layer, region.formula
     digest = hashlib.sha256(repr([*parts, machine, sources_digest()]).encode()).hexdigest()
-    name = f"{region.layer.kind.title().replace('_', '')}_{digest[:12]}"
+    name = function_name(region.layer, digest)
     declared = [ir.Attr(SCHEDULE, ir.AttributeType.INTS, None)]
     function = ir.Function(DOMAIN, name, graph=body, attributes=declared)
     model.functions.setdefault(function.identifier(), function)

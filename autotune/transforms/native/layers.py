@@ -215,16 +215,18 @@ def _softmax(node: ir.Node) -> Described | None:
 def describe_transpose(node: ir.Node) -> Described | None:
     """Describe a Transpose that moves a range of axes to the end, and so changes the rows."""
     perm, shape = permutation(node), sizes(node.inputs[0]) or []
-    first = next((axis for axis, source in enumerate(perm) if axis != source), None)
-    if first is None or not is_float(node.inputs[0]):
+    if not (perm and is_float(node.inputs[0])) or shape[perm[-1]] == 1:
         return None
-    split = perm[first]
-    if perm[first:] != (*range(split, len(perm)), *range(first, split)):
+    moved = [axis for axis in perm if shape[axis] != 1]
+    while moved and moved[0] == min(moved):
+        del moved[0]
+    if not moved or moved != sorted(moved, key=lambda axis: (axis < moved[0], axis)):
         return None
-    sides = shape[first:split], shape[split:]
-    if any(all(isinstance(n, int) for n in side) and math.prod(side) < _NARROW for side in sides):  # type: ignore[arg-type]
+    first, split = min(moved), moved[0]
+    sides = ([n if isinstance(n, int) else _NARROW for n in s] for s in (shape[first:split], shape[split:]))
+    if min(map(math.prod, sides)) < _NARROW:
         return None
-    return Described(Layer("transpose", rank=len(perm), first_axis=first, split_axis=split))
+    return Described(Layer("transpose", order=perm, first_axis=first, split_axis=split))
 
 
 def _attention(node: ir.Node) -> Described | None:
