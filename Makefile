@@ -31,10 +31,13 @@ docs: $(READY)
 	$(BIN)/python docs/knobs.py
 
 # What the tests of other targets need. OpenVINO is a whole runtime, so it lives apart.
+# The runtime's C header is not in its wheel; without micromamba its test is skipped.
 providers: $(READY)
 	$(BIN)/python -m pip install -q -e '.[qnn,webgpu]'
 	test -x .venv-openvino/bin/python || $(PYTHON) -m venv .venv-openvino
 	.venv-openvino/bin/python -m pip install -q 'onnxruntime-openvino>=1.24'
+	test -d .venv/headers || ! command -v micromamba > /dev/null || \
+	    micromamba create -y -q -p $(CURDIR)/.venv/headers -c conda-forge --no-deps 'onnxruntime-cpp>=1.24=*cpu*'
 
 wheel-check: $(READY)
 	bash .ci/wheel-check $(BIN)/python

@@ -65,8 +65,10 @@ def _conditions(knob: Knob, known: Mapping[str, Knob]) -> Iterator[str]:
         yield f"{side} `{name}` {' or '.join(map(_word, values))}"
     if knob.serving:
         yield "for `throughput`"
-    if knob.against:
-        yield f"not for {' or '.join(f'`{name}`' for name in knob.against)}"
+    if objectives := [name for name in knob.against if name != "native"]:
+        yield f"not for {' or '.join(f'`{name}`' for name in objectives)}"
+    if "native" in knob.against:
+        yield "at first off beside `native`"
     if knob.lossy:
         yield "lossy"
     if knob.consent:

@@ -22,7 +22,7 @@ CHAMPION = "champion.onnx"
 _KEPT_MODELS = 6
 # Beyond this only two are kept, which is what one comparison needs.
 _KEPT_BYTES = 4 << 30
-_SHARED = "shared"
+SHARED = "shared"
 _WORTH_SHARING = 30 << 20
 
 
@@ -122,7 +122,7 @@ class BuildCache:
 
     def _path(self, graph_key: str, shared: bool) -> Path:
         scratch = self.processes.scratch
-        return scratch / _SHARED / f"{graph_key}.onnx" if shared else scratch / graph_key / CHAMPION
+        return scratch / SHARED / f"{graph_key}.onnx" if shared else scratch / graph_key / CHAMPION
 
     def _make_room(self) -> None:
         built, size = self._built, self.model.file.size

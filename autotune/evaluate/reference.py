@@ -10,7 +10,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from autotune.builder.cache import Candidate
+from autotune.builder.cache import SHARED, Candidate
 from autotune.builder.child.model_jobs import save_with_fixed_noise
 from autotune.builder.processes import Processes
 from autotune.errors import InputError, Unavailable
@@ -140,6 +140,8 @@ class Reference:
             self.file = self._model.file
 
     def _with_fixed_noise(self, file: ModelFile, name: str) -> tuple[ModelFile, int]:
+        if file.path.parent == self._processes.scratch / SHARED:
+            return self._processes.run(save_with_fixed_noise, file, file.path.with_name(name))
         folder = self._processes.scratch / name
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(exist_ok=True)

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from statistics import geometric_mean, median
 
 from autotune.kernels.native_times import Task
 from autotune.native.schedule import Schedule
@@ -20,8 +21,14 @@ Measure = Callable[[Mapping[str, Schedule]], float]
 _BISECTIONS = 40
 # Prices are sought within so many powers of ten of the one at which time and error weigh alike.
 _PRICE_RANGE = 12
-# A group that measures as harmless still counts for this share of an average one.
+# A group that measures as harmless still counts for this share of a usual one.
 _LEAST_SENSITIVITY = 0.01
+# From the squared error on a typical feed to that on the worst.
+_USUAL_CORRECTION, _MOST_CORRECTION = 2.0, 50.0
+# A squared error beyond which a group has no more at stake for being larger still.
+_HOPELESS = 4.0
+# Schedules that take this much of their budget are not worth improving on.
+_WELL_USED = 0.75
 
 
 class ErrorBudget:
@@ -33,8 +40,8 @@ class ErrorBudget:
         self._fastest = {site: task.fastest(lossy=lossy) for site, task in self._tasks.items()}
         self._groups: dict[tuple[str, ...], float] = {}
         self._floor = 0.0
-        # From the sum over groups, on a few feeds, to the error of the whole on all of them.
-        self._correction = 1.0
+        # For each set of schedules that was checked: its error as the groups add up, and as it was.
+        self._checks: list[tuple[dict[str, Schedule], float, float]] = []
 
     def start(self, measure: Measure) -> float:
         """Measure the model in float and at its fastest, and give the second error."""
@@ -45,7 +52,11 @@ class ErrorBudget:
 
     def refine(self, measure: Measure) -> bool:
         """Halve the group with the most error and time at stake; False if none is left."""
-        stakes = {g: error * self._saving(g) for g, error in self._groups.items() if len(g) > 1}
+        stakes = {
+            g: min(error, _HOPELESS) * self._saving(g)
+            for g, error in self._groups.items()
+            if len(g) > 1
+        }
         if not any(stake > 0 for stake in stakes.values()):
             return False
         group = max(stakes, key=stakes.__getitem__)
@@ -59,10 +70,24 @@ class ErrorBudget:
         del self._groups[group]
         return True
 
-    def correct(self, schedules: Mapping[str, Schedule], error: float) -> None:
-        """Learn from the error that some schedules really had."""
-        if (expected := self.error(schedules) ** 2 - self._floor**2) > 0 and error > self._floor:
-            self._correction *= (error**2 - self._floor**2) / expected
+    def check(self, budget: float, measure: Measure) -> bool:
+        """Measure what the estimates choose for a budget; False once that teaches nothing more."""
+        schedules = self._estimated(budget)
+        if any(schedules == earlier for earlier, _, _ in self._checks):
+            return False
+        expected, error = (
+            (self.error(schedules) ** 2 - self._floor**2) / self._correction,
+            measure(schedules),
+        )
+        self._checks.append((schedules, expected, error))
+        return not _WELL_USED * budget < error <= budget
+
+    @property
+    def _correction(self) -> float:
+        """One check can be far off by chance, so all are averaged."""
+        ratios = [(error**2 - self._floor**2) / sum for _, sum, error in self._checks if sum > 0]
+        bounded = [min(max(ratio, 1 / _MOST_CORRECTION), _MOST_CORRECTION) for ratio in ratios]
+        return geometric_mean(bounded or [_USUAL_CORRECTION])
 
     def error(self, schedules: Mapping[str, Schedule]) -> float:
         """Estimate the error under some schedules."""
@@ -72,6 +97,16 @@ class ErrorBudget:
 
     def within(self, budget: float) -> dict[str, Schedule]:
         """Choose the fastest schedules within a share of the limit, or else those in float."""
+        found = [self._estimated(budget), *(each for each, _, _ in self._checks)]
+        failed = [each for each, _, error in self._checks if error > budget]
+        fitting = [each for each in found if each not in failed] or [self._estimated(0)]
+        return min(fitting, key=self._seconds)
+
+    def _seconds(self, schedules: Mapping[str, Schedule]) -> float:
+        tasks = ((self._tasks[site], each) for site, each in schedules.items())
+        return sum(task.seconds.get(each, math.inf) / len(task.sites) for task, each in tasks)
+
+    def _estimated(self, budget: float) -> dict[str, Schedule]:
         weights, room = self._sensitivities(), budget**2 - self._floor**2
         costs = {
             site: [
@@ -112,9 +147,10 @@ class ErrorBudget:
     def _sensitivities(self) -> dict[str, float]:
         """A site that was in no group counts as the most sensitive one."""
         own = {g: sum(self._square(site, self._fastest[site]) for site in g) for g in self._groups}
-        average = sum(self._groups.values()) / (sum(own.values()) or 1)
+        usual = median([error / own[group] for group, error in self._groups.items()] or [0])
+        correction = self._correction
         found = {
-            site: self._correction * max(error / own[group], _LEAST_SENSITIVITY * average)
+            site: correction * max(error / own[group], _LEAST_SENSITIVITY * usual)
             for group, error in self._groups.items()
             for site in group
         }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import suppress
+from statistics import fmean
 
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.measure.child import RequestFailed
@@ -14,8 +16,10 @@ from autotune.space.recipe import Recipe
 
 # An error counts as no more than this many limits, and a fault as that many.
 _FAULT = 1000.0
-# A stress input is known, so it needs less of a margin than the feeds, which stand for others.
-_STRESS_WEIGHT = 0.7
+_TYPICAL_SECONDS, _WORST_SECONDS = 0.4, 4.0
+# Stress inputs and the errors' estimated tail need less of a margin than the feeds do, which stand
+# for others.
+_KNOWN_WEIGHT = 0.7
 # One on which float already takes this much of the limit says nothing about rounding.
 _UNSTABLE = 0.25
 _WATCHED = 2
@@ -28,26 +32,38 @@ class ErrorProbe:
         self._evaluator = evaluator
         self._reference = evaluator.checker.reference
         self._worker = worker
+        self._scale = self._reference.scale(evaluator.checker.rules)
+        self._feeds = list(zip(self._reference.feeds.search, self._reference.outputs, strict=True))
         self._watched: list[tuple[Feed, Arrays]] = []
 
-    def error(self, recipe: Recipe, seconds: float) -> float:
-        """Measure a recipe on the feeds that fit some seconds."""
+    def worst(self, recipe: Recipe) -> float:
+        """Measure a recipe as a trial is checked, and put the feeds that it does worst on first."""
         self._open(recipe)
-        reference, tracker = self._reference, ErrorTracker(self._evaluator.checker.rules)
-        count = max(1, int(seconds / reference.seconds_a_feed))
-        for feed, expected in zip(reference.feeds.search[:count], reference.outputs, strict=False):
-            tracker.add(feed, expected, self._worker.run(feed))
-        stressed = (_STRESS_WEIGHT * self._on(*each) for each in self._watched)
-        return max([self._used(tracker), *stressed])
+        tracker, own = ErrorTracker(self._evaluator.checker.rules), {}
+        for feed, expected in self._feeds[: self._count(_WORST_SECONDS)]:
+            tracker.add(feed, expected, outputs := self._worker.run(feed))
+            own[feed] = self._of(feed, expected, outputs)
+        self._feeds.sort(key=lambda each: -own.get(each[0], 0))
+        reach = tracker.errors().reach / self._evaluator.conditions.limits.error
+        known = (reach, *(self._on(*each) for each in self._watched))
+        return max(self._used(tracker), min(_KNOWN_WEIGHT * max(known), _FAULT))
 
-    def watch_large_values(self, in_float: Recipe, fastest: Recipe) -> None:
-        """Watch the inputs of large values on which rounding does more harm than on the feeds.
+    def typical(self, recipe: Recipe) -> float:
+        """Give the root mean square over a few inputs, which chance moves less than the worst."""
+        self._open(recipe)
+        feeds = [self._on(*each) ** 2 for each in self._feeds[: self._count(_TYPICAL_SECONDS)]]
+        watched = [(_KNOWN_WEIGHT * self._on(*each)) ** 2 for each in self._watched]
+        return math.sqrt(max([fmean(feeds), *watched]))
 
-        An exact finalist has to pass on them, and they often single out one or two layers.
+    def choose_inputs(self, in_float: Recipe, fastest: Recipe) -> None:
+        """Find the feeds on which rounding does most harm, and the large values that are worse.
+
+        An exact finalist has to pass on those, and they often single out one or two layers.
         """
         reference, pending = self._reference, list[tuple[Feed, Arrays]]()
         every = stress_inputs(reference.feeds, self._evaluator.builds.model.inputs)
         if not (large := [each.make() for each in every if each.kind == "large values"]):
+            self.worst(fastest)
             return
         with reference.opened() as worker:
             for feed in large:
@@ -55,8 +71,8 @@ class ErrorProbe:
                     pending.append((feed, worker.run(feed)))
         self._open(in_float)
         pending = [each for each in pending if all_finite(each[1]) and self._on(*each) < _UNSTABLE]
-        usual = self.error(fastest, 0)
-        harm = [_STRESS_WEIGHT * self._on(*each) for each in pending]
+        usual = self.worst(fastest)
+        harm = [_KNOWN_WEIGHT * self._on(*each) for each in pending]
         worst = sorted(range(len(harm)), key=harm.__getitem__)[-_WATCHED:]
         self._watched = [pending[index] for index in worst if harm[index] > usual]
 
@@ -69,9 +85,14 @@ class ErrorProbe:
         self._worker.open(self._reference.comparable(candidate), candidate.plan.data())
 
     def _on(self, feed: Feed, expected: Arrays) -> float:
-        tracker = self._reference.scale(self._evaluator.checker.rules).with_same_scale()
-        tracker.add(feed, expected, self._worker.run(feed))
+        return self._of(feed, expected, self._worker.run(feed))
+
+    def _of(self, feed: Feed, expected: Arrays, outputs: Arrays) -> float:
+        (tracker := self._scale.with_same_scale()).add(feed, expected, outputs)
         return self._used(tracker)
+
+    def _count(self, seconds: float) -> int:
+        return max(1, int(seconds / self._reference.seconds_a_feed))
 
     def _used(self, tracker: ErrorTracker) -> float:
         errors = tracker.errors()

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from functools import partial
 
 from autotune.builder.child.native_jobs import native_layers
 from autotune.evaluate.evaluator import TargetEvaluator
@@ -24,9 +23,7 @@ from autotune.space.recipe import Recipe
 from autotune.space.space import Space
 from autotune.targets.readback import plain_error
 
-# The seconds of feeds for measuring a group's error, and for that of a whole set of schedules.
-_GROUP_SECONDS, _WHOLE_SECONDS = 0.15, 3.0
-_MAX_REFINEMENTS = 20
+_MAX_REFINEMENTS, _MAX_CHECKS = 20, 3
 # Of the time that is left after the algorithms are timed.
 _ERROR_SHARE = 0.5
 
@@ -101,7 +98,7 @@ class _Tuner:
         timer.find_tasks(self._found.unrounded)
         timer.time_algorithms(lossy=lossy)
         fastest = {site: task.fastest(lossy=False) for task in timer.tasks for site in task.sites}
-        self._probe.watch_large_values(self._recipe({}), self._recipe(fastest))
+        self._probe.choose_inputs(self._recipe({}), self._recipe(fastest))
         if lossy:
             self._learn(lossy=False, seconds=0)
             self._probe.unwatch()
@@ -132,7 +129,7 @@ class _Tuner:
     def _learn(self, *, lossy: bool, seconds: float) -> None:
         """Measure sensitivities for some seconds, unless the fastest schedules fit anyway."""
         end, budget = self._clock.spent + seconds, ErrorBudget(self.timer.tasks, lossy=lossy)
-        measure, allowed = partial(self._error, _GROUP_SECONDS), 1 - self._first / WHOLE_MARGIN
+        measure, allowed = self._typical, 1 - self._first / WHOLE_MARGIN
         fastest = budget.start(measure)
         self._budgets[lossy] = budget
         if fastest > allowed * self._shares[lossy] / 2 and seconds:
@@ -143,11 +140,16 @@ class _Tuner:
         self._correct(lossy=lossy)
 
     def _correct(self, *, lossy: bool) -> None:
-        chosen = self._chosen(self._first, lossy=lossy)
-        self._budgets[lossy].correct(chosen, self._error(_WHOLE_SECONDS, chosen))
+        allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
+        for _ in range(_MAX_CHECKS):
+            if not self._budgets[lossy].check(allowed, self._worst):
+                break
 
-    def _error(self, seconds: float, schedules: Mapping[str, Schedule]) -> float:
-        return self._probe.error(self._recipe(schedules), seconds)
+    def _worst(self, schedules: Mapping[str, Schedule]) -> float:
+        return self._probe.worst(self._recipe(schedules))
+
+    def _typical(self, schedules: Mapping[str, Schedule]) -> float:
+        return self._probe.typical(self._recipe(schedules))
 
     def _recipe(self, schedules: Mapping[str, Schedule]) -> Recipe:
         usual = {site: task.usual for task in self.timer.tasks for site in task.sites}

@@ -43,6 +43,8 @@ _LATER_OPERATORS = {
     "LinearAttention": 26,
 }
 _EIGHT_BIT_BLOCKS = 22
+# The version of the C API that a native library asks for.
+_NATIVE_DOMAIN, _NATIVE_KERNELS = "autotune.native", 24
 
 
 def oldest_runtime(model: ir.Model) -> str:
@@ -50,6 +52,7 @@ def oldest_runtime(model: ir.Model) -> str:
     needs = [(_IR_VERSIONS, model.ir_version)]
     needs += [(_OPSETS[d], version) for d, version in model.opset_imports.items() if d in _OPSETS]
     minors = [min((m for m, most in table.items() if v <= most), default=-1) for table, v in needs]
+    minors += [_NATIVE_KERNELS] * (_NATIVE_DOMAIN in model.opset_imports)
     for body in (model.graph, *(function.graph for function in model.functions.values())):
         for node in body.all_nodes():
             if node.domain == "com.microsoft":

@@ -6,9 +6,10 @@ docs/assumptions.md lists every assumption, these included.
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from autotune.native.schedule import STOCK, Schedule
-from autotune.native.settings import NATIVE, WHOLE_MARGIN, NativeSettings
+from autotune.native.settings import NATIVE, WHOLE_MARGIN, Schedules
 from autotune.space.from_plugins import assumptions
 from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import FREEZE, Recipe
@@ -72,12 +73,12 @@ _SMOOTHED = (
     "larger on inputs unlike them."
 )
 _NATIVE = (
-    "The gain needs the bundle's native library, which is for {machine}; elsewhere the champion "
+    "The gain needs the bundle's native library, which is for {}; elsewhere the champion "
     "runs its standard operators. A native layer can spread a NaN or an infinity to the nearby "
     "outputs of the same sample."
 )
 _ROUNDED = (
-    "Native layers round to {bits}-bit integers, within the limit on every input that was checked. "
+    "Native layers round to integers of {} bits, within the limit on every input that was checked. "
     "Each block of a row rounds relative to its largest values."
 )
 _HALF = "Nodes that compute in float16 overflow on values beyond 65504."
@@ -92,21 +93,20 @@ def caveats(recipe: Recipe, changed: Mapping[str, int]) -> tuple[str, ...]:
     if acted & {"pack_tokens", "trim_padding", "skip_masked_keys"}:
         found.append(_PADDING)
     if NATIVE in acted:
-        found += _of_native(NativeSettings(**recipe.transforms[NATIVE]))
+        found += _of_native(recipe.transforms.get(NATIVE, {}))
     if QUANTIZE in acted:
         found += _of_quantization(recipe)
     return tuple(found)
 
 
-def _of_native(settings: NativeSettings) -> list[str]:
-    texts = (*settings.layers.values(), *settings.sites.values())
+def _of_native(given: Mapping[str, Any]) -> list[str]:
+    tuned = Schedules(**given)
+    texts = (*tuned.layers.values(), *tuned.sites.values())
     formats = {Schedule.parse(text).format for text in texts if text != STOCK}
-    usual = settings.margin < WHOLE_MARGIN
-    bits = sorted(
-        {int(f.strip("intw")) for f in formats if f != "float"} | ({16} if usual else set())
-    )
-    found = [_NATIVE.format(machine=settings.machine)]
-    return found + [_ROUNDED.format(bits=" and ".join(map(str, bits[::-1])))] * bool(bits)
+    formats |= {"int16"} if given.get("margin", WHOLE_MARGIN) < WHOLE_MARGIN else set()
+    bits = sorted({int(name.strip("intw")) for name in formats - {"float"}}, reverse=True)
+    found = [_NATIVE.format(f"{given.get('instructions')} on {given.get('system')}")]
+    return found + [_ROUNDED.format(" or ".join(map(str, bits)))] * bool(bits)
 
 
 def _of_quantization(recipe: Recipe) -> list[str]:

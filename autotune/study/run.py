@@ -43,7 +43,7 @@ from autotune.study.finalize.validate import finalize_as_it_is, revalidate
 from autotune.study.finalize.verdict import Decision, decide, searched_enough
 from autotune.study.prepare import space as spaces
 from autotune.study.prepare.baseline import baseline_notices, read_inputs
-from autotune.study.prepare.native import is_native
+from autotune.study.prepare.native import foreign_library, is_native
 from autotune.study.prepare.quantization import quantizes
 from autotune.study.progress import Progress
 from autotune.study.search.diagnosis import diagnose
@@ -251,6 +251,7 @@ class Run:
         recipe = self._store.get(state.GIVEN) or study.space.recipe(
             weights_in_reach(study.space), {}
         )
+        self._progress.notice(*foreign_library(self._processes, recipe))
         self._progress.stage(f"Building: {recipe}", self._clock.left)
         trial = self._begin_search(study).only(Proposal(recipe, GIVEN, {}))
         self._diagnose(study, [trial])

@@ -18,7 +18,7 @@ from autotune.transforms.graph.normalize import normalize, prune
 from autotune.transforms.kernels.cases import case_of
 from autotune.transforms.kernels.layout import settle_layout
 from autotune.transforms.kernels.registry import KERNELS, declined
-from autotune.transforms.native.stage import native
+from autotune.transforms.native.stage import Native, native, set_schedules, structure
 from autotune.transforms.quantization.stage import quantize
 from autotune.transforms.registry import QUANTIZE, STAGED, TRANSFORMS
 
@@ -44,6 +44,7 @@ class Pipeline:
         self._load_seconds = time.monotonic() - start
         self._seconds: dict[str, float] = {}
         self._stages: OrderedDict[str, tuple[ir.Model, Outcomes]] = OrderedDict()
+        self._native: tuple[str, ir.Model, Outcomes] | None = None
 
     def build(
         self,
@@ -53,6 +54,27 @@ class Pipeline:
         ranges: Ranges | None = None,
     ) -> tuple[ir.Model, Outcomes]:
         """Return a new model, and what each transform and kernel did to it."""
+        if NATIVE not in transforms or QUANTIZE in transforms:
+            return self._build(transforms, choices, float_nodes, ranges)
+        # Tuning builds many models that differ only in their schedules.
+        key = repr([{**transforms, NATIVE: structure(transforms[NATIVE])}, choices])
+        if self._native is None or self._native[0] != key:
+            self.staged(transforms)
+            start, built = time.monotonic(), self._build(transforms, choices, float_nodes, ranges)
+            self._native = key, *built
+            self._seconds[NATIVE] = time.monotonic() - start
+        model, outcomes = self._native[1].clone(), dict(self._native[2])
+        if isinstance(found := outcomes[NATIVE], Native):
+            set_schedules(model, found, transforms[NATIVE])
+        return model, outcomes
+
+    def _build(
+        self,
+        transforms: Mapping[str, Settings],
+        choices: Choices,
+        float_nodes: Mapping[str, str] | None,
+        ranges: Ranges | None,
+    ) -> tuple[ir.Model, Outcomes]:
         model, outcomes, in_float = self.in_float(transforms, choices, float_nodes or {})
         if QUANTIZE in transforms:
             outcomes[QUANTIZE] = quantize(model, transforms[QUANTIZE], in_float, ranges)

@@ -87,7 +87,7 @@ def several(net: Net, op_type: str, count: int, *inputs: str, **attrs: Any) -> l
 
 
 def test_the_pipeline_freezes_first_and_lowers_last(tmp_path: Path) -> None:
-    assert list(STAGED) == ["freeze_shapes", *FUSE, *REWRITE, *PADDING, *LOWER]
+    assert list(STAGED) == ["freeze_shapes", *FUSE, *REWRITE, *PADDING, *LOWER, "native"]
     net = Net()
     original = finish(net, ["n", 6], *several(net, "Split", 2, "x", num_outputs=2))
     onnx.save(original, tmp_path / "model.onnx")

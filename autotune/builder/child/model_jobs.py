@@ -34,10 +34,17 @@ def find_structure_error(path: Path) -> str:
 
 
 def save_with_fixed_noise(file: ModelFile, destination: Path) -> tuple[ModelFile, int]:
-    """Save a model with its noise held fixed, and count the random nodes that it had."""
+    """Save a model with its noise held fixed, and count the random nodes that it had.
+
+    Beside the model itself, it shares that model's weights.
+    """
     from autotune.model.load import load, save
+    from autotune.model.weight_store import save_shared
     from autotune.transforms.graph.noise import hold_noise
 
     model = load(file.path)
     count = hold_noise(model)
-    return replace(save(model, destination), library=file.library), count
+    shared = destination.parent == file.path.parent
+    return replace(
+        (save_shared if shared else save)(model, destination), library=file.library
+    ), count

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from autotune.kernels.schema import MIN_SIZE, MIN_TASKS, NATIVE_THREADS
 from autotune.kernels.study_calibration import KernelCalibration
 from autotune.native.compiler import compiler_version, sources_digest
 from autotune.native.machine import Machine
-from autotune.native.settings import NATIVE
+from autotune.native.settings import NATIVE, NativeSettings
 from autotune.space.arguments import Arguments, to_stored
 from autotune.space.evidence import Finding
 from autotune.space.precision import QUANTIZE
@@ -48,6 +49,19 @@ def survey_native(builds: BuildCache, transforms: Arguments) -> Finding:
     found = builds.processes.run(native_layers, builds.model.file, transforms)
     count = len(found.layers)
     return Finding(count > 0, found.declined or f"{count} site{'s' * (count > 1)}")
+
+
+def foreign_library(processes: Processes, recipe: Recipe) -> Iterator[str]:
+    """Say if a recipe's library is for another machine than the target's."""
+    if NATIVE in recipe.transforms:
+        machine, runtime = NativeSettings(**recipe.transforms[NATIVE]).machine, processes.runtime
+        if machine.system != runtime.system or not set(machine.isa.features) <= set(
+            runtime.features
+        ):
+            yield (
+                f"The recipe's native kernels are for {machine}, and cannot run here. Tune for "
+                "this machine with --allow native."
+            )
 
 
 def is_native(space: Space) -> bool:

@@ -22,9 +22,7 @@ from autotune.transforms.native.regions import Region
 SCHEDULE = "schedule"
 
 
-def call_function(
-    model: ir.Model, region: Region, machine: Machine, schedule: Sequence[int]
-) -> str:
+def call_function(model: ir.Model, region: Region, machine: Machine) -> str:
     """Put the call in the region's place, and give the function's name.
 
     The name hashes all that the kernel is made from, so no other library has a kernel for it.
@@ -42,10 +40,7 @@ def call_function(
     graph, old, new = last.graph, last.outputs[0], ir.Value(name=last.outputs[0].name)
     assert graph is not None
     copy_type(old, new)
-    attributes = {SCHEDULE: list(schedule)}
-    call = ir.node(
-        name, region.inputs, attributes, domain=DOMAIN, outputs=[new], name=region.site.name
-    )
+    call = ir.node(name, region.inputs, domain=DOMAIN, outputs=[new], name=region.site.name)
     graph.insert_after(last, call)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(region.nodes, safe=True)

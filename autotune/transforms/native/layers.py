@@ -223,7 +223,10 @@ def describe_transpose(node: ir.Node) -> Described | None:
     if not moved or moved != sorted(moved, key=lambda axis: (axis < moved[0], axis)):
         return None
     first, split = min(moved), moved[0]
-    sides = ([n if isinstance(n, int) else _NARROW for n in s] for s in (shape[first:split], shape[split:]))
+    sides = (
+        [n if isinstance(n, int) else _NARROW for n in s]
+        for s in (shape[first:split], shape[split:])
+    )
     if min(map(math.prod, sides)) < _NARROW:
         return None
     return Described(Layer("transpose", order=perm, first_axis=first, split_axis=split))

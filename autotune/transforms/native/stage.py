@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from autotune.native.layer import Formula, Layer
+from autotune.native.layer import DOMAIN, Formula, Layer
 from autotune.native.machine import Machine
 from autotune.native.schedule import STOCK, Schedule, usual_schedule
 from autotune.native.settings import WHOLE_MARGIN, NativeSettings
@@ -16,7 +16,7 @@ from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.nodes import kind
 from autotune.transforms.graph.normalize import prune
 from autotune.transforms.native.channels_last import move_images
-from autotune.transforms.native.functions import call_function
+from autotune.transforms.native.functions import SCHEDULE, call_function
 from autotune.transforms.native.layers import (
     Described,
     describe,
@@ -48,25 +48,48 @@ def native(model: ir.Model, given: Settings, kept: Collection[ir.Node] = (), /) 
     layers: dict[str, Layer] = {}
     for graph in list(model.graphs()):
         for region in _regions(graph, settings, kept):
-            site, layer = str(region.site.name), region.layer
-            if (text := _chosen(settings, region.site, layer)) == STOCK:
-                continue
-            rounds = settings.margin < WHOLE_MARGIN and site not in unrounded
-            usual = usual_schedule(layer, machine.isa, settings.threads, rounds=rounds)
-            schedule = Schedule.parse(text).fitted(layer) if text else usual
-            numbers = [*schedule.numbers(), settings.minimum_elements, settings.minimum_tasks]
-            layers[site] = layer
-            functions[call_function(model, region, machine, numbers)] = layer, region.formula
+            if _chosen(settings, region.site, region.layer) != STOCK:
+                layers[str(region.site.name)] = region.layer
+                functions[call_function(model, region, machine)] = region.layer, region.formula
     if not layers:
         return Outcome(declined="no float layer has a native kernel")
     prune(model)
-    return Native(
+    outcome = Native(
         tuple(layers),
         layers=dict(reversed(layers.items())),
         unrounded=tuple(site for site in layers if site in unrounded),
         source=model_source(functions),
         machine=machine,
     )
+    set_schedules(model, outcome, given)
+    return outcome
+
+
+def set_schedules(model: ir.Model, found: Native, given: Settings) -> None:
+    """Give each native node its schedule. Settings with equal `structure` share all else."""
+    settings, unrounded = NativeSettings(**given), set(found.unrounded)
+    for node in model.graph.all_nodes():
+        if node.domain != DOMAIN:
+            continue
+        layer = found.layers[str(node.name)]
+        rounds = settings.margin < WHOLE_MARGIN and node.name not in unrounded
+        if text := _chosen(settings, node, layer):
+            schedule = Schedule.parse(text).fitted(layer)
+        else:
+            schedule = usual_schedule(layer, settings.machine.isa, settings.threads, rounds=rounds)
+        numbers = [*schedule.numbers(), settings.minimum_elements, settings.minimum_tasks]
+        node.attributes[SCHEDULE] = ir.AttrInt64s(SCHEDULE, numbers)
+
+
+def structure(given: Settings) -> str:
+    """Describe the part of the settings that decides which nodes are native."""
+    settings = NativeSettings(**given)
+    stock = STOCK in (*settings.layers.values(), *settings.sites.values())
+    own = [
+        {name: text == STOCK for name, text in each.items()}
+        for each in (settings.layers, settings.sites)
+    ]
+    return repr([settings.machine, own if stock else None])
 
 
 def _regions(graph: ir.Graph, settings: NativeSettings, kept: Collection[ir.Node]) -> list[Region]:

@@ -1,0 +1,65 @@
+"""Sharing the error budget, on errors that add up as independent rounding does."""
+
+import math
+
+import pytest
+
+from autotune.kernels.native_errors import ErrorBudget
+from autotune.kernels.native_times import Task, by_label
+from autotune.native.layer import Layer
+from autotune.native.schedule import Schedule
+
+FLOAT, FAST, FINE, COARSE = (
+    Schedule(),
+    Schedule("int16"),
+    Schedule("int16", block=32),
+    Schedule("int8"),
+)
+LAYER = Layer("matmul", 2, channels=512, filters=512)
+SITES = [f"layer{index}" for index in range(16)]
+
+
+def learned(sensitivities, *, lossy=False):
+    task = Task("all", LAYER, SITES, 64, FLOAT, True, {FLOAT: 16, FAST: 10, FINE: 12, COARSE: 7})
+
+    def measure(schedules):
+        own = (
+            sensitivities.get(site, 1e3) * s.error(LAYER)
+            for site, s in schedules.items()
+            if s != FLOAT
+        )
+        return math.hypot(0.01, *own)
+
+    budget = ErrorBudget([task], lossy=lossy)
+    budget.start(measure)
+    while budget.refine(measure):
+        pass
+    while budget.check(0.6, measure):
+        pass
+    return budget, measure
+
+
+def test_only_the_sensitive_layers_stay_in_float():
+    budget, measure = learned({"layer3": 1e5, "layer11": 1e7})
+    chosen = budget.within(0.6)
+    assert [site for site, each in chosen.items() if each == FLOAT] == ["layer3", "layer11"]
+    assert measure(chosen) <= 0.6
+    assert COARSE not in chosen.values()
+
+
+@pytest.mark.parametrize("share", [0.15, 0.3, 0.6])
+def test_alike_layers_use_the_budget_and_keep_within_it(share):
+    budget, measure = learned(dict.fromkeys(SITES, 2e3))
+    assert 0.75 * share < measure(budget.within(share)) <= share * 1.001
+
+
+def test_no_budget_means_float_and_a_lossy_one_takes_8_bits():
+    assert set(learned({})[0].within(0).values()) == {FLOAT}
+    assert set(learned(dict.fromkeys(SITES, 1), lossy=True)[0].within(0.6).values()) == {COARSE}
+
+
+def test_a_recipe_stores_only_the_sites_that_differ_from_their_kind():
+    stored = by_label(
+        dict.fromkeys(SITES, LAYER), dict.fromkeys(SITES, "int16") | {"layer3": "float"}
+    )
+    assert (stored.layers, stored.sites) == ({"matmul 512->512": "int16"}, {"layer3": "float"})
