@@ -25,6 +25,8 @@ _PRICE_RANGE = 12
 _LEAST_SENSITIVITY = 0.01
 # From the squared error on a typical feed to that on the worst.
 _USUAL_CORRECTION, _MOST_CORRECTION = 2.0, 50.0
+# Until a check passes, each one that fails makes the next so much more cautious.
+_RETREAT = 1.6
 # A squared error beyond which a group has no more at stake for being larger still.
 _HOPELESS = 4.0
 # Schedules that take this much of their budget are not worth improving on.
@@ -40,13 +42,15 @@ class ErrorBudget:
         self._fastest = {site: task.fastest(lossy=lossy) for site, task in self._tasks.items()}
         self._groups: dict[tuple[str, ...], float] = {}
         self._floor = 0.0
+        # Whether any schedules were seen to keep to their budget.
+        self.passed = False
         # For each set of schedules that was checked: its error as the groups add up, and as it was.
         self._checks: list[tuple[dict[str, Schedule], float, float]] = []
 
     def start(self, measure: Measure) -> float:
         """Measure the model in float and at its fastest, and give the second error."""
         self._floor = measure({})
-        rounded = tuple(site for site, each in self._fastest.items() if each.format != "float")
+        rounded = tuple(site for site, each in self._fastest.items() if self._square(site, each))
         self._groups = {rounded: self._measured(measure, rounded)} if rounded else {}
         return self.error(self._fastest)
 
@@ -80,13 +84,16 @@ class ErrorBudget:
             measure(schedules),
         )
         self._checks.append((schedules, expected, error))
+        self.passed |= error <= budget
         return not _WELL_USED * budget < error <= budget
 
     @property
     def _correction(self) -> float:
-        """One check can be far off by chance, so all are averaged."""
+        """One check can be far off by chance, so all are averaged, once one has passed."""
         ratios = [(error**2 - self._floor**2) / sum for _, sum, error in self._checks if sum > 0]
         bounded = [min(max(ratio, 1 / _MOST_CORRECTION), _MOST_CORRECTION) for ratio in ratios]
+        if bounded and not self.passed:
+            return bounded[-1] * _RETREAT ** (len(bounded) - 1)
         return geometric_mean(bounded or [_USUAL_CORRECTION])
 
     def error(self, schedules: Mapping[str, Schedule]) -> float:
@@ -112,7 +119,7 @@ class ErrorBudget:
             site: [
                 (seconds / len(task.sites), weights[site] * self._square(site, each), each)
                 for each, seconds in task.options(lossy=self._lossy).items()
-                if each.format == "float" or (room > 0 and self._groups)
+                if not each.rounds(task.layer) or (room > 0 and self._groups)
             ]
             for site, task in self._tasks.items()
         }
@@ -142,7 +149,8 @@ class ErrorBudget:
         return sum((t.seconds[t.usual] - t.seconds[fast]) / len(t.sites) for t, fast in tasks)
 
     def _square(self, site: str, schedule: Schedule) -> float:
-        return 0 if schedule.format == "float" else schedule.error(self._tasks[site].layer) ** 2
+        layer = self._tasks[site].layer
+        return schedule.error(layer) ** 2 if schedule.rounds(layer) else 0
 
     def _sensitivities(self) -> dict[str, float]:
         """A site that was in no group counts as the most sensitive one."""

@@ -22,7 +22,8 @@ _TYPICAL_SECONDS, _WORST_SECONDS = 0.4, 4.0
 _KNOWN_WEIGHT = 0.7
 # One on which float already takes this much of the limit says nothing about rounding.
 _UNSTABLE = 0.25
-_WATCHED = 2
+# So many are watched, of those on which the fastest schedules take this much of the limit.
+_WATCHED, _HARMFUL = 2, 0.4
 
 
 class ErrorProbe:
@@ -56,7 +57,7 @@ class ErrorProbe:
         return math.sqrt(max([fmean(feeds), *watched]))
 
     def choose_inputs(self, in_float: Recipe, fastest: Recipe) -> None:
-        """Find the feeds on which rounding does most harm, and the large values that are worse.
+        """Find the feeds, and the inputs of large values, on which rounding does most harm.
 
         An exact finalist has to pass on those, and they often single out one or two layers.
         """
@@ -71,10 +72,10 @@ class ErrorProbe:
                     pending.append((feed, worker.run(feed)))
         self._open(in_float)
         pending = [each for each in pending if all_finite(each[1]) and self._on(*each) < _UNSTABLE]
-        usual = self.worst(fastest)
+        self.worst(fastest)
         harm = [_KNOWN_WEIGHT * self._on(*each) for each in pending]
         worst = sorted(range(len(harm)), key=harm.__getitem__)[-_WATCHED:]
-        self._watched = [pending[index] for index in worst if harm[index] > usual]
+        self._watched = [pending[index] for index in worst if harm[index] > _HARMFUL]
 
     def unwatch(self) -> None:
         """Go by the feeds alone again."""

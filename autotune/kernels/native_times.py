@@ -123,7 +123,9 @@ class ScheduleTimer:
         def listed(task: Task) -> Iterable[Schedule]:
             known = task.layer, task.rows, self._settings.machine.isa, self._settings.threads
             return (
-                s for s in algorithms(*known, lossy=lossy) if task.rounds or s.format == "float"
+                s
+                for s in algorithms(*known, lossy=lossy)
+                if task.rounds or not s.rounds(task.layer)
             )
 
         self._time(listed)

@@ -141,8 +141,9 @@ class _Tuner:
 
     def _correct(self, *, lossy: bool) -> None:
         allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
-        for _ in range(_MAX_CHECKS):
-            if not self._budgets[lossy].check(allowed, self._worst):
+        budget = self._budgets[lossy]
+        for count in range(2 * _MAX_CHECKS):
+            if (budget.passed and count >= _MAX_CHECKS) or not budget.check(allowed, self._worst):
                 break
 
     def _worst(self, schedules: Mapping[str, Schedule]) -> float:

@@ -18,6 +18,7 @@ from autotune.native.schedule import (
 # Up to this many rows, reading the weights may take longer than multiplying by them.
 _FEW_ROWS = 16
 _TILES_IN_A_TASK = 48
+_MOST_ROUNDED_POINTS = 10
 
 
 def algorithms(
@@ -42,7 +43,9 @@ def algorithms(
             f for f in formats if f not in LOSSY_FORMATS or (f == "int8" and points <= POINTS[1])
         ]
         found += [replace(direct, format=f, transform=points, rows=_TILES_IN_A_TASK) for f in own]
-    return found
+    return [
+        each for each in found if each.format == "float" or each.transform <= _MOST_ROUNDED_POINTS
+    ]
 
 
 def variations(layer: Layer, rows: int, isa: InstructionSet, best: Schedule) -> list[Schedule]:

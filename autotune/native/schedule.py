@@ -12,14 +12,16 @@ from autotune.native.machine import InstructionSet
 STOCK = "stock"
 FORMATS = ("float", "w16", "w8", "w4", "int16", "int8")
 LOSSY_FORMATS = ("w8", "w4", "int8")
-POINTS = (4, 6, 8, 10)
+POINTS = (4, 6, 8, 10, 12, 14)
 # Below this depth, transforming or rounding a row costs more than it saves.
 MIN_DEPTH = 16
 # The relative error of one product in blocks of 128, on normally distributed numbers.
-_ERRORS = {"float": 1e-7, "w16": 2e-5, "int16": 1e-4, "w8": 6e-3, "int8": 1.2e-2, "w4": 0.11}
+_ERRORS = {"float": 1.4e-7, "w16": 2e-5, "int16": 1e-4, "w8": 6e-3, "int8": 1.2e-2, "w4": 0.11}
 _USUAL_BLOCK = 128
 # How much a Toom-Cook transform of so many points amplifies that, along each axis.
-_AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0}
+_AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0, 12: 23.0, 14: 59.0}
+# An error up to this is that of any order of float arithmetic.
+_ORDINARY_ERROR = 3e-6
 # Beyond this many weights at each point, reading them takes longer than multiplying by them.
 _LARGE_WEIGHTS = 128 * 128
 
@@ -71,6 +73,10 @@ class Schedule:
         known = layer.has_weights or self.format == "int16"
         return replace(self, transform=transform, format=self.format if known else "float")
 
+    def rounds(self, layer: Layer) -> bool:
+        """Tell whether it is less exact than the runtime's own kernel, as long transforms are."""
+        return self.error(layer) > _ORDINARY_ERROR
+
     def error(self, layer: Layer) -> float:
         """Estimate the relative error of the layer's result. Only ratios of these are used."""
         axes = sum(window.kernel > 1 for window in layer.windows)
@@ -91,7 +97,7 @@ def transforms_of(layer: Layer) -> list[int]:
     if min(layer.channels, layer.filters) < MIN_DEPTH:
         return []
     axes = sum(kernel > 1 for kernel in kernels)
-    return [points for points in POINTS[: 5 - axes] if points > max(kernels)]
+    return [points for points in POINTS[: 3 if axes > 1 else None] if points > max(kernels)]
 
 
 def usual_schedule(layer: Layer, isa: InstructionSet, threads: int, *, rounds: bool) -> Schedule:
@@ -107,6 +113,11 @@ def usual_schedule(layer: Layer, isa: InstructionSet, threads: int, *, rounds: b
     if integers and layer.channels // layer.groups * layer.taps >= MIN_DEPTH:
         schedule = replace(schedule, format="int16")
     points = transforms_of(layer)
+    points = [
+        each
+        for each in points
+        if not replace(schedule, format="float", transform=each).rounds(layer)
+    ]
     if not points or (integers and points[0] > POINTS[0]):
         return schedule
     small = layer.channels * layer.filters <= _LARGE_WEIGHTS

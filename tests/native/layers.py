@@ -293,7 +293,12 @@ def random_schedule(net, layer, widest, formats=FORMATS):
         parts=net.between(1, 3),
     )
     narrow = schedule.format in ("w8", "w4", "int8")
-    return replace(schedule, transform=0 if narrow else schedule.transform).fitted(layer)
+    return replace(
+        schedule,
+        transform=0
+        if narrow or (schedule.format != "float" and schedule.transform > 10)
+        else schedule.transform,
+    ).fitted(layer)
 
 
 def tolerance(layer, schedule):

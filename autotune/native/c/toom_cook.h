@@ -7,13 +7,16 @@
 #pragma once
 #include "direct.h"
 
-enum { MAX_POINTS = 10, MAX_PAIRS = MAX_POINTS / 2 - 1, PRODUCTS_IN_CACHE = 32768 };
+enum { MAX_POINTS = 14, MAX_PAIRS = MAX_POINTS / 2 - 1, PRODUCTS_IN_CACHE = 32768 };
 
 INLINE float pair_point(Index points, Index pair) {
   static const float table[][MAX_PAIRS] = {
-      {1}, {0.65625f, 1.53125f}, {0.5f, 1, 2}, {0.40625f, 0.8125f, 1.25f, 2.375f}};
+      {1}, {0.65625f, 1.53125f}, {0.5f, 1, 2}, {0.40625f, 0.8125f, 1.25f, 2.375f},
+      {0.375f, 0.6875f, 1, 1.4375f, 2.8125f}, {0.3125f, 0.625f, 0.875f, 1.125f, 1.625f, 3.1875f}};
   return table[points / 2 - 2][pair];
 }
+
+#define EACH_POINT_COUNT(F) F(4) F(6) F(8) F(10) F(12) F(14)
 
 // The coefficients in z of the product of z - p^2 over all pairs but one, or over all for -1.
 INLINE void pair_product(Index points, Index skipped, float *coefficients) {
@@ -58,10 +61,8 @@ INLINE void transform_inputs_of(int points, const float *const *given, Index cha
 
 // Transform rows of channels into rows that are `step` apart and padded to whole vectors.
 static void transform_inputs(Index points, const float *const *from, Index channels, float *to, Index step) {
-  if (points == 4) transform_inputs_of(4, from, channels, to, step);
-  else if (points == 6) transform_inputs_of(6, from, channels, to, step);
-  else if (points == 8) transform_inputs_of(8, from, channels, to, step);
-  else transform_inputs_of(10, from, channels, to, step);
+#define INPUTS_OF(count) if (points == count) transform_inputs_of(count, from, channels, to, step);
+  EACH_POINT_COUNT(INPUTS_OF)
 }
 
 INLINE void transform_outputs_of(int points, Index outputs, const float *from, Index step, Index count,
@@ -74,7 +75,7 @@ INLINE void transform_outputs_of(int points, Index outputs, const float *from, I
       even[pair] = plus + minus;
       odd[pair] = plus - minus;
     }
-    float powers[MAX_PAIRS] = {1, 1, 1, 1};
+    float powers[MAX_PAIRS] = {1, 1, 1, 1, 1, 1};
     UNROLL FOR(i, points - 1) if (i < outputs) {
       Floats sum = i == 0 ? load(from + c, LANES) : i == outputs - 1 ? last : 0;
       UNROLL FOR(pair, points / 2 - 1) {
@@ -89,10 +90,8 @@ INLINE void transform_outputs_of(int points, Index outputs, const float *from, I
 // Transform `points` rows of products, of whole vectors, into two or more rows of outputs.
 static void transform_outputs(Index points, Index outputs, const float *from, Index step, Index count,
                               float *to, Index to_step) {
-  if (points == 4) transform_outputs_of(4, outputs, from, step, count, to, to_step);
-  else if (points == 6) transform_outputs_of(6, outputs, from, step, count, to, to_step);
-  else if (points == 8) transform_outputs_of(8, outputs, from, step, count, to, to_step);
-  else transform_outputs_of(10, outputs, from, step, count, to, to_step);
+#define OUTPUTS_OF(n) if (points == n) transform_outputs_of(n, outputs, from, step, count, to, to_step);
+  EACH_POINT_COUNT(OUTPUTS_OF)
 }
 
 // What a filter's tap adds to its value at a point.
