@@ -12,6 +12,7 @@ from autotune.errors import AutotuneError, InputError
 
 if TYPE_CHECKING:
     from autotune.api import build, export, replay, resume, tune, validate
+    from autotune.apps.champions import use
     from autotune.commands.trials import trials
     from autotune.report.schema import Report
 
@@ -25,6 +26,7 @@ __all__ = [
     "resume",
     "trials",
     "tune",
+    "use",
     "validate",
 ]
 
@@ -34,6 +36,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 __getattr__ = lazy_names(
     {
         "Report": "autotune.report.schema",
+        "use": "autotune.apps.champions",
         "trials": "autotune.commands.trials",
         **dict.fromkeys(
             ("build", "export", "replay", "resume", "tune", "validate"), "autotune.api"

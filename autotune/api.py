@@ -9,6 +9,10 @@ from typing import Any
 
 from optuna.samplers import BaseSampler
 
+from autotune.apps.plan import is_program
+from autotune.apps.recording import is_recording
+from autotune.apps.tune import resume_recording, tune_recording
+from autotune.report.program import ProgramReport
 from autotune.bundle.compare import Validation
 from autotune.bundle.contents import LOCKED
 from autotune.bundle.replay import Replay, replay_bundle
@@ -25,8 +29,8 @@ _REPLAYABLE = (*_PLACES, "evaluator")
 _JUDGING = LOCKED - {"leave_out", "context"} | {*_REPLAYABLE[1:], "max_drop", "lower_is_better"}
 
 
-def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report:
-    """Tune a model, or run a study file, and return the report.
+def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report | ProgramReport:
+    """Tune a model or a recording, or run a study file, and return the report.
 
     The settings are those of `autotune tune`, under the same names:
 
@@ -36,12 +40,14 @@ def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report:
     `sampler` may also be any Optuna sampler itself, which `resume` has to be given again.
     Bad input raises `InputError`. Progress goes to standard error unless `quiet`.
     """
-    sampler = _instance(settings)
-    spec, absolute = make_spec(model, settings), given_as_absolute(model, settings)
-    return start(spec, Progress(quiet=quiet), time.monotonic(), absolute, sampler)
+    sampler, progress = _instance(settings), Progress(quiet=quiet)
+    if is_recording(model):
+        return tune_recording(Path(model), settings, progress, sampler)
+    spec, absolute = make_spec(model, settings, progress.say), given_as_absolute(model, settings)
+    return start(spec, progress, time.monotonic(), absolute, sampler)
 
 
-def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> Report:
+def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> Report | ProgramReport:
     """Go on with the study in a folder, on a new `budget`. `trials` is the study's total.
 
     `model`, `inputs`, `dataset`, `custom_ops`, `runner` and `storage` can be given anew, as after a
@@ -49,6 +55,8 @@ def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> Report
     """
     sampler = _instance(changes)
     _only(changes, _RESUMABLE, "setting of resume")
+    if is_program(folder):
+        return resume_recording(Path(folder), changes, Progress(quiet=quiet), sampler)
     return resume_study(Path(folder), changes, Progress(quiet=quiet), time.monotonic(), sampler)
 
 

@@ -21,6 +21,7 @@ BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "g
 PATHS = {
     *("model", "out", "inputs", "dataset", "config", "recipe", "evaluator_folder"),
     *("load_calibration", "save_calibration", "warm_start", "custom_ops"),
+    *("session", "hub_folder"),
 }
 _DURATION_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
 
@@ -178,6 +179,9 @@ class Settings:
     threads: Annotated[
         Count | None, Flag("N", "Threads, for the baseline too. Default: searched.")
     ] = None
+    session: Annotated[
+        Any, Flag("FILE.json", "The settings of your own session, which is then the baseline.")
+    ]
     runner: Annotated[
         Annotated[str, _Read(pattern=r"\S")] | None,
         Flag("CMD", "Starts the Python that runs the models, such as 'ssh board python3'."),
@@ -197,8 +201,17 @@ class Settings:
         Path | None, Flag("FILE.npz|DIR", "Complete feeds, keyed by input name. Default: made up.")
     ] = None
     dataset: Annotated[Path | None, Flag("FILE.npz", "Samples stacked on axis 0.")] = None
+    samples: Annotated[
+        Annotated[str, _Read(str)] | None,
+        Flag("FILE|DIR|NAME", "Raw text, pairs, images or sound, for a model from the hub."),
+    ] = None
+    task: Annotated[
+        str | None, _Read(word), Flag("NAME", "What a model from the hub is for. Default: found.")
+    ] = None
+    trust_remote_code: Annotated[bool, Flag("", "Run the code in a model's repository.")] = False
+    hub_folder: Path | None = None
     batch_size: Annotated[
-        Count | None, Flag("N", "The batch size for --dataset or made-up feeds.")
+        Count | None, Flag("N", "The batch size for --dataset, --samples or made-up feeds.")
     ] = None
     shape: Annotated[
         dict[str, Extents],
@@ -220,8 +233,10 @@ class Settings:
     ] = "strict"
     measure: Annotated[
         Assignments,
-        Flag("OUTPUT=RULE", "error:0.01, cosine:0.999, top5:0.98 or ignore. * is every output."),
+        Flag("OUTPUT=RULE", "error:0.01, cosine:0.999, top5:0.98, order, tokens or ignore."),
     ] = {}
+    # Set where measures are given and no quality is, so that they decide what may be rounded.
+    measures_decide: bool = False
     mask: Annotated[
         Assignments, Flag("OUTPUT=INPUT", "Ignore the positions where the input is zero.")
     ] = {}

@@ -38,6 +38,15 @@ class Imported(BaseModel):
     search: bool = True
 
 
+class OwnSession(BaseModel):
+    """The options and config entries of the user's session, as `--session` read them."""
+
+    model_config = ConfigDict(frozen=True)
+
+    options: dict[str, Value] = {}
+    config: dict[str, str] = {}
+
+
 class Spec(BaseModel, Settings):
     """What to tune, on what, and for how long: the settings, validated."""
 
@@ -46,6 +55,7 @@ class Spec(BaseModel, Settings):
     # It may hold a password, so it is never written out.
     storage: str | None = Field(default=None, exclude=True, repr=False)
     config: Imported | None = None
+    session: OwnSession | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -61,6 +71,11 @@ class Spec(BaseModel, Settings):
     def aims(self) -> tuple[str, ...]:
         """What trials have to improve: whatever has a limit, then the objectives."""
         return (*(name.lower() for name in self.limit), *self.objective)
+
+    @property
+    def lossy(self) -> bool:
+        """Whether knobs that give up accuracy are searched."""
+        return self.quality != "strict" or self.measures_decide
 
     @property
     def searches(self) -> bool:

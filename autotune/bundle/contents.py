@@ -30,6 +30,7 @@ LOCKED = {
     *("ep", "ep_option", "ep_document", "threads", "context", "require_offload", "freeze_shapes"),
     *("batch_size", "shape", "distribution", "seed"),
     *("quality", "measure", "mask", "state", "objective", "criterion", "limit", "leave_out"),
+    *("session", "measures_decide"),
 }
 _MAX_BYTES = 256 << 20
 

@@ -33,6 +33,10 @@ class LiveProgress(Progress):
         finally:
             self.live.start()
 
+    def begin(self, title: str) -> None:
+        self._best = None
+        super().begin(title)
+
     def say(self, line: str) -> None:
         self._console.print(Text(line), soft_wrap=True)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from autotune.cli import evidence, inspect, kernels, placement, review, study
+from autotune.cli import evidence, inspect, kernels, placement, programs, review, study
 from autotune.cli.output import handled
 from autotune.cli.process import guard_streams, stop_on_signals
 
@@ -31,6 +31,7 @@ app = typer.Typer(
 )
 for command in (
     *(study.init, study.tune, study.resume, study.worker, study.status),
+    *(programs.record, programs.run),
     *(review.trials, review.dashboard, study.export, inspect.inspect, placement.targets),
     *(evidence.validate, study.build, evidence.replay),
 ):

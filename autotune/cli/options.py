@@ -16,7 +16,7 @@ Command = Callable[..., None]
 # The settings that a command was given, by name.
 Given = dict[str, Any]
 
-TARGET = ("ep", "ep_option", "threads", "runner", "custom_ops")
+TARGET = ("ep", "ep_option", "threads", "session", "runner", "custom_ops")
 FEEDS = ("inputs", "dataset", "batch_size", "shape")
 QUALITY = ("quality", "measure", "mask", "state", "evaluator", "max_drop", "lower_is_better")
 
@@ -29,7 +29,8 @@ def flag(metavar: str, text: str, *names: str) -> Any:
 Source = Annotated[
     Path,
     typer.Argument(
-        metavar="MODEL.onnx|STUDY.toml", help="A model, hf://OWNER/REPO/FILE.onnx or a study file."
+        metavar="MODEL.onnx|STUDY.toml",
+        help="A model, hf://OWNER/REPO/FILE.onnx or a study file; for `tune`, also a recording or hf://OWNER/REPO.",
     ),
 ]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `tune` wrote.")]

@@ -14,6 +14,7 @@ from autotune.cli.output import print_notes, print_result
 from autotune.errors import InputError, quoted
 
 if TYPE_CHECKING:
+    from autotune.report.program import ProgramReport
     from autotune.report.schema import Report
 
 
@@ -34,12 +35,23 @@ def init(
     *("space", "set", "allow", "exclude", "load_calibration", "save_calibration"),
     *("budget", "quick", "trials", "patience", "goal", "trial_timeout", "memory_limit", "storage"),
     *("approve", "max_changes", "sampler", "warm_start", "leave_out", "seed"),
+    *("samples", "task", "trust_remote_code"),
 )
 def tune(source: options.Source, settings: options.Given, json: options.Json = False) -> None:
-    """Search for a faster form of a model, confirm it, and write it to DIR/bundle."""
+    """Search for a faster form of a model, or of a recording's models, and confirm it."""
+    from autotune.apps.recording import is_recording
+
+    if is_recording(source):
+        from autotune.apps.tune import tune_recording
+        from autotune.cli.live import shown_progress
+
+        with shown_progress() as progress:
+            whole = tune_recording(source, settings, progress)
+        _finish(whole, json=json)
+        return
     from autotune.study.study_file import given_as_absolute, make_spec
 
-    spec = make_spec(source, settings)
+    spec = make_spec(source, settings, print_notes)
     started = time.monotonic()  # A download is not the study's doing.
 
     from autotune.cli.live import shown_progress
@@ -62,11 +74,17 @@ def tune(source: options.Source, settings: options.Given, json: options.Json = F
 def resume(folder: options.Folder, settings: options.Given, json: options.Json = False) -> None:
     """Continue a study, interrupted or finished, on a new budget."""
     started = time.monotonic()
+    from autotune.apps.plan import is_program
+    from autotune.apps.tune import resume_recording
     from autotune.cli.live import shown_progress
     from autotune.study.launch import resume_study
 
     with shown_progress() as progress:
-        report = resume_study(folder, settings, progress, started)
+        report = (
+            resume_recording(folder, settings, progress)
+            if is_program(folder)
+            else resume_study(folder, settings, progress, started)
+        )
     _finish(report, json=json)
 
 
@@ -103,9 +121,15 @@ def worker(
 
 def status(folder: options.Folder, json: options.Json = False) -> None:
     """Show where a study stands, also while it runs."""
+    from autotune.apps.plan import is_program
+    from autotune.cli.program_summary import print_program_status
     from autotune.cli.summary import print_status
+    from autotune.commands.program_status import program_status
     from autotune.commands.status import status
 
+    if is_program(folder):
+        print_result(program_status(folder), lambda all: print_program_status(all, folder), json=json)
+        return
     found = status(folder)
     print_notes(*(f"Note: {notice}" for notice in found.notices))
     print_result(found, lambda found: print_status(found, folder), json=json)
@@ -140,11 +164,16 @@ def build(
     _finish(build(source, recipe, **settings), json=json)
 
 
-def _finish(report: Report, *, json: bool) -> None:
+def _finish(report: Report | ProgramReport, *, json: bool) -> None:
+    from autotune.cli.program_summary import print_program_report
     from autotune.cli.summary import print_report
+    from autotune.report.program import ProgramReport
 
-    assert report.bundle is not None
-    folder = report.bundle.parent
-    print_result(report, lambda report: print_report(report, folder), json=json)
+    if isinstance(report, ProgramReport):
+        print_result(report, lambda own: print_program_report(own, own.folder or Path()), json=json)
+    else:
+        assert report.bundle is not None
+        folder = report.bundle.parent
+        print_result(report, lambda own: print_report(own, folder), json=json)
     if report.verdict == "failed":
         raise typer.Exit(1)

@@ -26,12 +26,15 @@ def print_report(report: Report, folder: Path) -> None:
     print_table("", _rows(report, folder))
 
 
+def state_text(status: Status) -> str:
+    """Say whether a study is running, and at which stage."""
+    left = duration_text(status.seconds_left or 0)
+    return f"{status.state}: {status.stage}, {left} left" if status.stage else status.state
+
+
 def print_status(status: Status, folder: Path) -> None:
     """Print where a study stands."""
-    state: str = status.state
-    if status.stage:
-        state += f": {status.stage}, {duration_text(status.seconds_left or 0)} left"
-    rows = [("State", state), ("Model", str(status.model)), ("Trials", _counts(status.trials))]
+    rows = [("State", state_text(status)), ("Model", str(status.model)), ("Trials", _counts(status.trials))]
     if status.workers:
         rows.append(("Workers", f"{status.workers} joined"))
     if leader := status.leader:

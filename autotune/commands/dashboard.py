@@ -26,7 +26,8 @@ from optuna.trial import FrozenTrial, TrialState
 from autotune.commands.trials import inert
 from autotune.errors import InputError
 from autotune.report.history import history
-from autotune.store.address import Address
+from autotune.store.address import Address, holds_study
+from autotune.apps.plan import Plan, is_program
 from autotune.store.database import disposing
 from autotune.store.store import Store, parse_trial
 from autotune.targets.placement import percent
@@ -43,8 +44,13 @@ def serve(folder: Path, port: int | None, ready: Callable[[str], None]) -> None:
     """Serve until interrupted. `ready` gets the address once it answers."""
     folder = folder.expanduser()
     _step_back()
+    if whole := is_program(folder):  # Its studies share a database, which the first page lists.
+        places = (folder / name for name in Plan.read(folder).tuned)
+        if (first := next(filter(holds_study, places), None)) is None:
+            raise InputError(f"No study in {folder} has begun yet.")
+        folder = first
     with Store.open(folder, read_only=True) as store:
-        study_id = store.study_id
+        page = "" if whole else f"/studies/{store.study_id}"
     try:
         import optuna_dashboard  # type: ignore[import-untyped,unused-ignore]
     except ImportError:
@@ -58,7 +64,7 @@ def serve(folder: Path, port: int | None, ready: Callable[[str], None]) -> None:
             app = optuna_dashboard.wsgi(storage, artifact_store=_Recipes(storage))
         with _listening(port) as server:
             server.set_app(_Guard(app, storage))
-            ready(f"http://{HOST}:{server.server_port}/dashboard/studies/{study_id}")
+            ready(f"http://{HOST}:{server.server_port}/dashboard{page}")
             server.serve_forever()
 
 

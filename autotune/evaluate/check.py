@@ -16,6 +16,7 @@ from autotune.builder.processes import Processes
 from autotune.evaluate.long_run import STEPS, LongRun, untried
 from autotune.evaluate.records import REVISION, FinalCheck, Findings
 from autotune.evaluate.reference import Reference
+from autotune.evaluate.sequences import sequence_errors
 from autotune.evaluate.stress_test import StressTest
 from autotune.measure.child import HUGE_PAGES
 from autotune.measure.client import WorkerClient
@@ -46,6 +47,8 @@ _FLOOR = 5.0
 _QUICK_LONG_RUN = 3.0
 # What the stress inputs usually take, in units of one ordinary feed.
 _STRESS_FEEDS = 25
+# The same for recorded sequences, whose state has to travel to the workers and back.
+_SEQUENCE_STEPS = 250
 # Errors are scaled by a median over feeds, which takes a few to settle.
 _LOOK_EVERY = 6
 _ROUNDING = 1e-3
@@ -147,6 +150,8 @@ class Checker:
         stress = min(_STRESS_FEEDS * both, self.times.stress + both)
         steps = (self._long_run(pairs, final=True).needed for pairs in self.state.runs)
         long_run = sum(min(each * both, 2 * self.times.long_run) for each in steps)
+        if self.reference.feeds.sequences:
+            long_run += min(_SEQUENCE_STEPS * both, self.times.stress)
         return count * self.reference.seconds_a_feed + own + stress + long_run
 
     def final_check(self, candidate: Candidate) -> FinalCheck:
@@ -167,6 +172,11 @@ class Checker:
                 if not findings.failure:
                     run, more = self._long_run(pairs, final=True).judge(worker, self.limits)
                     state, findings = state or run, findings + more
+            # Where the long run is in doubt, rounding alone may take a sequence as far off.
+            if self.reference.feeds.sequences and not (findings.failure or findings.doubts):
+                replayed = self._sequences(worker)
+                findings += Findings(failure=self.limits.violation(replayed))
+                check = replace(check, sequence_steps=replayed.feeds)
         if not stressed.shapes and self._needs_other_sizes(candidate):
             findings += Findings(
                 doubts=("it has free axes, and could be checked at one size only",)
@@ -220,6 +230,11 @@ class Checker:
             on_failure.pop_all()
         every = feeds.weights if timed else ()
         return tracker, tuple((round(reference.seconds[f], 7), round(own[f], 7)) for f in every)
+
+    def _sequences(self, worker: WorkerClient) -> Errors:
+        files, seconds = self.reference.feeds.sequences, self.times.stress
+        with self.reference.opened() as control:
+            return sequence_errors(files, control, worker, self.rules, seconds)
 
     def _stress_test(self, candidate: Candidate, held_out: ErrorTracker) -> StressTest:
         errors = held_out.errors()

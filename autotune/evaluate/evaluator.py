@@ -20,6 +20,7 @@ from autotune.evaluate.placement_rules import PlacementRules, refusal_log
 from autotune.evaluate.protocol import Durations, Readings
 from autotune.evaluate.racing import RacingTiming
 from autotune.evaluate.records import Conditions, FinalCheck, Finalist
+from autotune.evaluate.records import Findings
 from autotune.evaluate.scorer import Scorer
 from autotune.evaluate.timer import Timer
 from autotune.evaluate.timing import Timing
@@ -153,7 +154,11 @@ class TargetEvaluator:
         return candidate
 
     def final_check(self, candidate: Candidate) -> FinalCheck:
-        return self._retried(lambda: self.checker.final_check(candidate))
+        check = self._retried(lambda: self.checker.final_check(candidate))
+        if self.scorer and not check.violation(self.conditions.limits):
+            failure = Findings(failure=self.scorer.held_out_failure(candidate))
+            return replace(check, findings=check.findings + failure)
+        return check
 
     def survives(self, candidate: Candidate) -> bool:
         return self.checker.survives(candidate)

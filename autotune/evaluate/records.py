@@ -139,6 +139,7 @@ class FinalCheck:
     seconds: tuple[tuple[float, float], ...] = ()
     failed_under_stress: bool = False
     revision: int = 1
+    sequence_steps: int = 0
 
     def violation(self, limits: Limits) -> str:
         """Say why the finalist is out, or return "" if it passed."""

@@ -91,8 +91,9 @@ def make_evaluator(
 
     scorer = None
     if task := Task.of(spec):
-        scored = builds.original(target.reference_plan()) if baseline.fault else default
-        scorer = Scorer(processes, task, scored, spec.evaluator_folder or Path.cwd())
+        unoptimized = builds.original(target.reference_plan())
+        scored = unoptimized if baseline.fault else default
+        scorer = Scorer(processes, task, scored, unoptimized, spec.evaluator_folder or Path.cwd())
         limits = replace(limits, losses=limits.losses | {DROP: scorer.allowed})
 
     opponent = default if baseline.runs else _on_cpu(builds)

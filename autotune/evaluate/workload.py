@@ -108,6 +108,10 @@ def _by_shape(feeds: Sequence[Feed]) -> list[list[int]]:
         groups[feeds[index].shape].append(index)
     if len(groups) <= _MAX_SHAPES:
         return list(groups.values())
+    if 0 < len(first := [i for i, feed in enumerate(feeds) if feed.first_step]) < len(feeds):
+        later = [index for group in groups.values() for index in group if index not in first]
+        ranges = np.array_split(later, min(_SIZE_RANGES, len(later)))
+        return [sorted(first, key=lambda i: feeds[i].size), *(each.tolist() for each in ranges)]
     *smaller, largest = groups.values()
     ranges = np.array_split(np.concatenate(smaller), _SIZE_RANGES)
     return [*(each.tolist() for each in ranges), largest]

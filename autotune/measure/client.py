@@ -144,10 +144,20 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
         reply, _ = self._ask("footprint")
         return reply["memory"], reply["startup"], reply["compile"]
 
-    def evaluate(self, file: Path, function: str, folder: Path) -> float:
-        """Score the open session with the user's evaluator."""
-        reply, _ = self._ask("evaluate", file=str(file), function=function, folder=str(folder))
-        return float(reply["score"])
+    def set_aside(self) -> None:
+        """Keep the open session as the evaluator's reference."""
+        self._ask("set_aside")
+
+    def evaluate(
+        self, file: Path, function: str, folder: Path, *, held_out: bool = False
+    ) -> tuple[float | None, list[str]]:
+        """Score the open session with the user's evaluator, and list its optional parameters.
+
+        There is no score if it takes a reference and none was set aside.
+        """
+        where = {"file": str(file), "function": function, "folder": str(folder)}
+        reply, _ = self._ask("evaluate", None, **where, held_out=held_out)
+        return reply["score"], reply["takes"]
 
     def profile(
         self, model: ModelFile, plan: Mapping[str, Any], feed: Feed, runs: int

@@ -13,6 +13,7 @@ import ctypes
 import functools
 import hashlib
 import importlib.util
+import inspect
 import json
 import math
 import mmap
@@ -222,6 +223,7 @@ class Worker:
         self._ort = onnxruntime
         self._home = home
         self._session: Any = None
+        self._reference: Any = None
         self._plan: dict[str, Any] = {}
         self._run: Callable[[dict[str, Any]], list[Any]]
         self._load_seconds = 0.0
@@ -391,8 +393,17 @@ class Worker:
             "compile": self._load_seconds,
         }, {}
 
-    def evaluate(self, file: str, function: str, folder: str) -> Message:
-        """Call the user's evaluator on the session, as if its file were run from `folder`."""
+    def set_aside(self) -> Message:
+        """Keep the open session as the reference that an evaluator may ask for."""
+        self._reference = self._session
+        return {}, {}
+
+    def evaluate(self, file: str, function: str, folder: str, held_out: bool = False) -> Message:
+        """Call the user's evaluator on the session, as if its file were run from `folder`.
+
+        The reply names the optional parameters that it `takes`. One that takes a reference is not
+        called until there is one.
+        """
         if not Path(file).is_file():
             raise FileNotFoundError(f"the runner's machine has no {file}")
         os.chdir(folder if Path(folder).is_dir() else Path(file).parent)
@@ -401,8 +412,12 @@ class Worker:
         names = runpy.run_path(file, run_name=Path(file).stem)
         if not callable(names.get(function)):
             raise NameError(f"{file} defines no function '{function}'")
+        offered = {"reference": self._reference, "held_out": held_out}
+        takes = [name for name in [*inspect.signature(names[function]).parameters][1:] if name in offered]
+        if "reference" in takes and self._reference is None:
+            return {"score": None, "takes": takes}, {}
         try:
-            score = names[function](self._session)
+            score = names[function](self._session, **{name: offered[name] for name in takes})
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             line = [frame.lineno for frame in frames if frame.filename == file]
@@ -410,7 +425,7 @@ class Worker:
             raise RuntimeError(f"{type(error).__name__}{where}: {error}") from error
         if not hasattr(score, "__float__") or np.size(score) != 1 or not np.isfinite(float(score)):
             raise TypeError(f"it must return a finite number, not {score!r:.60}")
-        return {"score": float(score)}, {}
+        return {"score": float(score), "takes": takes}, {}
 
     def profile(self) -> Message:
         """Stop the profiler of a session that has one, and return its events."""

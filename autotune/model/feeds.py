@@ -4,16 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import math
+import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Arrays = dict[str, NDArray[Any]]
+# How the shape of a decoder's first step begins, which keeps it apart wherever feeds are grouped.
+FIRST_STEP = "first step: "
+_CACHE = re.compile("past|cache", re.IGNORECASE)
+# Optimum's merged decoders have a dummy cache on their first step, and this input says so.
+_USES_CACHE = "use_cache_branch"
 
 
 class Feed:
@@ -42,7 +49,14 @@ class Feed:
     def shape(self) -> str:
         """The shapes of all inputs, such as `ids=1x64 mask=1x64`."""
         sizes = {key: "x".join(map(str, shape)) or "scalar" for key, shape in self.shapes.items()}
-        return " ".join(f"{key}={size}" for key, size in sizes.items())
+        return FIRST_STEP * self.first_step + " ".join(f"{k}={size}" for k, size in sizes.items())
+
+    @cached_property
+    def first_step(self) -> bool:
+        """Whether it is the call that begins a sequence, with nothing in its cache."""
+        if _USES_CACHE in self.shapes:
+            return not self.arrays[_USES_CACHE].any()
+        return any(0 in shape and _CACHE.search(name) for name, shape in self.shapes.items())
 
     @property
     def size(self) -> int:
@@ -73,6 +87,8 @@ class Feeds:
     notices: tuple[str, ...]
     # Those of the notices that name a size which was guessed.
     guesses: tuple[str, ...] = ()
+    # Files with runs of consecutive calls, from a recording.
+    sequences: tuple[Path, ...] = ()
 
     @cached_property
     def typical(self) -> Feed:

@@ -10,6 +10,8 @@ from autotune.model.facts import ModelFacts
 from autotune.model.feed_files import FeedReader
 from autotune.model.feeds import Feeds, divide
 from autotune.model.made_up import make_up
+from pathlib import Path
+from autotune.model.recorded import read_weights, sequence_files
 from autotune.model.samples import INPUTS_MANIFEST, read_samples
 from autotune.spec import Spec
 
@@ -39,12 +41,14 @@ def load_feeds(spec: Spec, facts: ModelFacts, *, strided: bool = False) -> Feeds
     seen: set[str] = set()
     guesses: list[str] = []
     weights: dict[str, int] = {}
+    sequences: tuple[Path, ...] = ()
     if spec.inputs and (spec.inputs / INPUTS_MANIFEST).is_file():
         samples = read_samples(spec.inputs, reader)
         feeds, notices = samples.feeds, reader.notices
         seen, weights, made_up = samples.seen, samples.weights, samples.made_up
     elif spec.inputs:
         feeds, notices = reader.inputs(spec.inputs), reader.notices
+        weights, sequences = read_weights(spec.inputs), sequence_files(spec.inputs)
         if len(feeds) == 1:
             notices.append("--inputs holds a single feed. If it stacks samples, use --dataset.")
         if spec.shape or spec.batch_size:
@@ -58,11 +62,11 @@ def load_feeds(spec: Spec, facts: ModelFacts, *, strided: bool = False) -> Feeds
         notices = [_MADE_UP, *guesses]
     divided = divide(
         feeds,
-        search_limit=_SEARCH_FEEDS_STRICT if spec.quality == "strict" else _SEARCH_FEEDS_LOSSY,
+        search_limit=_SEARCH_FEEDS_LOSSY if spec.lossy else _SEARCH_FEEDS_STRICT,
         seed=spec.seed,
         made_up=made_up,
         notices=notices,
         seen=seen,
         weights=weights,
     )
-    return replace(divided, guesses=tuple(guesses))
+    return replace(divided, guesses=tuple(guesses), sequences=sequences)

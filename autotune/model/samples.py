@@ -57,9 +57,9 @@ def write_samples(
         role = "held_out" if feed in feeds.held_out else "search"
         entries.append({"role": role, "sha256": feed.digest(), "inputs": inputs, "weight": weight})
     if with_data:
-        _save(folder / _TIMED, feeds.typical.arrays.items())
+        save_arrays(folder / _TIMED, feeds.typical.arrays.items())
         members = ((f"{i}/{n}", a) for i, feed in enumerate(chosen) for n, a in feed.arrays.items())
-        _save(folder / _CHECKED, members)
+        save_arrays(folder / _CHECKED, members)
     manifest = {"version": 1, "included": with_data, "made_up": feeds.made_up, "feeds": entries}
     (folder / INPUTS_MANIFEST).write_bytes(json.dumps(manifest, indent=2).encode() + b"\n")
 
@@ -82,7 +82,7 @@ def read_samples(folder: Path, reader: FeedReader) -> Samples:
     return Samples(reader.samples(folder / _CHECKED, members), seen, weights, made_up)
 
 
-def _save(path: Path, arrays: Iterable[tuple[str, NDArray[Any]]]) -> None:
+def save_arrays(path: Path, arrays: Iterable[tuple[str, NDArray[Any]]]) -> None:
     """Write an NPZ file; `np.savez` would take an input named `file` for its own argument."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in arrays:

@@ -12,6 +12,10 @@ Floats = NDArray[np.float64]
 
 _SCORES = re.compile("logit|prob|score|class|label|pred|softmax", re.IGNORECASE)
 _OTHER = re.compile("box|embed|hidden|feat|pool|state|vector|len|shape|size|count", re.IGNORECASE)
+# Of a row's largest score: what another order of the same float32 sums can move a score by.
+_TIE = 1e-5
+# In a longer row, only the pairs with one of so many best scores count.
+_LEADING = 256
 
 
 def cosine_loss(reference: Floats, actual: Floats) -> float:
@@ -33,6 +37,27 @@ def top_misses(reference: Floats, actual: Floats, k: int) -> tuple[int, int]:
     # By value, so that a tie in the reference is no miss.
     cutoff = np.partition(a, -k, axis=1)[:, [-k]]
     return int((np.take_along_axis(a, chosen, axis=1) < cutoff).sum()), chosen.size
+
+
+def swapped_pairs(reference: Floats, actual: Floats) -> tuple[int, int]:
+    """Count the pairs within a row that the candidate does not order as the reference, and all.
+
+    Scores that differ only by float32's rounding may come in either order.
+    """
+    swapped = total = 0
+    for due, got in zip(_rows(reference), _rows(actual), strict=True):
+        best = np.argsort(-due, kind="stable")
+        due, got = due[best], got[best]
+        apart = due[:_LEADING, None] - due > _TIE * np.abs(due).max()
+        swapped += int(np.sum(apart & (got[:_LEADING, None] <= got)))
+        total += int(apart.sum())
+    return swapped, total
+
+
+def changed_tokens(reference: Floats, actual: Floats) -> tuple[int, int]:
+    """Count the sequences whose most likely next token changes, and all of them."""
+    last = (..., -1, slice(None)) if reference.ndim > 2 else ...
+    return top_misses(reference[last], actual[last], 1)
 
 
 def same_labels(

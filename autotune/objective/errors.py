@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from autotune.errors import InputError
 from autotune.model.feeds import Arrays, Feed
-from autotune.objective.agreement import Floats, cosine_loss, same_labels, top_misses
-from autotune.objective.rules import Rules
+from autotune.objective.agreement import (Floats, changed_tokens, cosine_loss, same_labels, swapped_pairs, top_misses)
+from autotune.objective.rules import Rule, Rules
 
 # A channel whose peak is below this share of its output's peak carries only rounding.
 _CHANNEL_FLOOR = 1e-4
@@ -85,6 +85,11 @@ class ErrorTracker:
         self._typical: dict[str, float] = {}
         self._labels: dict[str, tuple[int, int]] = {}
 
+    @property
+    def fault(self) -> str:
+        """The first difference that no limit allows, such as another shape."""
+        return self._fault
+
     def with_same_scale(self) -> ErrorTracker:
         """Start a tracker with this one's channels and scale, which one row cannot show."""
         other = ErrorTracker(self.rules)
@@ -117,7 +122,7 @@ class ErrorTracker:
                 scale = max(size, typical)
                 if not scale:
                     fault = fault or f"'{name}' on {feed} should be all zeros" * bool(difference)
-                elif name in own:
+                elif name in own and not own[name].added:
                     label = own[name].label(name)
                     losses[label] = max(losses.get(label, 0), difference / scale)
                 else:
@@ -128,7 +133,7 @@ class ErrorTracker:
         for name, counts in self._differing.items():
             differing, total = map(sum, zip(*counts, strict=True))
             if name in own:
-                losses[own[name].label(name)] = differing / total
+                losses[own[name].label(name)] = differing / max(total, 1)
             else:
                 mismatches = max(mismatches, (differing / total, f"'{name}'"))
         for (name, axis, _), sums in self._channels.items():
@@ -163,27 +168,41 @@ class ErrorTracker:
 
     def _add_floats(self, feed: Feed, name: str, reference: Floats, actual: Floats) -> None:
         rule = self.rules.own.get(name)
-        length = reference.shape[-1] if reference.ndim else 1
-        if rule and rule.kind != "error" and length <= rule.k and self._fixed_rows(name):
-            raise InputError(
-                f"The rows of '{name}' have {length} value{'s' * (length > 1)}, so its "
-                f"{rule.label(name).split(' of ')[0]} is always zero. Measure it by error."
-            )
-        if rule and rule.kind == "cosine":
-            self._cosine[name] = max(self._cosine[name], cosine_loss(reference, actual))
-        elif rule and rule.kind == "top":
-            self._differing[name].append(top_misses(reference, actual, rule.k))
-        else:
+        if rule and rule.kind != "error":
+            self._add_rows(name, rule, reference, actual)
+        if not rule or rule.kind == "error" or rule.added:
             difference = actual - reference
             self._rms[name].append((feed.name, _rms(difference), _rms(reference)))
             for axis in self._channel_axes(name, reference.ndim):
                 key = name, axis, reference.shape[axis]
                 self._channels.setdefault(key, _Channels(key[2])).add(reference, difference, axis)
 
-    def _fixed_rows(self, name: str) -> bool:
+    def _add_rows(self, name: str, rule: Rule, reference: Floats, actual: Floats) -> None:
+        reference, actual = np.atleast_1d(reference, actual)
+        axis, rank = rule.axis, reference.ndim
+        if axis is None:  # A reranker gives its scores as [batch, 1].
+            axis = -2 if rule.kind == "order" and rank > 1 and reference.shape[-1] == 1 else -1
+        if not -rank <= axis < rank:
+            raise InputError(f"'{name}' has {rank} axes, so its measure cannot take axis {axis}.")
+        if (length := reference.shape[axis]) <= rule.k and self._fixed_rows(name, axis):
+            raise InputError(
+                f"The rows of '{name}' have {length} value{'s' * (length > 1)}, so its "
+                f"{rule.label(name).rsplit(' of ', 1)[0]} is always zero. Measure it by error, or "
+                "along another axis, as in top3@0."
+            )
+        rows = np.moveaxis(reference, axis, -1), np.moveaxis(actual, axis, -1)
+        if rule.kind == "cosine":
+            self._cosine[name] = max(self._cosine[name], cosine_loss(*rows))
+        elif rule.kind == "top":
+            self._differing[name].append(top_misses(*rows, rule.k))
+        else:
+            count = swapped_pairs if rule.kind == "order" else changed_tokens
+            self._differing[name].append(count(*rows))
+
+    def _fixed_rows(self, name: str, axis: int = -1) -> bool:
         """Rows along a free axis may be short on one feed and long on the next."""
         declared = self._declared.get(name)
-        return declared is not None and (not declared or isinstance(declared[-1], int))
+        return declared is not None and (not declared or isinstance(declared[axis], int))
 
     def _channel_axes(self, name: str, rank: int) -> list[int]:
         """Channels come second or last. A free axis is time or space, unless all are free."""

@@ -12,6 +12,7 @@ from typing import TypeVar
 from autotune.measure.criteria import analyze_latencies
 from autotune.measure.paired import Pair
 from autotune.measure.stats import pair_ratio, typical_ratio
+from autotune.model.feeds import FIRST_STEP
 from autotune.objective.from_plugins import plugin_figure
 
 OFFLOAD_FLOOR = 0.01
@@ -64,6 +65,11 @@ class Amounts:
     candidate: float
     feeds: int = 1
     stratum: int = 0
+
+    @property
+    def first_step(self) -> bool:
+        """Whether its feeds begin a sequence."""
+        return self.shape.startswith(FIRST_STEP)
 
 
 def _by_stratum(items: Iterable[Stratified]) -> list[list[Stratified]]:
@@ -167,7 +173,13 @@ def merged(strata: Sequence[Amounts]) -> tuple[Amounts, ...]:
 
 def _alike(first: Amounts, second: Amounts) -> bool:
     ratios = first.baseline / second.baseline, first.candidate / second.candidate
-    return all(1 / _ALIKE < ratio < _ALIKE for ratio in ratios)
+    return first.first_step == second.first_step and all(1 / _ALIKE < r < _ALIKE for r in ratios)
+
+
+def by_step(strata: Sequence[Amounts]) -> dict[str, Amounts]:
+    """Give a decoder's first step and its later steps, if the feeds had both."""
+    first, later = ([s for s in strata if s.first_step is kind] for kind in (True, False))
+    return {"first step": overall(first), "later steps": overall(later)} if first and later else {}
 
 
 def pooled(metric: str, readings: Sequence[Reading]) -> list[Amounts]:

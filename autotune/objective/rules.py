@@ -17,21 +17,48 @@ from autotune.model.feeds import Arrays, Feed
 from autotune.spec import Spec
 
 _EVERY_OUTPUT = "*"
-_DEFAULTS = {"error": 0.05, "cosine": 0.999, "top": 0.99}
+_DEFAULTS = {"error": 0.05, "cosine": 0.999, "top": 0.99, "order": 1.0, "tokens": 1.0}
+_RULE = re.compile(
+    r"(?P<added>\+)?\s*(?P<kind>error|cosine|order|tokens|top-?(?P<k>[1-9]\d*))"
+    r"\s*(?:@\s*(?P<axis>-?\d+))?\s*(?::\s*(?P<level>[\d.e-]+))?"
+)
+_CACHE = re.compile(r"(present|past)(\b|_)")
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A measure of one output, and the loss that it allows: an error, or one minus agreement."""
+    """A measure of one output, and the loss that it allows: an error, or one minus agreement.
+
+    Its rows lie along `axis`. One that is `added` holds beside the study's limit, not in its place.
+    """
 
     kind: str
     allowed: float
     k: int = 1
+    axis: int | None = None
+    added: bool = False
+
+    @property
+    def counts(self) -> bool:
+        """Whether its loss is a share of many rows or pairs."""
+        return self.kind in ("top", "order", "tokens")
 
     def label(self, output: str) -> str:
         """Name the loss, for messages and as a key."""
-        names = {"error": "error", "cosine": "1 - cosine", "top": f"top-{self.k} disagreement"}
+        names = {
+            "error": "error",
+            "cosine": "1 - cosine",
+            "top": f"top-{self.k} disagreement",
+            "order": "share of swapped pairs",
+            "tokens": "share of changed tokens",
+        }
         return f"{names[self.kind]} of '{output}'"
+
+
+def replaces_limit(measures: Mapping[str, object]) -> bool:
+    """Tell whether any of the user's measures stands in place of the study's limit."""
+    rules = (_RULE.fullmatch(str(text).strip().lower()) for text in measures.values())
+    return any(rule and not rule["added"] for rule in rules)
 
 
 @dataclass(frozen=True)
@@ -55,6 +82,9 @@ class Rules:
                 raise InputError(f"The output '{name}' is {ports[name]}: it can only be ignored.")
             else:
                 own[name] = _rule(name, text)
+        if any(rule.kind == "tokens" and not rule.added for rule in own.values()):
+            # What a decoder's cache is worth shows in the tokens of later steps.
+            ignored |= {name for name in ports.keys() - own.keys() if _CACHE.match(name)}
         if spec.measure and ignored >= ports.keys() and not spec.evaluator:
             raise InputError("--measure ignores every output. Keep one, or give --evaluator.")
         masks, inputs = _for_each(spec.mask, ports), [port.name for port in model.inputs]
@@ -70,7 +100,7 @@ class Rules:
     @property
     def shares(self) -> set[str]:
         """The labels of the losses that are a share of many rows."""
-        return {rule.label(name) for name, rule in self.own.items() if rule.kind == "top"}
+        return {rule.label(name) for name, rule in self.own.items() if rule.counts}
 
     def skips(self, name: str) -> bool:
         """Tell whether an array is an ignored output, or an item of one."""
@@ -104,13 +134,16 @@ def _for_each(given: Mapping[str, object], ports: Mapping[str, Port]) -> dict[st
 
 
 def _rule(output: str, text: str) -> Rule:
-    pattern = r"(error|cosine|top-?([1-9]\d*))\s*(?::\s*([\d.e-]+))?"
-    if match := re.fullmatch(pattern, text.strip().lower()):
-        kind = "top" if match[2] else match[1]
+    if match := _RULE.fullmatch(text.strip().lower()):
+        kind, added = "top" if match["k"] else match["kind"], bool(match["added"])
+        axis = int(match["axis"]) if match["axis"] else None
+        if kind == "error" and (added or axis is not None):
+            raise InputError(f"Bad measure '{text}' for '{output}': an error takes no + and no @.")
         with suppress(ValueError):
-            if 0 < (level := float(match[3] or _DEFAULTS[kind])) <= 1:
-                return Rule(kind, level if kind == "error" else 1 - level, int(match[2] or 1))
+            if 0 < (level := float(match["level"] or _DEFAULTS[kind])) <= 1:
+                allowed = level if kind == "error" else 1 - level
+                return Rule(kind, allowed, int(match["k"] or 1), axis, added)
     raise InputError(
-        f"Bad measure '{text}' for '{output}'. Write error:0.01, cosine:0.999, top5:0.98 or "
-        "ignore, with a level above 0 and up to 1."
+        f"Bad measure '{text}' for '{output}'. Write error:0.01, cosine:0.999, top5:0.98, order, "
+        "tokens or ignore, with a level above 0 and up to 1, and an axis as in top5@0:0.98."
     )

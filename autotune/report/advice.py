@@ -90,7 +90,7 @@ def advice(report: Report, record: Record) -> Iterator[str]:
     elif report.quality.doubts and _too_few_held_out(report, record) and not failed:
         yield f"Give {2 * LOSSY_HELD_OUT} or more distinct feeds, so that enough are held out."
     if (
-        record.spec.quality == "strict"
+        not record.spec.lossy
         and record.spec.searches
         and not (failed or record.conditions.model.quantized)
     ):

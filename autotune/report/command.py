@@ -11,17 +11,20 @@ from autotune.spec import Spec
 
 # Settings with no flag of their own, or that say nothing of the result.
 _LEFT_OUT = {"model", "out", "storage", "ep_document", "evaluator_folder"}
+_LEFT_OUT |= {"hub_folder", "measures_decide"}
 # Their values may be private, or are not kept.
-_HIDDEN = {"runner": "COMMAND", "config": "FILE.json"}
+_HIDDEN = {"runner": "COMMAND", "config": "FILE.json", "session": "FILE.json"}
 
 
 def command_line(spec: Spec) -> str:
     """Write the settings that differ from their defaults as flags. Files have only their names."""
     hidden = dict(_HIDDEN)
     if "inputs" in spec.leave_out:
-        hidden |= {"inputs": "FEEDS", "dataset": "FEEDS"}
+        hidden |= {"inputs": "FEEDS", "dataset": "FEEDS", "samples": "SAMPLES"}
     words = ["autotune", "build" if spec.recipe else "tune", spec.model.name]
     for name, field in Spec.model_fields.items():
+        if name == "inputs" and spec.samples:  # They were made from the samples.
+            continue
         if name not in _LEFT_OUT and (value := getattr(spec, name)) != field.default:
             flag = f"--{name.replace('_', '-')}"
             for text in [hidden[name]] if name in hidden else _values(name, value):
@@ -40,7 +43,7 @@ def _values(name: str, value: object) -> Iterator[str]:
             yield from (text for item in value for text in _values(name, item))
         case Path():
             yield value.name
-        case str() if name in ("evaluator", "space"):
+        case str() if name in ("evaluator", "space", "samples"):
             yield PurePath(value).name
         case float() if name in ("budget", "trial_timeout"):
             yield f"{value:g}s"

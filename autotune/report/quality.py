@@ -66,6 +66,7 @@ def quality(
         agreement=_agreement([searched, check.held_out if check else None]),
         stress=check.stress if check else {},
         state=check.state if check else None,
+        sequence_steps=check.sequence_steps if check else 0,
         reference="default" if conditions.optimized_reference else "unoptimized",
     )
 

@@ -82,6 +82,7 @@ class Quality(_Section):
     agreement: tuple[Agreement, ...] = ()
     stress: dict[str, int] = {}
     state: StateRun | None = None
+    sequence_steps: int = 0
     reference: Literal["unoptimized", "default"] = "unoptimized"
 
     @property

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from autotune.evaluate.roofline import HotLayer
 from autotune.objective.metrics import BY_TOTAL, HOLD_WHEN_EMULATED, Amounts, overall
 from autotune.objective.objective import Objective
+from autotune.objective.metrics import by_step
 from autotune.objective.resource_limits import show_amount
 from autotune.report.schema import Cost, Gain, Quality, Report
 from autotune.space.recipe import Recipe
@@ -91,6 +92,9 @@ def labelled(strata: Sequence[Amounts], criterion: str) -> Iterator[tuple[str, A
         return
     if strata and is_total(strata, criterion):
         yield f"on average over {count((mean := overall(strata)).feeds, 'feed')}", mean
+    if steps := by_step(strata):
+        yield from ((f"on the {name}", each) for name, each in steps.items())
+        return
     for each in strata:
         own = [part for part in _inputs(each) if any(part not in _inputs(s) for s in strata)]
         yield f"on {each.feeds} of the feeds" + f", such as {_few(own)}" * bool(own), each
@@ -113,6 +117,8 @@ def checks(quality: Quality) -> list[str]:
         parts.append(
             f"{state.steps:,} steps on its own state ({pairs}; error {small(state.error)})"
         )
+    if quality.sequence_steps:
+        parts.append(f"{count(quality.sequence_steps, 'step')} of the program's own sequences")
     return parts
 
 

@@ -12,17 +12,20 @@ from autotune.space.evidence import Facts, Finding, judge
 from autotune.space.knob import Knob, Optimizer, RuntimeSetting, Serving
 from autotune.space.recipe import FREEZE
 from autotune.space.space import MILLION, Space
-from autotune.spec import Spec, Value
+from dataclasses import replace
+from autotune.spec import OwnSession, Spec, Value
 from autotune.targets.document import lookup
 from autotune.targets.profile import profiles, target_name
 
 _EACH_OPTIMIZER = "*"
 _THREADS = "intra_op_num_threads"
+_LEVEL, _HIGHEST_LEVEL = "graph_optimization_level", "ORT_ENABLE_ALL"
 
 
 def assemble(catalog: Catalog, facts: Facts, spec: Spec) -> Space:
     """Decide for every knob whether it is searched, pinned or left out."""
     known = {knob.name: knob for entry in catalog.knobs for knob in _with_values(entry, facts)}
+    known = {name: _from_own_level(knob, spec) for name, knob in known.items()}
     # Another tool's file cannot know what acts on this model, so its pins may come to nothing.
     unused = [
         name
@@ -112,7 +115,7 @@ def _pins(known: dict[str, Knob], given: dict[str, Value]) -> dict[str, Value]:
 
 def _ruled_out(knob: Knob, spec: Spec) -> str:
     """Say why the settings rule a knob out, if they do."""
-    if knob.lossy and spec.quality == "strict":
+    if knob.lossy and not spec.lossy:
         return "it gives up accuracy, so it needs --quality close or a number"
     if knob.consent and not allowed(knob, spec):
         flag = "--freeze-shapes" if knob.transform == FREEZE else f"--allow {knob.name}"
@@ -121,6 +124,25 @@ def _ruled_out(knob: Knob, spec: Spec) -> str:
         return f"it needs --allow {NATIVE}"
     if conflicts := [name for name in knob.against if name in spec.objective]:
         return f"it works against the objective {conflicts[0]}"
+    own = spec.session or OwnSession()
+    if knob.config in own.config or (knob.option in own.options and knob.option != _LEVEL):
+        return "your own session fixes it"
+    return _action_ruled_out(knob, spec)
+
+
+def _from_own_level(knob: Knob, spec: Spec) -> Knob:
+    """Start from the optimization level of the user's session, and try the highest first."""
+    level = spec.session.options.get(_LEVEL) if spec.session and knob.option == _LEVEL else None
+    if level is None or not isinstance(knob.action, RuntimeSetting):
+        return knob
+    writes = knob.action.writes | {str(knob.default): _HIGHEST_LEVEL}
+    own = next((name for name, written in writes.items() if written == level), "own")
+    action, first = replace(knob.action, writes=writes), knob.default if own != knob.default else None
+    changes = {"default": own, "values": knob.choices, "first": first, "action": action}
+    return knob.model_copy(update=changes)
+
+
+def _action_ruled_out(knob: Knob, spec: Spec) -> str:
     required = profiles()[target_name(spec.ep)].session_options
     match knob.action:
         case Serving() if "throughput" not in spec.objective:

@@ -35,7 +35,9 @@ class Address:
                 raise InputError(f"This study is in its own {DATABASE}. Leave --storage out.")
             return cls(SQLite(folder / DATABASE), OWN_NAME)
         if not (folder / POINTER).is_file():
-            raise NoStudy(f"{folder} holds no {DATABASE}. Give the folder that `tune` wrote.")
+            inside = next((file.parent for file in sorted(folder.glob(f"*/{POINTER}"))), None)
+            wanted = f"that of one study, such as {inside}" if inside else "the folder that `tune` wrote"
+            raise NoStudy(f"{folder} holds no {DATABASE}. Give {wanted}.")
         try:
             pointer = json.loads((folder / POINTER).read_bytes())
             if pointer["version"] != 1:

@@ -50,14 +50,17 @@ def start(
     started: float,
     absolute: Sequence[str] = (),
     sampler: BaseSampler | None = None,
+    *,
+    shared: bool = True,
 ) -> Report:
     """Run a new study, whose budget counts from `started` on the monotonic clock.
 
     The user wrote the paths in `absolute` as such, so they do not follow a copy of the study.
+    A storage that is not `shared` is not offered to other workers.
     """
     cache_folder()  # Refuses a cache that the runtime could not read.
     target = Target.of(spec)
-    _check_settings(spec, target)
+    check_settings(spec)
     hints = [knobs for other in spec.warm_start for knobs in winning_knobs(other)]
     recipe = read_recipe(spec.recipe) if spec.recipe else None
     if spec.storage:
@@ -80,7 +83,7 @@ def start(
                 Store.create(folder, spec, attributes)
                 keep = True
                 with Store.open(folder, spec.storage) as store:
-                    _announce(folder, store, progress, shared=bool(spec.storage))
+                    _announce(folder, store, progress, shared=shared and bool(spec.storage))
                     try:
                         return Run(folder, store, processes, progress, sampler).tune()
                     except Exception as error:
@@ -144,8 +147,9 @@ def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Re
             return Run(folder, store, processes, progress).export(number, out)
 
 
-def _check_settings(spec: Spec, target: Target) -> None:
+def check_settings(spec: Spec) -> None:
     """Read each setting that can be bad, before anything is written."""
+    target = Target.of(spec)
     check_document(target)
     check_names(read_catalog(target.name, spec.space), spec)
     objectives_of(spec)

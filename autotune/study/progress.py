@@ -29,6 +29,11 @@ class Progress:
             with suppress(BrokenPipeError):  # A study goes on when nobody reads along.
                 print(line, file=sys.stderr, flush=True)
 
+    def begin(self, title: str) -> None:
+        """Turn to the next of several studies, and forget the last one."""
+        self.notices, self.listeners = [], []
+        self.say(f"\n== {title}")
+
     def note(self, *notices: str) -> None:
         """Show notices that do not belong in the report."""
         for notice in notices:

@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from autotune.configs.session_file import read_session
+from autotune.objective.rules import replaces_limit
 from autotune.documents import read_toml
 from autotune.errors import InputError
 from autotune.model.calibration import CALIBRATION
@@ -104,6 +106,9 @@ def build_spec(model: Path | str, recipe: Path | str, settings: Mapping[str, Any
 def _combined(*layers: Mapping[str, Any]) -> Spec:
     """Let each layer win over those before it; in a table, key by key."""
     merged = {key: value for layer in layers for key, value in layer.items()}
+    if isinstance(merged.get("session"), str):
+        own = read_session(Path(merged["session"]))
+        merged, layers = own | merged | {"session": own["session"]}, (own, *layers)
     if "config" in merged:
         from autotune.configs.exchange import read_config
 
@@ -121,7 +126,8 @@ def _combined(*layers: Mapping[str, Any]) -> Spec:
     for layer in layers:
         part = Spec.parse({"model": spec.model} | {k: layer[k] for k in layer.keys() & tables})
         tables = {key: table | getattr(part, key) for key, table in tables.items()}
-    return spec.model_copy(update=tables)
+    decide = spec.measures_decide or ("quality" not in merged and replaces_limit(tables["measure"]))
+    return spec.model_copy(update=tables | {"measures_decide": decide})
 
 
 def _keys_unified(document: Mapping[str, Any], path: Path) -> dict[str, Any]:

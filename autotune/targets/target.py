@@ -10,7 +10,7 @@ from typing import Any
 from autotune.errors import InputError, unknown_name
 from autotune.measure.replies import Runtime
 from autotune.model.facts import ModelFile
-from autotune.spec import Spec, Value
+from autotune.spec import OwnSession, Spec, Value
 from autotune.targets.document import assign
 from autotune.targets.plan import Plan, Setting
 from autotune.targets.profile import Profile, profiles, target_name
@@ -26,7 +26,7 @@ class Target:
 
     `runner` is the command that starts its worker processes' Python, unless that is this one.
     `emulated` is known once a worker process has listed the devices: see `found`.
-    `libraries` hold the model's custom operators.
+    `libraries` hold the model's custom operators. Every plan starts from the user's own `session`.
     """
 
     name: str
@@ -37,6 +37,7 @@ class Target:
     emulated: bool = False
     libraries: tuple[ModelFile, ...] = ()
     memory_limit: int | None = None
+    session: OwnSession = field(default_factory=OwnSession)
 
     @classmethod
     def named(cls, name: str, options: Mapping[str, Value], threads: int | None) -> Target:
@@ -53,6 +54,7 @@ class Target:
         target = cls.named(spec.ep, spec.ep_option, spec.threads)
         target = replace(target, document=spec.ep_document, runner=spec.runner)
         target = replace(target, libraries=_libraries(spec), memory_limit=spec.memory_limit)
+        target = replace(target, session=spec.session or OwnSession())
         if spec.ep_document and not target.profile.document_option:
             raise InputError(f"The {target.name} provider takes no configuration file.")
         return target
@@ -115,7 +117,8 @@ class Target:
                 case "serving":
                     plan.serving[setting.key] = setting.value
         if disabled := sorted(s.key for s in settings if s.place == "disabled_optimizer"):
-            plan.config[_DISABLED_OPTIMIZERS] = ";".join(disabled)
+            own = self.session.config.get(_DISABLED_OPTIMIZERS)
+            plan.config[_DISABLED_OPTIMIZERS] = ";".join(filter(None, [own, *disabled]))
         self._keep_on_cpu(plan, [s for s in settings if s.place == "cpu_node"])
         plan.provider_options.update({k: text(v) for k, v in self.provider_options.items()})
         for option in self.provider_options:
@@ -135,7 +138,8 @@ class Target:
         return Plan(
             provider=profile.provider,
             provider_options={key: text(value) for key, value in profile.defaults.items()},
-            options=dict(profile.session_options),
+            options=self.session.options | profile.session_options,
+            config=dict(self.session.config),
             documents={profile.document_option: document} if profile.document_option else {},
             environment=dict(profile.emulator_environment) if self.emulated else {},
             plugin=profile.plugin,

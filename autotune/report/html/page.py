@@ -14,27 +14,23 @@ from autotune.objective.metrics import Amounts
 from autotune.objective.resource_limits import show_amount
 from autotune.report import wording as page_words
 from autotune.report.html import charts as page_charts
+from autotune.report.program import ProgramReport
 from autotune.report.schema import Report
 from autotune.targets.placement import Placement, percent
 
 
+def render_program_page(report: ProgramReport) -> str:
+    """Write the report of a program, which links to those of its models."""
+    return _render("program.html", report=report)
+
+
 def render_page(report: Report) -> str:
     """Write the report as one page that needs no network."""
-    templates = jinja2.Environment(
-        loader=jinja2.FunctionLoader(_source),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.globals.update(words=page_words, percent=percent, show_amount=show_amount)
-    style, on_front = _source("page.css"), {point.trial for point in report.front}
+    on_front = {point.trial for point in report.front}
     measures = [page_charts.Measure.of(report, index) for index in range(len(report.objectives))]
-    page = templates.get_template("page.html").render(
+    return _render(
+        "page.html",
         report=report,
-        style=style,
-        # The page's policy allows this one style sheet and nothing else.
-        style_hash=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
         headline=page_words.headline(report),
         rival=page_words.rival(report),
         charts={chart.__name__: chart(report) for chart in page_charts.CHARTS},
@@ -47,6 +43,21 @@ def render_page(report: Report) -> str:
         rejected=[row for row in report.history if row.status != "measured"],
         untried=_untried(report),
     )
+
+
+def _render(template: str, **values: object) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_source),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.globals.update(words=page_words, percent=percent, show_amount=show_amount)
+    style = _source("page.css")
+    # The page's policy allows this one style sheet and nothing else.
+    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    page = templates.get_template(template).render(values, style=style, style_hash=style_hash)
     return page.lstrip()
 
 

@@ -11,6 +11,7 @@ from autotune.builder.processes import Processes
 from autotune.evaluate.records import Conditions
 from autotune.model.facts import file_hash
 from autotune.model.gather import load_feeds
+from autotune.objective.rules import replaces_limit
 from autotune.objective.task import Task
 from autotune.plugins.versions import require_plugins
 from autotune.space.from_plugins import study_plugins
@@ -43,8 +44,8 @@ def baseline_notices(spec: Spec, conditions: Conditions) -> Iterator[str]:
     """Say what is unusual about a study, before it searches."""
     yield from conditions.notices
     yield from spec.config.notices if spec.config else ()
-    loosened = spec.measure or spec.evaluator or wants_size(spec.aims)
-    if loosened and spec.quality == "strict" and spec.searches:
+    loosened = replaces_limit(spec.measure) or spec.evaluator or wants_size(spec.aims)
+    if loosened and not spec.lossy and spec.searches:
         yield "Quantization is not searched at --quality strict; `close` allows it."
     if emulator := conditions.placement.emulator:
         yield (

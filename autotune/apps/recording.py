@@ -1,0 +1,76 @@
+"""A recording as it is stored. docs/formats.md describes it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from autotune.errors import InputError
+
+RECORDING = "recording.json"
+MODEL, INPUTS, SESSION = "model.onnx", "inputs", "session.json"
+
+
+@dataclass(frozen=True)
+class ShapeCount:
+    """How often a model was called with inputs of these shapes, and for how long."""
+
+    shapes: dict[str, list[int]]
+    calls: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class RecordedModel:
+    """One model of a program. `unusable` says why it cannot be tuned, if it cannot.
+
+    `state` gives, for each output that the program fed back, the input that took it.
+    """
+
+    calls: int
+    seconds: float
+    feeds: int
+    sequences: int
+    inputs: list[str]
+    outputs: list[str]
+    python: str
+    onnxruntime: str
+    shapes: list[ShapeCount]
+    state: dict[str, str] = field(default_factory=dict)
+    unusable: str = ""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A program's wall time and exit status, and its models by name, the slowest first."""
+
+    seconds: float
+    status: int
+    models: dict[str, RecordedModel]
+    version: int = 1
+
+    @property
+    def model_seconds(self) -> float:
+        """The time in all models, over all processes and threads."""
+        return sum(model.seconds for model in self.models.values())
+
+    def write(self, folder: Path) -> None:
+        """Store it, which makes the folder a recording."""
+        (folder / RECORDING).write_bytes(json.dumps(asdict(self), indent=1).encode() + b"\n")
+
+    @classmethod
+    def read(cls, folder: Path) -> Recording:
+        """Read the recording in a folder."""
+        from autotune.bundle.contents import read
+
+        recording = read(cls, folder / RECORDING)
+        for name in recording.models:
+            if Path(name).name != name or name.startswith("."):
+                raise InputError(f"In {folder / RECORDING}, '{name}' is no name of a folder.")
+        return recording
+
+
+def is_recording(path: Path | str) -> bool:
+    """Tell whether `record` wrote a folder."""
+    return (Path(path).expanduser() / RECORDING).is_file()

@@ -1,0 +1,134 @@
+"""`tune` and `resume` for a recording: a study for each model, on one budget."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from optuna.samplers import BaseSampler
+
+from autotune.apps.plan import ModelStudy, Plan, is_program, share_of_budget
+from autotune.bundle.contents import BUNDLE, PAGE, REPORT, json_bytes
+from autotune.disk import write_whole
+from autotune.errors import InputError, Interrupted, Unavailable, quoted, resume_command
+from autotune.report.html.page import render_program_page
+from autotune.report.program import ProgramReport, combine
+from autotune.report.schema import Report
+from autotune.spec import Spec, as_given, seconds
+from autotune.store.address import holds_study
+from autotune.store.store import Store
+from autotune.study import folder as folders
+from autotune.study import state
+from autotune.study.launch import check_settings, resume_study, start
+from autotune.study.progress import Progress, duration_text
+from autotune.study.study_file import make_spec
+
+_RESUMABLE = ("budget", "trials", "runner", "leave_out", "memory_limit", "sampler")
+# No study comes to anything in less.
+_LEAST_SECONDS = 1.0
+
+
+def tune_recording(
+    source: Path, settings: Mapping[str, Any], progress: Progress, sampler: BaseSampler | None = None
+) -> ProgramReport:
+    """Tune the models of a recording."""
+    started, source = time.monotonic(), source.expanduser().resolve()
+    names = (f"{source.name}{f'-{n}' * (n > 1)}.autotune" for n in itertools.count(1))
+    out = as_given(settings).get("out") or next(name for name in names if not Path(name).exists())
+    folder = Path(out).absolute()
+    plan = Plan.of(source, folder, settings)
+    if is_program(folder):
+        raise InputError(
+            f"{folder} holds studies already. Go on with `{resume_command(folder)}`, "
+            "or choose another --out."
+        )
+    if folder.is_relative_to(source):
+        raise InputError(f"--out {folder} is inside the recording. Choose a folder apart from it.")
+    for name in plan.tuned:
+        folders.require_unused(folder / name)
+        check_settings(_spec(ModelStudy.of(plan, folder, name), plan.budget))
+    folders.require_unused(folder)
+    with folders.hold(folder):
+        plan.write(folder)
+        return _tune(plan, folder, {}, started + plan.budget, progress, sampler)
+
+
+def resume_recording(
+    folder: Path, changes: Mapping[str, Any], progress: Progress, sampler: BaseSampler | None = None
+) -> ProgramReport:
+    """Go on with the studies that have no answer yet or, if all have one, with all."""
+    started, folder, given = time.monotonic(), folder.expanduser().resolve(), as_given(changes)
+    plan = Plan.read(folder)
+    if other := [name for name in given if name not in _RESUMABLE]:
+        words = quoted(["autotune", "resume", str(folder / next(iter(plan.seconds)))])
+        raise InputError(f"--{other[0].replace('_', '-')} is for one model's study, as in: {words}")
+    budget = seconds("budget", given.pop("budget", plan.budget))
+    Spec.parse(given | {"model": folder})
+    with folders.hold(folder):
+        return _tune(plan, folder, given, started + budget, progress, sampler)
+
+
+def program_report(plan: Plan, folder: Path) -> ProgramReport:
+    """Put together what the models' studies have published so far."""
+    reports = {name: report for name in plan.tuned if (report := _published(folder / name)[0])}
+    waiting = {name: "its study has no result yet" for name in plan.tuned if name not in reports}
+    report = combine(plan.seconds, plan.program_seconds, reports, plan.skipped | waiting, waiting=bool(waiting))
+    return report.model_copy(update={"folder": folder})
+
+
+def _tune(
+    plan: Plan,
+    folder: Path,
+    changes: Mapping[str, Any],
+    deadline: float,
+    progress: Progress,
+    sampler: BaseSampler | None,
+) -> ProgramReport:
+    """Run the studies in turn, the slowest model's first. What one leaves goes to the next."""
+    published = {name: _published(folder / name) for name in plan.tuned}
+    names = [name for name, (_, answered) in published.items() if not answered] or plan.tuned
+    gains = {n: r.speedup.estimate for n, (r, _) in published.items() if r and r.speedup}
+    weights = [plan.seconds[name] / gains.get(name, 1) for name in names]
+    for index, name in enumerate(names):
+        started = time.monotonic()
+        if (budget := share_of_budget(deadline - started, weights[index:])) < _LEAST_SECONDS:
+            continue
+        share = plan.seconds[name] / sum(plan.seconds.values())
+        progress.begin(f"{name}: {share:.0%} of the time in models, {duration_text(budget)} to tune it")
+        try:
+            if holds_study(folder / name):
+                resume_study(folder / name, {**changes, "budget": budget}, progress, started, sampler)
+            else:
+                study = ModelStudy.of(plan, folder, name)
+                progress.notice(*study.notices)
+                start(_spec(study, budget, changes), progress, started, (), sampler, shared=False)
+        except KeyboardInterrupt:
+            raise Interrupted(folder) from None
+        except InputError as error:
+            if isinstance(error, Unavailable) or holds_study(folder / name):
+                raise
+            progress.note(f"{name} cannot be tuned. {error}")
+            plan.skipped[name] = str(error).removesuffix(".")
+            plan.write(folder)
+    report = program_report(plan, folder)
+    write_whole(folder / REPORT, json_bytes(report.model_dump(mode="json")))
+    write_whole(folder / PAGE, render_program_page(report).encode())
+    return report
+
+
+def _spec(study: ModelStudy, budget: float, changes: Mapping[str, Any] = {}) -> Spec:
+    return make_spec(study.model, study.settings | {**changes, "budget": round(budget, 1)})
+
+
+def _published(folder: Path) -> tuple[Report | None, bool]:
+    """Give a study's last report, and whether that is its answer."""
+    if not holds_study(folder):
+        return None, False
+    with Store.open(folder, read_only=True) as store:
+        report, done = store.get(state.REPORT), state.stage_of(store) == "done"
+    if report is None:
+        return None, False
+    return report.model_copy(update={"bundle": folder / BUNDLE}), done and report.verdict != "unconfirmed"

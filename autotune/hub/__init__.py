@@ -1,0 +1,1 @@
+"""Models from the Hugging Face hub: fetched, exported and fed."""

@@ -1,0 +1,1 @@
+"""Jobs that import PyTorch, and so run in a child process."""
