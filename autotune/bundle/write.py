@@ -30,6 +30,7 @@ from autotune.bundle.contents import (
 )
 from autotune.bundle.loader import loader_source
 from autotune.bundle.manifest import Problem, check_manifest, write_manifest
+from autotune.bundle.serving import SERVING, serving_files
 from autotune.errors import AutotuneError, InputError
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.evaluate.records import FinalCheck
@@ -137,6 +138,9 @@ def write_champion(
     (staged / SESSION).write_bytes(json_bytes(session))
     (staged / RECIPE).write_bytes(recipe_bytes(champion.recipe))
     (staged / "load.py").write_bytes(loader_source(native=bool(native)).encode())
+    for name, text in serving_files(champion.plan, [*libraries, *native]).items():
+        (staged / SERVING).mkdir(exist_ok=True)
+        (staged / SERVING / name).write_bytes(text.encode())
 
 
 def _write_native(staged: Path, champion: Candidate) -> dict[str, str]:

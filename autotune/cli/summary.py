@@ -79,6 +79,10 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
     bundle = folder / "bundle"
     if report.changes:
         yield "Use it", f"{bundle / 'load.py'}: load() returns the tuned session"
+    if alone := page_words.replacing_the_file(report):
+        yield "File alone", alone
+    if report.serving and report.serving.folder:
+        yield "Model folder", f"{folder / report.serving.folder}, with its config and preprocessor"
     if report.date:
         yield "Made", f"{report.date[:10]} by {report.command}"
     yield "Report", str(bundle / "report.html")

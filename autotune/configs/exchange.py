@@ -23,12 +23,13 @@ from autotune.targets.profile import profiles, target_name
 from autotune.targets.target import Target
 
 
-def read_config(path: Path) -> Imported:
-    """Read a file of either format, which its top-level keys tell apart."""
+def read_config(path: Path, *, exporting: bool = False) -> Imported:
+    """Read a file of either format, for an ONNX model or for one that autotune is `exporting`."""
     document = read_json(path)
     try:
-        read = read_winml if _is_winml(document) else vitisai.read_vitisai
-        return read(document, path.absolute().parent)
+        if _is_winml(document):
+            return read_winml(document, path.absolute().parent, exporting=exporting)
+        return vitisai.read_vitisai(document, path.absolute().parent)
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
 

@@ -18,15 +18,23 @@ from autotune.targets.profile import Profile, profiles, target_name
 # Flags differ by a few letters, so only a very near name is taken for a typo.
 _FLAG_LIKENESS = 0.9
 _DATA_SOURCES = ("task", "model_name", "model_id", "model_type", "dataset_name")
+_DATA_SET_PARTS = (("", "path"), (":", "name"), ("@", "split"))
+_EXPORT_FIELDS = {"batch_size", "opset_version"}
 _DEVICE_OPTION = "device_type"
 
 
-def read_winml(document: dict[str, Any], folder: Path) -> Imported:
+def read_winml(document: dict[str, Any], folder: Path, *, exporting: bool = False) -> Imported:
     """Translate each section. `folder` is where the file's relative paths start."""
     build = parsed(Build, document)
-    reader = _Reader(folder)
+    reader = _Reader(folder, exporting)
     reader.skip(unknown_fields(build), "autotune does not know it")
-    reader.skip([f"loader.{key}" for key in build.loader or ()], "the model is already ONNX")
+    used = reader.sources(build) if exporting else set()
+    reader.skip(
+        [name for key in build.loader or () if (name := f"loader.{key}") not in used],
+        "the task chooses the class, and only --trust-remote-code runs a repository's code"
+        if exporting
+        else "the model is already ONNX",
+    )
     if build.export:
         reader.export(build.export)
     reader.optim(build.optim or {})
@@ -41,7 +49,7 @@ def read_winml(document: dict[str, Any], folder: Path) -> Imported:
     elif "compile" in document:
         reader.settings["context"] = "off"
     reader.skip(
-        [f"eval.{key}" for key in build.eval or ()],
+        [name for key in build.eval or () if (name := f"eval.{key}") not in used],
         "a task is scored with --dataset and --evaluator",
     )
     settings = reader.settings | ({"set": reader.pins} if reader.pins else {})
@@ -71,7 +79,8 @@ def _given(table: Table, where: str, names: Collection[str]) -> list[str]:
 class _Reader:
     """The settings, pins and notices that the sections add up to."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, exporting: bool) -> None:
+        self.exporting = exporting
         self.folder = folder
         self.settings: dict[str, Any] = {}
         self.pins: dict[str, Value] = {}
@@ -83,7 +92,28 @@ class _Reader:
             verb = "does" if len(names) == 1 else "do"
             self.notices.append(f"{', '.join(names)} {verb} not apply: {why}.")
 
+    def sources(self, build: Build) -> set[str]:
+        """Take the task and the data set of a model that is to be exported; name those fields."""
+        quant, scoring = build.quant or Quant(), build.eval or {}
+        if task := (build.loader or {}).get("task") or scoring.get("task") or quant.task:
+            self.settings["task"] = task
+        data = scoring.get("dataset")
+        data = data if isinstance(data, dict) and data.get("path") else {"path": quant.dataset_name}
+        if data["path"]:
+            local = self.folder / _path(str(data["path"]))
+            parts = (f"{mark}{data[key]}" for mark, key in _DATA_SET_PARTS if data.get(key))
+            self.settings["samples"] = str(local) if local.exists() else "".join(parts)
+        return {"loader.task", "eval.task", "eval.dataset"}
+
     def export(self, export: Export) -> None:
+        if self.exporting:
+            if "batch_size" in export.model_fields_set:
+                self.settings["batch_size"] = export.batch_size
+            self.skip(
+                _given(export, "export", Export.model_fields.keys() - _EXPORT_FIELDS),
+                "the preprocessor gives the inputs, and their batch and length stay free",
+            )
+            return
         shapes, unsized, values = {}, [], []
         for index, tensor in enumerate(export.input_tensors or ()):
             where = f"export.input_tensors.{index}"
@@ -144,7 +174,9 @@ class _Reader:
         if quant.nodes_to_exclude:
             self.settings["exclude"] = quant.nodes_to_exclude
         self.skip(_given(quant, "quant", unused), f"the mode {quant.mode} has no use for it")
-        self.skip(_given(quant, "quant", _DATA_SOURCES), "feeds come from --inputs or --dataset")
+        if not self.exporting:
+            sources = _given(quant, "quant", _DATA_SOURCES)
+            self.skip(sources, "feeds come from --inputs or --dataset")
         self.skip(
             _given(quant, "quant", ("weight_symmetric", "activation_symmetric", "rtn_symmetric")),
             "only quant.symmetric sets symmetry",

@@ -51,7 +51,7 @@ def load_feeds(spec: Spec, facts: ModelFacts, *, strided: bool = False) -> Feeds
         weights, sequences = read_weights(spec.inputs), sequence_files(spec.inputs)
         if len(feeds) == 1:
             notices.append("--inputs holds a single feed. If it stacks samples, use --dataset.")
-        if spec.shape or spec.batch_size:
+        if spec.shape or (spec.batch_size and not spec.samples):
             notices.append("The shapes in --inputs win over --shape and --batch-size.")
     elif spec.dataset:
         feeds, notices = reader.dataset(spec.dataset, spec.batch_size), reader.notices

@@ -84,6 +84,7 @@ def assemble(record: Record) -> Report:
         untried=untried(record.space, trials) if record.space else (),
         hotspots=outcome.hotspots,
         config=outcome.config,
+        serving=outcome.serving,
         holds=_holds(record),
         model=conditions.model.file.path.name,
         model_sha256=conditions.model.file.sha256,

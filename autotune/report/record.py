@@ -9,7 +9,7 @@ from autotune.builder.cache import Candidate
 from autotune.evaluate.divergence import Divergence
 from autotune.evaluate.records import Conditions, FinalCheck, Finalist
 from autotune.objective.objective import Objective
-from autotune.report.schema import ConfigFile, Hotspots, StopReason, Verdict
+from autotune.report.schema import ConfigFile, Hotspots, Serving, StopReason, Verdict
 from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.records import Trial
@@ -33,6 +33,7 @@ class Outcome:
     date: str = ""
     seconds: float = 0
     early: bool = False
+    serving: Serving | None = None
 
 
 @dataclass(frozen=True)

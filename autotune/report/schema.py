@@ -219,6 +219,18 @@ class ConfigFile(_Section):
     unexpressed: tuple[str, ...]
 
 
+class Serving(_Section):
+    """Whether replacing the file gives the whole gain, and otherwise what it gives.
+
+    `folder` is where the champion lies beside its config and tokenizer, next to the bundle.
+    """
+
+    drop_in: bool = False
+    file_alone: Interval | None = None
+    file_alone_fault: str = ""
+    folder: str | None = None
+
+
 class Report(_Section):
     """docs/formats.md describes each field."""
 
@@ -252,6 +264,7 @@ class Report(_Section):
     untried: tuple[Untried, ...] = ()
     hotspots: Hotspots = Hotspots()
     config: ConfigFile | None = None
+    serving: Serving | None = None
     # What the bundle holds of the user's own: "model", "inputs".
     holds: tuple[str, ...] = ()
     model: str

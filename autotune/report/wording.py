@@ -217,3 +217,24 @@ def _objective_tile(report: Report, gain: Gain) -> Tile:
     mean = overall(shapes)
     sides = (show_amount(objective.metric, x) for x in (mean.baseline, mean.candidate))
     return Tile(label, " → ".join(sides), f"{times(gain.estimate)}{spread}")
+
+
+def replacing_the_file(report: Report) -> str:
+    """Say what a user gains who can replace the file, but not change the session."""
+    if report.serving is None or not has_own_champion(report):
+        return ""
+    if report.serving.drop_in:
+        return "drop-in: replace the file with champion.onnx"
+    if fault := report.serving.file_alone_fault:
+        return f"champion.onnx is right only in its own session; in another, {fault}"
+    if report.champion_sha256 == report.model_sha256:
+        return "your file is unchanged: all of the gain is in the session's settings"
+    if (gain := report.serving.file_alone) is None:
+        return (
+            "the gain needs the session's settings. There was no time to measure champion.onnx "
+            "without them: `autotune resume` or `autotune validate` does"
+        )
+    return (
+        f"without the session's settings and libraries, champion.onnx gives {gain.value:.2f}x "
+        f"({gain.low:.2f} to {gain.high:.2f})"
+    )

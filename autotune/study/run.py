@@ -37,7 +37,7 @@ from autotune.store.records import GIVEN, Trial
 from autotune.store.store import Store
 from autotune.study import budget, gates, state
 from autotune.study.context import Study
-from autotune.study.finalize.publish import profile, publication_notices, publish
+from autotune.study.conclude import conclude
 from autotune.study.finalize.select import finalize, ruled_out
 from autotune.study.finalize.validate import finalize_as_it_is, revalidate
 from autotune.study.finalize.verdict import Decision, decide, searched_enough
@@ -96,7 +96,7 @@ class Run:
             finished = finished or "performance" in gates.passed(store)
             judged = self._finalists, objectives_of(spec), evaluator.conditions.baseline
             decision = decide(*judged, finished=finished, given=not spec.searches)
-            report = self._publish(evaluator, decision, reasons, self._folder)
+            report = conclude(evaluator, store, self._progress, decision, reasons, self._folder)
             if decision.finalist and spec.searches:
                 spaces.remember_champion(evaluator, decision.finalist.recipe)
             if file := spec.save_calibration:
@@ -117,7 +117,7 @@ class Run:
             baseline = study.conditions.baseline
             each = [decide([finalist], [o], baseline, finished=True) for o in study.objectives]
             decision = next((d for d in each if d.verdict == "improved"), each[0])
-            return self._publish(evaluator, decision, (), out)
+            return conclude(evaluator, self._store, self._progress, decision, (), out, own=False)
 
     @contextmanager
     def _baseline(self, *, may_begin_again: bool) -> Iterator[TargetEvaluator]:
@@ -261,70 +261,6 @@ class Run:
             if idle := [name for name in wanted if name not in (*changes, KEEP)]:
                 self._progress.notice(f"These found nothing to change: {', '.join(idle)}.")
             self._record(finalize_as_it_is(study, trial, self._finalists))
-
-    def _publish(
-        self,
-        evaluator: TargetEvaluator,
-        decision: Decision,
-        reasons: Sequence[StopReason],
-        to: Path,
-    ) -> Report:
-        """Write a bundle into a folder. Only the study's own passes its gates."""
-        store, progress, own = self._store, self._progress, to == self._folder
-        progress.stage("Replaying and writing the bundle", self._clock.left)
-        finalist = decision.finalist
-        champion = evaluator.shipped(finalist) if finalist else None
-        needed = budget.FinalTime.of(
-            evaluator, store.trials()[finalist.trial] if finalist else None
-        )
-        if not finalist and decision.verdict != "failed":
-            champion, check = evaluator.builds.original(), store.get(state.ORIGINAL)
-            if check is None or check.revision < REVISION:
-                with (
-                    suppress(OutOfTime, ChildError),
-                    self._clock.within(self._clock.left - needed.publishing),
-                ):
-                    store.put(state.ORIGINAL, evaluator.final_check(champion))
-        progress.notice(*publication_notices(champion, to))
-        with self._clock.within(self._clock.left - needed.publishing):
-            probed = store.get(state.PROBED) if self._spec.searches else None
-            space = probed.space if probed else None
-            hotspots = profile(evaluator, champion, space, store.get(state.REPORT))
-        outcome = Outcome(
-            verdict=decision.verdict,
-            objective=decision.objective.name,
-            trial=finalist.trial if finalist else None,
-            early=bool(finalist and finalist.early),
-            champion=champion,
-            conditions=evaluator.conditions,
-            stop_reasons=tuple(reasons),
-            notices=tuple(progress.notices),
-            hotspots=hotspots,
-            plugins=state.require_study_plugins(store),
-        )
-        record = state.read_record(store, outcome)
-        if own and record.final_check:
-            gates.seal(store, "correctness")
-            if decision.verdict != "unconfirmed":
-                gates.seal(store, "performance")
-
-        def replayed(lock: str) -> None:
-            if own:
-                store.put(state.REPLAYED, lock)
-                gates.seal(store, "replay")
-
-        outcome, report = publish(evaluator, record, to, replayed)
-        if champion:
-            done = gates.passed(store) if own else {}
-            write_handoff(to, report, {gate: done.get(gate) for gate in gates.ORDER[:-1] if own})
-        if own:
-            if champion:
-                gates.seal(store, "publication", to)
-            store.put(state.OUTCOME, outcome)
-            store.put(state.REPORT, report)
-            store.put(state.STAGE, "done")
-            store.put(state.SEARCHED, None)
-        return report.model_copy(update={"bundle": to / BUNDLE})
 
     @property
     def _finalists(self) -> list[Finalist]:

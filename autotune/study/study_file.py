@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,8 @@ from autotune.configs.session_file import read_session
 from autotune.objective.rules import replaces_limit
 from autotune.documents import read_toml
 from autotune.errors import InputError
+from autotune.hub.fetch import fetch
+from autotune.hub.source import exports, from_samples
 from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile
 from autotune.spec import Spec, absolute_paths, anchored, as_given
@@ -20,24 +23,39 @@ _TABLES = ("set", "shape", "ep_option", "measure", "mask", "state", "limit")
 _FEED_SOURCES = ("inputs", "dataset")
 
 
-def make_spec(source: Path | str, settings: Mapping[str, Any]) -> Spec:
+def make_spec(
+    source: Path | str, settings: Mapping[str, Any], say: Callable[[str], None] = lambda _: None
+) -> Spec:
     """Combine a model or study file with settings, which win over the file's, and a config's.
 
     Paths in a file are relative to the file, and the others to the working folder.
     """
-    path = Path(source).expanduser()
-    given = as_given(settings)
-    if path.suffix.lower() != ".toml":
-        return _combined({"model": find_model(source, Path.cwd())}, given)
-    written = _keys_unified(read_toml(path), path)
-    own = anchored(written, path.absolute().parent)
-    try:
-        _combined(own, {})
-    except InputError as error:
-        raise InputError(f"In {path}: {error}") from None
-    if given.keys() & set(_FEED_SOURCES):
-        own = {key: value for key, value in own.items() if key not in _FEED_SOURCES}
-    return _combined(own | {"model": find_model(written["model"], path.absolute().parent)}, given)
+    path, folder = Path(source).expanduser(), Path.cwd()
+    given, own = _samples_anchored(as_given(settings), folder), {}
+    if path.suffix.lower() == ".toml":
+        written, folder = _keys_unified(read_toml(path), path), path.absolute().parent
+        own = _samples_anchored(anchored(written, folder), folder)
+        try:
+            _combined(own, {})
+        except InputError as error:
+            raise InputError(f"In {path}: {error}") from None
+        if given.keys() & {*_FEED_SOURCES, "samples"}:
+            own = {k: v for k, v in own.items() if k not in (*_FEED_SOURCES, "samples")}
+        source = written["model"]
+    address = source.as_posix() if isinstance(source, Path) else source
+    local = Path(anchored({"model": source}, folder)["model"])
+    if exports(address, local) or "samples" in own | given:
+        spec = _combined(own | {"model": local}, given, exporting=True)
+        return spec.model_copy(update=from_samples(spec, address, say))
+    return _combined(own | {"model": find_model(source, folder)}, given)
+
+
+def _samples_anchored(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """`samples` is a path if there is such a file or folder, and otherwise a data set's name."""
+    if isinstance(samples := settings.get("samples"), str | Path):
+        path = anchored({"inputs": samples}, folder)["inputs"]
+        return settings | {"samples": path if os.path.lexists(path) else str(samples)}
+    return settings
 
 
 def given_as_absolute(source: Path | str, settings: Mapping[str, Any]) -> list[str]:
@@ -52,8 +70,6 @@ def find_model(source: Path | str, folder: Path) -> Path:
     """Give a model's whole path, fetching it first if it is on the hub."""
     address = source.as_posix() if isinstance(source, Path) else source
     if address.startswith("hf:/"):
-        from autotune.study.hub import fetch
-
         return fetch(address)
     return Path(anchored({"model": source}, folder)["model"])
 
@@ -103,7 +119,7 @@ def build_spec(model: Path | str, recipe: Path | str, settings: Mapping[str, Any
     return make_spec(model, given | {"recipe": path})
 
 
-def _combined(*layers: Mapping[str, Any]) -> Spec:
+def _combined(*layers: Mapping[str, Any], exporting: bool = False) -> Spec:
     """Let each layer win over those before it; in a table, key by key."""
     merged = {key: value for layer in layers for key, value in layer.items()}
     if isinstance(merged.get("session"), str):
@@ -114,7 +130,7 @@ def _combined(*layers: Mapping[str, Any]) -> Spec:
 
         if not isinstance(merged["config"], str):
             raise InputError("'config' takes the path of a JSON file.")
-        config = merged["config"] = read_config(Path(merged["config"]))
+        config = merged["config"] = read_config(Path(merged["config"]), exporting=exporting)
         own = dict(config.settings)
         if "ep" in own and target_name(str(merged.get("ep", own["ep"]))) != own["ep"]:
             own |= {"ep_option": {}, "ep_document": {}}  # They are for the config's provider.
