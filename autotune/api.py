@@ -12,12 +12,12 @@ from optuna.samplers import BaseSampler
 from autotune.apps.plan import is_program
 from autotune.apps.recording import is_recording
 from autotune.apps.tune import resume_recording, tune_recording
-from autotune.report.program import ProgramReport
 from autotune.bundle.compare import Validation
 from autotune.bundle.contents import LOCKED
 from autotune.bundle.replay import Replay, replay_bundle
 from autotune.bundle.validate import validate_models
 from autotune.errors import unknown_name
+from autotune.report.program import ProgramReport
 from autotune.report.schema import Report
 from autotune.study.launch import export_trial, resume_study, start
 from autotune.study.progress import Progress

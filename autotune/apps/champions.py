@@ -32,7 +32,9 @@ def read_champions(folder: Path) -> list[dict[str, Any]]:
     """List the champions that are not just their originals, once their files are checked."""
     folder = folder.expanduser().absolute()
     places = [folder, folder / BUNDLE, *sorted(folder.glob(f"*/{BUNDLE}"))]
-    if not (bundles := [place for place in places if (place / REPORT).is_file() and _is_bundle(place)]):
+    if not (
+        bundles := [place for place in places if (place / REPORT).is_file() and _is_bundle(place)]
+    ):
         raise InputError(f"{folder} holds no bundle. Give the folder that `autotune tune` wrote.")
     return [champion for bundle in bundles for champion in _champion(bundle)]
 

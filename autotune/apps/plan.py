@@ -60,7 +60,9 @@ class Plan(BaseModel):
             )
         spec = Spec.parse(given | {"model": source})
         if spec.objective[0] != "latency":
-            raise InputError("A recording is tuned for latency, which has to be the first objective.")
+            raise InputError(
+                "A recording is tuned for latency, which has to be the first objective."
+            )
         outputs = {"*", *(name for model in recording.models.values() for name in model.outputs)}
         for name in {key for table in _BY_OUTPUT for key in getattr(spec, table)} - outputs:
             raise unknown_name("output", name, outputs)

@@ -60,7 +60,7 @@ def _copy_of(part: Part) -> Path:
 
 
 def _by_model(parts: Sequence[Part]) -> list[list[Part]]:
-    """Group the parts whose models are the same. In each group, and among them, time comes first."""
+    """Group the parts whose models are the same, with the slowest parts and groups first."""
     groups: list[list[Part]] = []
     for part in sorted(parts, key=lambda part: -part.seconds):
         group = next((group for group in groups if _same_model(group[0], part)), None)
@@ -133,7 +133,7 @@ def _move_feeds(parts: Sequence[Part], folder: Path) -> int:
             by_size[size].append(file.rename(folder / f"{index:02}.npz").name)
     calls: Counter[int] = Counter()
     for shapes, number_of_calls, _ in (each for part in parts for each in part.counts if by_size):
-        calls[min(by_size, key=lambda size: abs(size - _size(shapes)))] += number_of_calls  # noqa: B023
+        calls[min(by_size, key=lambda size: abs(size - _size(shapes)))] += number_of_calls
     weights = {
         name: max(1, round(calls[size] / len(names)))
         for size, names in by_size.items()
@@ -162,7 +162,9 @@ def _state(sequences: Sequence[Path]) -> dict[str, str]:
         with np.load(file) as saved:
             for last, step in enumerate(json.loads(str(saved[STEPS]))[1:]):
                 prefix = f"{last}/out/"
-                steps.append({(s.removeprefix(prefix), n) for n, s in step.items() if s.startswith(prefix)})
+                steps.append(
+                    {(s.removeprefix(prefix), n) for n, s in step.items() if s.startswith(prefix)}
+                )
     return dict(sorted(set.intersection(*steps))) if steps else {}
 
 

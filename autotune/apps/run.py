@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count, zip_longest
-from pathlib import Path
 from typing import Any, Literal
 
 from autotune.apps.program import Finished, run_program
@@ -61,24 +60,32 @@ def champions_used(runs: Sequence[Finished]) -> list[str]:
 
 
 def compare(
-    command: Sequence[str], champions: Sequence[dict[str, Any]], pairs: int, say: Callable[[str], None]
+    command: Sequence[str],
+    champions: Sequence[dict[str, Any]],
+    pairs: int,
+    say: Callable[[str], None],
 ) -> Comparison:
     """Run a program in pairs, in alternating order, after one run that fills the file cache."""
     with scratch_folder() as scratch:
         folders = (scratch / str(number) for number in count())
 
         def once(tuned: bool) -> Finished:
-            run = run_program(command, next(folders), champions if tuned else (), timed=True, capture=True)
+            run = run_program(
+                command, next(folders), champions if tuned else (), timed=True, capture=True
+            )
             if run.status:
                 side = "with" if tuned else "without"
-                raise AutotuneError(f"The program ended with status {run.status} {side} the champions.")
+                raise AutotuneError(
+                    f"The program ended with status {run.status} {side} the champions."
+                )
             return run
 
         first, runs = once(tuned=False), []
         for index in range(pairs):
             pair = {tuned: once(tuned) for tuned in (index % 2 == 0, index % 2 == 1)}
             runs.append((pair[False], pair[True]))
-            say(f"Pair {index + 1} of {pairs}: {pair[False].seconds:.2f} s -> {pair[True].seconds:.2f} s")
+            times = " -> ".join(f"{run.seconds:.2f} s" for run in runs[-1])
+            say(f"Pair {index + 1} of {pairs}: {times}")
     inside = [(_in_models(before), _in_models(after)) for before, after in runs]
     own = {first.output, *(before.output for before, _ in runs)}
     other = next((after.output for _, after in runs if after.output not in own), None)
@@ -88,7 +95,13 @@ def compare(
         models=Times.of(inside) if all(map(all, inside)) else None,
         champions_used=champions_used([after for _, after in runs]),
         output=(
-            "varies" if len(own) > 1 else "different" if other is not None else "same" if first.output else "empty"
+            "varies"
+            if len(own) > 1
+            else "different"
+            if other is not None
+            else "same"
+            if first.output
+            else "empty"
         ),
         difference=_difference(first.output, next(iter(own - {first.output}), other)),
     )
@@ -101,6 +114,9 @@ def _in_models(run: Finished) -> float:
 def _difference(one: bytes, other: bytes | None) -> tuple[str, str] | None:
     if other is None:
         return None
-    lines = zip_longest(one.splitlines(keepends=True), other.splitlines(keepends=True), fillvalue=b"")
-    a, b = next(pair for pair in lines if pair[0] != pair[1])
-    return a[:_SHOWN].decode(errors="replace").rstrip(), b[:_SHOWN].decode(errors="replace").rstrip()
+    lines = zip_longest(
+        one.splitlines(keepends=True), other.splitlines(keepends=True), fillvalue=b""
+    )
+    pair = next(pair for pair in lines if pair[0] != pair[1])
+    a, b = (line[:_SHOWN].decode(errors="replace").rstrip() for line in pair)
+    return a, b

@@ -32,7 +32,10 @@ _LEAST_SECONDS = 1.0
 
 
 def tune_recording(
-    source: Path, settings: Mapping[str, Any], progress: Progress, sampler: BaseSampler | None = None
+    source: Path,
+    settings: Mapping[str, Any],
+    progress: Progress,
+    sampler: BaseSampler | None = None,
 ) -> ProgramReport:
     """Tune the models of a recording."""
     started, source = time.monotonic(), source.expanduser().resolve()
@@ -75,8 +78,10 @@ def program_report(plan: Plan, folder: Path) -> ProgramReport:
     """Put together what the models' studies have published so far."""
     reports = {name: report for name in plan.tuned if (report := _published(folder / name)[0])}
     waiting = {name: "its study has no result yet" for name in plan.tuned if name not in reports}
-    report = combine(plan.seconds, plan.program_seconds, reports, plan.skipped | waiting, waiting=bool(waiting))
-    return report.model_copy(update={"folder": folder})
+    whole = combine(
+        plan.seconds, plan.program_seconds, reports, plan.skipped | waiting, waiting=bool(waiting)
+    )
+    return whole.model_copy(update={"folder": folder})
 
 
 def _tune(
@@ -97,10 +102,14 @@ def _tune(
         if (budget := share_of_budget(deadline - started, weights[index:])) < _LEAST_SECONDS:
             continue
         share = plan.seconds[name] / sum(plan.seconds.values())
-        progress.begin(f"{name}: {share:.0%} of the time in models, {duration_text(budget)} to tune it")
+        progress.begin(
+            f"{name}: {share:.0%} of the time in models, {duration_text(budget)} to tune it"
+        )
         try:
             if holds_study(folder / name):
-                resume_study(folder / name, {**changes, "budget": budget}, progress, started, sampler)
+                resume_study(
+                    folder / name, {**changes, "budget": budget}, progress, started, sampler
+                )
             else:
                 study = ModelStudy.of(plan, folder, name)
                 progress.notice(*study.notices)
@@ -131,4 +140,5 @@ def _published(folder: Path) -> tuple[Report | None, bool]:
         report, done = store.get(state.REPORT), state.stage_of(store) == "done"
     if report is None:
         return None, False
-    return report.model_copy(update={"bundle": folder / BUNDLE}), done and report.verdict != "unconfirmed"
+    answered = done and report.verdict != "unconfirmed"
+    return report.model_copy(update={"bundle": folder / BUNDLE}), answered

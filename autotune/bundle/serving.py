@@ -113,7 +113,9 @@ def serving_files(plan: Plan, libraries: Sequence[str]) -> dict[str, str]:
 
 def _c_string(text: str) -> str:
     """Quote text for C++ and for protobuf. A question mark could begin a trigraph."""
-    plain = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode())
+    plain = (
+        chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in text.encode()
+    )
     return f'"{"".join(plain)}"'
 
 

@@ -34,7 +34,7 @@ def print_program_report(report: ProgramReport, folder: Path) -> None:
 
 def print_program_status(status: ProgramStatus, folder: Path) -> None:
     """Print where each study stands, and the results so far."""
-    rows = [("State", status.state)]
+    rows: list[tuple[str, str]] = [("State", status.state)]
     rows += [(name, state_text(own) if own else "not begun") for name, own in status.models.items()]
     print_table("", rows + [("Go on", resume_command(folder))] * (status.state == "interrupted"))
     if status.report.models:

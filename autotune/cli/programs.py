@@ -16,7 +16,8 @@ if TYPE_CHECKING:
     from autotune.apps.run import Comparison
 
 Program = Annotated[
-    list[str], typer.Argument(metavar="-- COMMAND ...", help="A Python program that uses onnxruntime.")
+    list[str],
+    typer.Argument(metavar="-- COMMAND ...", help="A Python program that uses onnxruntime."),
 ]
 _PAIRS = 5
 _NOT_SEEN = (
@@ -33,7 +34,9 @@ _OUTPUT = {
 
 def record(
     command: Program,
-    out: Annotated[Path, flag("RECORDING", "A new folder. Default: recording.")] = Path("recording"),
+    out: Annotated[Path, flag("RECORDING", "A new folder. Default: recording.")] = Path(
+        "recording"
+    ),
 ) -> None:
     """Run a program unchanged, and keep its models with samples of their inputs."""
     from autotune.apps.record import record
@@ -43,7 +46,9 @@ def record(
         print_notes(f"Error: No model was run, so nothing is recorded. {_NOT_SEEN}")
         raise typer.Exit(recording.status or InputError.exit_status)
     total = recording.model_seconds
-    print_notes(f"\nRecorded {duration(total)} in models, of a run of {duration(recording.seconds)}:")
+    print_notes(
+        f"\nRecorded {duration(total)} in models, of a run of {duration(recording.seconds)}:"
+    )
     for name, model in recording.models.items():
         facts = [f"{model.seconds / total:.0%} of that", f"{model.calls:,} calls"]
         facts += [f"{model.feeds} kept", *["feeds its state back"] * bool(model.sequences)]
@@ -63,7 +68,8 @@ def run(
         bool, typer.Option("--compare", help="Time it in turns with and without the champions.")
     ] = False,
     pairs: Annotated[
-        int | None, typer.Option(metavar="N", min=2, help=f"Of runs, for --compare. Default: {_PAIRS}.")
+        int | None,
+        typer.Option(metavar="N", min=2, help=f"Of runs, for --compare. Default: {_PAIRS}."),
     ] = None,
     json: options.Json = False,
 ) -> None:
@@ -77,12 +83,17 @@ def run(
         print_notes(f"Note: No model in {folder} was improved, so the program runs as it is.")
     if compare:
         result = runs.compare(command, champions, pairs or _PAIRS, print_notes)
-        status, used = AutotuneError.exit_status * (result.output == "different"), result.champions_used
+        status, used = (
+            AutotuneError.exit_status * (result.output == "different"),
+            result.champions_used,
+        )
     else:
         done = runs.run_with(command, champions)
         status, used = done.status, runs.champions_used([done])
     if champions and not used:
-        print_notes(f"Note: No champion was used: the program ran none of their originals. {_NOT_SEEN}")
+        print_notes(
+            f"Note: No champion was used: the program ran none of their originals. {_NOT_SEEN}"
+        )
     if compare:
         print_result(result, _print_comparison, json=json)
     raise typer.Exit(status)

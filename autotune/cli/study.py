@@ -128,7 +128,9 @@ def status(folder: options.Folder, json: options.Json = False) -> None:
     from autotune.commands.status import status
 
     if is_program(folder):
-        print_result(program_status(folder), lambda all: print_program_status(all, folder), json=json)
+        print_result(
+            program_status(folder), lambda all: print_program_status(all, folder), json=json
+        )
         return
     found = status(folder)
     print_notes(*(f"Note: {notice}" for notice in found.notices))

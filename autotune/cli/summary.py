@@ -34,7 +34,11 @@ def state_text(status: Status) -> str:
 
 def print_status(status: Status, folder: Path) -> None:
     """Print where a study stands."""
-    rows = [("State", state_text(status)), ("Model", str(status.model)), ("Trials", _counts(status.trials))]
+    rows = [
+        ("State", state_text(status)),
+        ("Model", str(status.model)),
+        ("Trials", _counts(status.trials)),
+    ]
     if status.workers:
         rows.append(("Workers", f"{status.workers} joined"))
     if leader := status.leader:
@@ -77,12 +81,7 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
         yield "Search", f"{_counts(report.trials)}; stopped because {stops}"
         yield from _front(report, folder)
     bundle = folder / "bundle"
-    if report.changes:
-        yield "Use it", f"{bundle / 'load.py'}: load() returns the tuned session"
-    if alone := page_words.replacing_the_file(report):
-        yield "File alone", alone
-    if report.serving and report.serving.folder:
-        yield "Model folder", f"{folder / report.serving.folder}, with its config and preprocessor"
+    yield from _serving(report, folder)
     if report.date:
         yield "Made", f"{report.date[:10]} by {report.command}"
     yield "Report", str(bundle / "report.html")
@@ -91,6 +90,15 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
         holds = holds.replace(HOLDS["model"], HOLDS["model"] + same)
         yield "Sharing", f"the bundle holds {holds}; see --leave-out"
     yield from _next_steps(report, folder)
+
+
+def _serving(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
+    if report.changes:
+        yield "Use it", f"{folder / 'bundle' / 'load.py'}: load() returns the tuned session"
+    if alone := page_words.replacing_the_file(report):
+        yield "File alone", alone
+    if report.serving and report.serving.folder:
+        yield "Model folder", f"{folder / report.serving.folder}, with its config and preprocessor"
 
 
 def _next_steps(report: Report, folder: Path) -> Iterator[tuple[str, str]]:

@@ -23,11 +23,11 @@ import psutil
 from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial, TrialState
 
+from autotune.apps.plan import Plan, is_program
 from autotune.commands.trials import inert
 from autotune.errors import InputError
 from autotune.report.history import history
 from autotune.store.address import Address, holds_study
-from autotune.apps.plan import Plan, is_program
 from autotune.store.database import disposing
 from autotune.store.store import Store, parse_trial
 from autotune.targets.placement import percent

@@ -29,7 +29,11 @@ def program_status(folder: Path) -> ProgramStatus:
     models = {n: status(folder / n) if holds_study(folder / n) else None for n in plan.tuned}
     states = {each.state if each else "interrupted" for each in models.values()}
     return ProgramStatus(
-        state="running" if "running" in states else "interrupted" if "interrupted" in states else "finished",
+        state="running"
+        if "running" in states
+        else "interrupted"
+        if "interrupted" in states
+        else "finished",
         models=models,
         report=program_report(plan, folder),
     )

@@ -23,7 +23,11 @@ class _Options(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     graph_optimization_level: Literal[
-        "ORT_DISABLE_ALL", "ORT_ENABLE_BASIC", "ORT_ENABLE_EXTENDED", "ORT_ENABLE_LAYOUT", "ORT_ENABLE_ALL"
+        "ORT_DISABLE_ALL",
+        "ORT_ENABLE_BASIC",
+        "ORT_ENABLE_EXTENDED",
+        "ORT_ENABLE_LAYOUT",
+        "ORT_ENABLE_ALL",
     ] = "ORT_ENABLE_ALL"
     execution_mode: Literal["ORT_SEQUENTIAL", "ORT_PARALLEL"] = "ORT_SEQUENTIAL"
     execution_order: Literal["DEFAULT", "PRIORITY_BASED", "MEMORY_EFFICIENT"] = "DEFAULT"

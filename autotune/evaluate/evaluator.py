@@ -19,8 +19,7 @@ from autotune.evaluate.long_run import STEPS
 from autotune.evaluate.placement_rules import PlacementRules, refusal_log
 from autotune.evaluate.protocol import Durations, Readings
 from autotune.evaluate.racing import RacingTiming
-from autotune.evaluate.records import Conditions, FinalCheck, Finalist
-from autotune.evaluate.records import Findings
+from autotune.evaluate.records import Conditions, FinalCheck, Finalist, Findings
 from autotune.evaluate.scorer import Scorer
 from autotune.evaluate.timer import Timer
 from autotune.evaluate.timing import Timing

@@ -29,7 +29,10 @@ def sequence_errors(
         theirs = Replayed.read(file)
         ours = Replayed(theirs.name, theirs.steps, theirs.known)
         for step in range(len(theirs.steps)):
-            expected, actual = reference.run(feed := theirs.feed(step)), candidate.run(ours.feed(step))
+            expected, actual = (
+                reference.run(feed := theirs.feed(step)),
+                candidate.run(ours.feed(step)),
+            )
             tracker.add(feed, expected, actual)
             if tracker.fault or time.monotonic() > end:
                 return tracker.errors()

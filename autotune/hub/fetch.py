@@ -7,8 +7,8 @@ import posixpath
 import re
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from types import ModuleType
 from pathlib import Path
+from types import ModuleType
 
 from autotune.builder.child.model_jobs import weight_files
 from autotune.builder.client import Builder

@@ -413,7 +413,9 @@ class Worker:
         if not callable(names.get(function)):
             raise NameError(f"{file} defines no function '{function}'")
         offered = {"reference": self._reference, "held_out": held_out}
-        takes = [name for name in [*inspect.signature(names[function]).parameters][1:] if name in offered]
+        takes = [
+            name for name in [*inspect.signature(names[function]).parameters][1:] if name in offered
+        ]
         if "reference" in takes and self._reference is None:
             return {"score": None, "takes": takes}, {}
         try:

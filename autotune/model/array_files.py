@@ -20,6 +20,11 @@ from numpy.typing import NDArray
 from autotune.errors import InputError
 from autotune.model.stored_feeds import MAX_FEED_BYTES, require_within
 
+RAW_SUFFIXES = (".txt", ".csv", ".tsv", ".jsonl", ".parquet", ".jpg", ".jpeg", ".png", ".wav")
+_RAW = (
+    " Raw files go to --samples, for a model from the hub. For any other, take the feeds from "
+    "your program: autotune record -- python app.py"
+)
 _TENSOR_FILE = re.compile(r"input_(\d+)\.pb")
 _DAMAGE = (
     ValueError,
@@ -120,12 +125,15 @@ def feed_paths(path: Path) -> list[Path]:
     files = [each for each in visible if each.suffix.lower() in (".npz", ".npy")]
     if found := files or [each for each in visible if each.is_dir() and _tensor_files(each)]:
         return found
-    raise InputError(f"The folder {path} holds no .npz or .npy file, and no test_data_set_N.")
+    raw = _RAW * any(each.suffix.lower() in RAW_SUFFIXES for each in visible)
+    raise InputError(f"The folder {path} holds no .npz or .npy file, and no test_data_set_N.{raw}")
 
 
 @contextmanager
 def open_arrays(path: Path, inputs: Sequence[str]) -> Iterator[dict[str, SavedArray]]:
     """List a file's arrays. Tensors that have no input's name go to the `inputs` in order."""
+    if path.suffix.lower() in RAW_SUFFIXES:
+        raise InputError(f"{path} is not a .npz or .npy file.{_RAW}")
     with ExitStack() as stack:
         with _reading(path):
             if path.is_dir() or path.suffix.lower() == ".pb":

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from autotune.errors import InputError
 from autotune.model.facts import ModelFacts
 from autotune.model.feed_files import FeedReader
 from autotune.model.feeds import Feeds, divide
 from autotune.model.made_up import make_up
-from pathlib import Path
 from autotune.model.recorded import read_weights, sequence_files
 from autotune.model.samples import INPUTS_MANIFEST, read_samples
 from autotune.spec import Spec

@@ -11,11 +11,13 @@ from google.protobuf.message import DecodeError
 
 from autotune.errors import InputError
 from autotune.model import map_types, weights
+from autotune.model.array_files import RAW_SUFFIXES
 from autotune.model.facts import ModelFile
 
 # Protobuf cannot hold 2 GiB; beyond this, weights go into a file beside the model.
 INLINE_LIMIT = 1800 << 20
 _MAX_FILE = 2**31 - 1
+_SAMPLES = "`autotune tune hf://OWNER/REPO --samples FILE_OR_FOLDER`"
 
 
 def load(path: Path) -> ir.Model:
@@ -85,6 +87,16 @@ def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
 
 
 def _refuse_others(path: Path) -> None:
+    if path.is_dir():
+        found = sorted([*path.glob("*.onnx"), *path.glob("onnx/*.onnx")])
+        advice = f"Name one model, such as {found[0]}" if found else f"Raw files go to {_SAMPLES}"
+        raise InputError(f"{path} is a folder, not a model. {advice}.")
+    if not path.exists() and path.suffix.lower() != ".onnx":
+        raise InputError(f"The model {path} does not exist. For a name on the hub, use {_SAMPLES}.")
+    if path.suffix.lower() == ".py":
+        raise InputError(f"{path} is a program. Record it: autotune record -- python {path.name}")
+    if path.suffix.lower() in RAW_SUFFIXES:
+        raise InputError(f"{path} holds samples, not a model. They go to {_SAMPLES}.")
     with path.open("rb") as file:
         head = file.read(64)
     weights.refuse_pointer(path)

@@ -1,6 +1,6 @@
 """What a recording keeps beside its feeds: how often each occurs, and runs of consecutive calls.
 
-A run is one NPZ file. Its member `steps` is JSON that gives, for each call, the array of each input:
+A run is one NPZ file. Its member `steps` is JSON that names each input of each call:
 `STEP/in/NAME` is a member of the file, and `STEP/out/NAME` what an earlier call returned.
 """
 
@@ -27,7 +27,9 @@ def read_weights(folder: Path) -> dict[str, int]:
     try:
         return {name: max(1, int(calls)) for name, calls in json.loads(file.read_bytes()).items()}
     except (ValueError, TypeError, AttributeError, OverflowError):
-        raise InputError(f'{file} must count the calls of each feed, as in {{"00.npz": 3}}.') from None
+        raise InputError(
+            f'{file} must count the calls of each feed, as in {{"00.npz": 3}}.'
+        ) from None
 
 
 def sequence_files(folder: Path) -> tuple[Path, ...]:

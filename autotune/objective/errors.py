@@ -14,7 +14,14 @@ from numpy.typing import NDArray
 
 from autotune.errors import InputError
 from autotune.model.feeds import Arrays, Feed
-from autotune.objective.agreement import (Floats, changed_tokens, cosine_loss, same_labels, swapped_pairs, top_misses)
+from autotune.objective.agreement import (
+    Floats,
+    changed_tokens,
+    cosine_loss,
+    same_labels,
+    swapped_pairs,
+    top_misses,
+)
 from autotune.objective.rules import Rule, Rules
 
 # A channel whose peak is below this share of its output's peak carries only rounding.

@@ -48,10 +48,15 @@ def combine(
     """
     total = sum(seconds.values())
     shares = {name: each / total for name, each in seconds.items()}
-    gains = dict.fromkeys(shares, NO_CHANGE) | {n: r.speedup for n, r in models.items() if r.speedup}
+    gains = dict.fromkeys(shares, NO_CHANGE) | {
+        n: r.speedup for n, r in models.items() if r.speedup
+    }
     ends = ("estimate", "low", "high")
-    speedup = Interval(*(total / sum(seconds[n] / getattr(g, end) for n, g in gains.items()) for end in ends))
-    verdicts, share = [report.verdict for report in models.values()], min(1, total / program_seconds)
+    speedup = Interval(
+        *(total / sum(seconds[n] / getattr(g, end) for n, g in gains.items()) for end in ends)
+    )
+    verdicts = [report.verdict for report in models.values()]
+    share = min(1, total / program_seconds)
     verdict: Verdict = "tie"
     if speedup.low > MIN_GAIN:
         verdict = "improved"
@@ -65,7 +70,7 @@ def combine(
     summary = {
         "improved": f"The time in models is {speedup} faster: {faster}.",
         "failed": "No model could be tuned.",
-        "corrected": f"A model was wrong in the program's session. The speed in models is {speedup}.",
+        "corrected": f"A model was wrong in the program's session. Speed in models: {speedup}.",
         "unconfirmed": f"No gain of the whole is confirmed yet: {faster}.",
         "tie": f"Nothing makes the time in models clearly shorter: {faster}.",
     }[verdict]

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autotune.evaluate.roofline import HotLayer
-from autotune.objective.metrics import BY_TOTAL, HOLD_WHEN_EMULATED, Amounts, overall
+from autotune.objective.metrics import BY_TOTAL, HOLD_WHEN_EMULATED, Amounts, by_step, overall
 from autotune.objective.objective import Objective
-from autotune.objective.metrics import by_step
 from autotune.objective.resource_limits import show_amount
 from autotune.report.schema import Cost, Gain, Quality, Report
 from autotune.space.recipe import Recipe
@@ -234,7 +233,4 @@ def replacing_the_file(report: Report) -> str:
             "the gain needs the session's settings. There was no time to measure champion.onnx "
             "without them: `autotune resume` or `autotune validate` does"
         )
-    return (
-        f"without the session's settings and libraries, champion.onnx gives {gain.value:.2f}x "
-        f"({gain.low:.2f} to {gain.high:.2f})"
-    )
+    return f"without the session's settings and libraries, champion.onnx gives {gain}"

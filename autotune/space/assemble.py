@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from autotune.errors import InputError, unknown_name
 from autotune.native.compiler import compiler_version
@@ -12,7 +13,6 @@ from autotune.space.evidence import Facts, Finding, judge
 from autotune.space.knob import Knob, Optimizer, RuntimeSetting, Serving
 from autotune.space.recipe import FREEZE
 from autotune.space.space import MILLION, Space
-from dataclasses import replace
 from autotune.spec import OwnSession, Spec, Value
 from autotune.targets.document import lookup
 from autotune.targets.profile import profiles, target_name
@@ -137,7 +137,10 @@ def _from_own_level(knob: Knob, spec: Spec) -> Knob:
         return knob
     writes = knob.action.writes | {str(knob.default): _HIGHEST_LEVEL}
     own = next((name for name, written in writes.items() if written == level), "own")
-    action, first = replace(knob.action, writes=writes), knob.default if own != knob.default else None
+    action, first = (
+        replace(knob.action, writes=writes),
+        knob.default if own != knob.default else None,
+    )
     changes = {"default": own, "values": knob.choices, "first": first, "action": action}
     return knob.model_copy(update=changes)
 

@@ -36,7 +36,9 @@ class Address:
             return cls(SQLite(folder / DATABASE), OWN_NAME)
         if not (folder / POINTER).is_file():
             inside = next((file.parent for file in sorted(folder.glob(f"*/{POINTER}"))), None)
-            wanted = f"that of one study, such as {inside}" if inside else "the folder that `tune` wrote"
+            wanted = (
+                f"that of one study, such as {inside}" if inside else "the folder that `tune` wrote"
+            )
             raise NoStudy(f"{folder} holds no {DATABASE}. Give {wanted}.")
         try:
             pointer = json.loads((folder / POINTER).read_bytes())

@@ -16,17 +16,14 @@ from optuna.samplers import BaseSampler
 
 from autotune.builder.processes import Processes
 from autotune.bundle import write as bundle
-from autotune.bundle.contents import BUNDLE
-from autotune.bundle.handoff import write_handoff
 from autotune.errors import AutotuneError, InputError
 from autotune.evaluate.evaluator import OtherBytes, TargetEvaluator
-from autotune.evaluate.records import REVISION, Finalist
+from autotune.evaluate.records import Finalist
 from autotune.evaluate.setup import make_evaluator
 from autotune.kernels.study_calibration import KernelCalibration
-from autotune.measure.child import ChildError, RequestFailed
+from autotune.measure.child import RequestFailed
 from autotune.measure.clock import OutOfTime
 from autotune.objective.objective import USUAL_PROCESS_PAIRS, first_won, objectives_of
-from autotune.report.record import Outcome
 from autotune.report.schema import Report, StopReason
 from autotune.space.from_plugins import study_plugins
 from autotune.space.recipe import KEEP
@@ -36,11 +33,11 @@ from autotune.store.ranking import best_trial, promising, top_trials
 from autotune.store.records import GIVEN, Trial
 from autotune.store.store import Store
 from autotune.study import budget, gates, state
-from autotune.study.context import Study
 from autotune.study.conclude import conclude
+from autotune.study.context import Study
 from autotune.study.finalize.select import finalize, ruled_out
 from autotune.study.finalize.validate import finalize_as_it_is, revalidate
-from autotune.study.finalize.verdict import Decision, decide, searched_enough
+from autotune.study.finalize.verdict import decide, searched_enough
 from autotune.study.prepare import space as spaces
 from autotune.study.prepare.baseline import baseline_notices, read_inputs
 from autotune.study.prepare.native import foreign_library, is_native

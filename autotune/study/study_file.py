@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from autotune.configs.session_file import read_session
-from autotune.objective.rules import replaces_limit
 from autotune.documents import read_toml
 from autotune.errors import InputError
 from autotune.hub.fetch import fetch
 from autotune.hub.source import exports, from_samples
 from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile
+from autotune.objective.rules import replaces_limit
 from autotune.spec import Spec, absolute_paths, anchored, as_given
 from autotune.targets.profile import target_name
 

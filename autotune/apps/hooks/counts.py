@@ -54,4 +54,5 @@ def _kind(value: Any) -> tuple[tuple[int, ...], bool | None]:
     shape = getattr(value, "shape", ())
     if callable(shape):  # an OrtValue
         return tuple(shape()) if value.is_tensor() else (), None
-    return shape, bool(value) if shape in ((), (1,)) and getattr(value, "dtype", "") == "bool" else None
+    switch = shape in ((), (1,)) and getattr(value, "dtype", "") == "bool"
+    return shape, bool(value) if switch else None

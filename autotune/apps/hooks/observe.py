@@ -69,7 +69,9 @@ class _Model:
         self.place: Path | None = None
         self._failed = False
 
-    def called(self, feed: dict[str, Any], outputs: Callable[[], Any] | None, seconds: float) -> None:
+    def called(
+        self, feed: dict[str, Any], outputs: Callable[[], Any] | None, seconds: float
+    ) -> None:
         """Take note of a call. Nothing that goes wrong here reaches the program."""
         with self._process.lock:
             try:
@@ -80,7 +82,9 @@ class _Model:
                     self._keep(feed, outputs, shape, mean)
             except Exception as error:  # noqa: BLE001 - such as a full disk, or a map as an input
                 if not self._failed:
-                    print(f"autotune: a model's calls are not all recorded: {error}", file=sys.stderr)
+                    print(
+                        f"autotune: a model's calls are not all recorded: {error}", file=sys.stderr
+                    )
                 self._failed = True
 
     def _begin(self) -> None:
@@ -128,7 +132,9 @@ def install(runtime: ModuleType, folder: Path, *, record: bool) -> None:
         except OSError as error:
             print(f"autotune: a model is not recorded: {error}", file=sys.stderr)
         else:
-            setattr(self, _MODEL, process.models.setdefault(json.dumps(about), _Model(process, about)))
+            setattr(
+                self, _MODEL, process.models.setdefault(json.dumps(about), _Model(process, about))
+            )
 
     session.__init__ = init
     session.run = _timed(session.run)
@@ -138,12 +144,9 @@ def install(runtime: ModuleType, folder: Path, *, record: bool) -> None:
 
 
 def _describe(session: Any, opening: Opening, runtime: ModuleType, folder: Path) -> dict[str, Any]:
-    """Copy a session's model at once, since its file may be temporary, and say how it was opened."""
+    """Say how a session was opened, and copy its model at once: the file may be temporary."""
     model = opening.model or b""
-    if isinstance(model, Path):
-        found = model.stat()
-        identity = os.fsencode(f"{model.resolve()} {found.st_size} {found.st_mtime_ns}")
-    copy = folder / MODELS / hashlib.sha256(identity if isinstance(model, Path) else model).hexdigest()
+    copy = folder / MODELS / hashlib.sha256(_identity(model)).hexdigest()
     if not copy.exists():
         draft = copy.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
         shutil.copyfile(model, draft) if isinstance(model, Path) else draft.write_bytes(model)
@@ -160,6 +163,13 @@ def _describe(session: Any, opening: Opening, runtime: ModuleType, folder: Path)
     }
 
 
+def _identity(model: Path | bytes) -> bytes:
+    if isinstance(model, bytes):
+        return model
+    found = model.stat()
+    return os.fsencode(f"{model.resolve()} {found.st_size} {found.st_mtime_ns}")
+
+
 def _timed(run: Any) -> Any:
     @functools.wraps(run)
     def timed(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -168,11 +178,17 @@ def _timed(run: Any) -> Any:
         seconds = time.perf_counter() - start
         if model := getattr(self, _MODEL, None):
             asked = args[0] if args else kwargs["output_names"]
-            feed = args[1] if args[1:] else kwargs.get("input_feed", kwargs.get("input_dict_ort_values"))
+            feed = (
+                args[1]
+                if args[1:]
+                else kwargs.get("input_feed", kwargs.get("input_dict_ort_values"))
+            )
 
             def outputs() -> dict[str, Any]:
                 names = asked or [port.name for port in self.get_outputs()]
-                return {n: v for n, v in zip(names, results, strict=True) if not isinstance(v, list)}
+                return {
+                    n: v for n, v in zip(names, results, strict=True) if not isinstance(v, list)
+                }
 
             model.called(feed, outputs, seconds)
         return results

@@ -26,7 +26,9 @@ _OVERRIDES = (
 )
 _CONFIG, _LIBRARY = "add_session_config_entry", "register_custom_ops_library"
 # SessionOptions cannot list what was added to it, so each call is noted here.
-_calls: weakref.WeakKeyDictionary[Any, list[tuple[str, tuple[Any, ...]]]] = weakref.WeakKeyDictionary()
+_calls: weakref.WeakKeyDictionary[Any, list[tuple[str, tuple[Any, ...]]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @functools.cache
@@ -67,13 +69,17 @@ class Opening:
     ) -> Opening:
         """Take the arguments as InferenceSession does."""
         model = path_or_bytes if isinstance(path_or_bytes, bytes) else None
-        path = Path(path_or_bytes).absolute() if isinstance(path_or_bytes, str | os.PathLike) else None
+        path = (
+            Path(path_or_bytes).absolute() if isinstance(path_or_bytes, str | os.PathLike) else None
+        )
         apart = dict(enumerate(provider_options or ()))
         pairs = [
             (each, apart.get(index) or {}) if isinstance(each, str) else (each[0], each[1])
             for index, each in enumerate(providers or ())
         ]
-        return cls(path or model, sess_options, pairs, sorted(rest.get("disabled_optimizers") or ()))
+        return cls(
+            path or model, sess_options, pairs, sorted(rest.get("disabled_optimizers") or ())
+        )
 
     @property
     def override(self) -> str:
@@ -103,7 +109,9 @@ class Opening:
             "provider_options": {key: str(value) for key, value in given.items()},
             "options": {name: getattr(value, "name", value) for name, value in values.items()},
             "config": config,
-            "libraries": [str(Path(args[0]).absolute()) for n, args in self._added if n == _LIBRARY],
+            "libraries": [
+                str(Path(args[0]).absolute()) for n, args in self._added if n == _LIBRARY
+            ],
         }
 
     @property

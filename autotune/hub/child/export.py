@@ -91,7 +91,9 @@ def _made_up(task: Task, count: int) -> list[Sample]:
         if task.media == "image":
             from PIL import Image
 
-            Image.fromarray(random.integers(256, size=(64, 64, 3), dtype=np.uint8)).save(file, "PNG")
+            Image.fromarray(random.integers(256, size=(64, 64, 3), dtype=np.uint8)).save(
+                file, "PNG"
+            )
         else:
             import soundfile
 

@@ -59,7 +59,9 @@ def write_feeds(
             arrays.setdefault("token_type_ids", np.zeros_like(arrays["input_ids"]))
         if missing := types.keys() - arrays.keys():
             raise InputError(f"The model takes '{min(missing)}', which its preprocessor lacks.")
-        feed: dict[str, Any] = {name: np.asarray(arrays[name], kind) for name, kind in types.items()}
+        feed: dict[str, Any] = {
+            name: np.asarray(arrays[name], kind) for name, kind in types.items()
+        }
         np.savez(to / f"batch{index:03}.npz", **feed)
     names = [port.name for port in graph.output]
     padded = {"last_hidden_state", "token_embeddings"} if "attention_mask" in types else set()

@@ -30,7 +30,7 @@ _PAIRS = [
     *(("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis")),
     *(("text", "text_pair"), ("text1", "text2"), ("anchor", "positive"), ("query", "positive")),
 ]
-_COLUMNS = {
+_COLUMNS: dict[str, list[tuple[str, ...]]] = {
     "text": [*_PAIRS, ("text",), ("sentence",), ("content",)],
     "image": [("image",), ("img",), ("path",), ("file",)],
     "sound": [("audio",), ("path",), ("file",)],
@@ -52,7 +52,7 @@ def read_samples(source: str, task: Task) -> list[Sample]:
     elif path.is_file():
         samples = _from_file(path, task)
     elif named and path.suffix.lower() not in (*_TABLES, *_SUFFIXES["text"]):
-        samples = _from_table(_streamed(*named.groups(), _STREAMED[task.media]), task, source)
+        samples = _from_table(_streamed(named, _STREAMED[task.media]), task, source)
     else:
         raise InputError(f"{source} does not exist. A data set is named as OWNER/NAME.")
     if not samples:
@@ -119,7 +119,8 @@ def _from_table(table: pd.DataFrame, task: Task, source: str) -> list[Sample]:
     columns = {str(name).strip().lower(): name for name in table.columns}
     chosen = next((each for each in _COLUMNS[task.media] if columns.keys() >= {*each}), None)
     if chosen is None or not isinstance(table.index, pd.RangeIndex):
-        wanted = "query and passage" if task == RERANKING else _COLUMNS[task.media][-3:][0][0]
+        usual = {"sound": "audio"}.get(task.media, task.media)
+        wanted = "query and passage" if task == RERANKING else usual
         raise InputError(
             f"{source} has the columns {[*columns]}. For {task.name}, its first row has to name "
             f"every column, and among them {wanted}."
@@ -138,9 +139,10 @@ def _media(cell: Any, folder: Path) -> Path | io.BytesIO:
     return folder / str(cell).strip()
 
 
-def _streamed(name: str, subset: str | None, split: str | None, count: int) -> pd.DataFrame:
+def _streamed(named: re.Match[str], count: int) -> pd.DataFrame:
     import datasets
 
+    name, subset, split = named.groups()
     try:
         splits = datasets.load_dataset(name, subset, streaming=True)
         order: Sequence[str] = [split] if split else ["validation", "test", *splits]
