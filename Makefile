@@ -31,9 +31,12 @@ docs: $(READY)
 	$(BIN)/python docs/knobs.py
 
 # What the tests of other targets need. OpenVINO is a whole runtime, so it lives apart.
-# The runtime's C header is not in its wheel; without micromamba its test is skipped.
+# The runtime's C header is not in its wheel; without micromamba or npm, their tests are skipped.
 providers: $(READY)
-	$(BIN)/python -m pip install -q -e '.[qnn,webgpu]'
+	$(BIN)/python -m pip install -q 'torch==2.13.0'
+	$(BIN)/python -m pip install -q -e '.[export,qnn,webgpu]'
+	test -d .venv/node/node_modules || ! command -v npm > /dev/null || \
+	    npm install --silent --ignore-scripts --prefix .venv/node onnxruntime-node
 	test -x .venv-openvino/bin/python || $(PYTHON) -m venv .venv-openvino
 	.venv-openvino/bin/python -m pip install -q 'onnxruntime-openvino>=1.24'
 	test -d .venv/headers || ! command -v micromamba > /dev/null || \

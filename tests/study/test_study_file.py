@@ -117,4 +117,4 @@ def test_a_model_comes_from_the_hub_once_with_its_weights(hub, tmp_path):
     assert not found["problem"] and found["size"] > 2 * 4 * 128 * 128
     assert [name for name in hub if "onnx" in name] == ["model.onnx", "model.onnx_data"]
     assert "no such file" in run("init", "hf://me/net/other.onnx", status=2).stderr
-    assert "hf://OWNER/REPO/FILE.onnx" in run("tune", "hf://me/net", status=2).stderr
+    assert "tune hf://me/net --samples" in run("tune", "hf://me/net", status=2).stderr
