@@ -144,7 +144,7 @@ class Comparison:
             scores = judge(
                 Entry(own, "onnx", model), entries, threads, self._work / "unseen" / name
             )
-            rows = {t: vars(s) | _facts(entries[t], model) for t, s in scores.items()}
+            rows = {t: vars(s) | facts(entries[t], model) for t, s in scores.items()}
             file.write_text(json.dumps(rows, indent=2))
             print("judged", name, threads, flush=True)
         return dict(json.loads(file.read_text()))
@@ -159,16 +159,16 @@ class Comparison:
         return str(folder / "bin" / "python")
 
 
-def _facts(entry: Entry, model: Path) -> dict[str, Any]:
+def facts(entry: Entry, model: Path) -> dict[str, Any]:
     """Give a result's size and wall time, and what autotune itself said of it."""
     file = entry.path / "champion.onnx" if entry.kind == "bundle" else entry.path
-    facts: dict[str, Any] = {"size": file.stat().st_size / model.stat().st_size, "seconds": None}
+    found: dict[str, Any] = {"size": file.stat().st_size / model.stat().st_size, "seconds": None}
     if entry.kind != "openvino":
-        facts["seconds"] = float(entry.path.with_name("seconds").read_text())
+        found["seconds"] = float(entry.path.with_name("seconds").read_text())
     if entry.kind == "bundle":
         report = json.loads((entry.path / "report.json").read_text("utf-8"))
-        facts |= {"verdict": report["verdict"], "reported": report["speedup"]["estimate"]}
-    return facts
+        found |= {"verdict": report["verdict"], "reported": report["speedup"]["estimate"]}
+    return found
 
 
 def main() -> None:

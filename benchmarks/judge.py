@@ -36,10 +36,14 @@ class Entry:
 
 @dataclass(frozen=True)
 class Score:
-    """A contender's figures. The error is infinite if its outputs are not even comparable."""
+    """A contender's median `speedup`, and its gain in `total` time.
+
+    The error is infinite if its outputs are not even comparable.
+    """
 
     speedup: float
     error: float
+    total: float
 
 
 class _Process:
@@ -102,10 +106,14 @@ def judge(
             every = {"": default, **entries}
             loaded = dict(zip(every, pool.map(checked, every.values()), strict=True))
         errors = {name: error for name, (_, error) in loaded.items() if error is not None}
-        ratios: dict[str, list[float]] = {name: [] for name in errors}
+        pairs: dict[str, list[tuple[float, float]]] = {name: [] for name in errors}
         for turn in range(ROUNDS):
             names = [n for n in errors if errors[n] < _HOPELESS or turn < _HOPELESS_ROUNDS]
             seconds = {name: loaded[name][0].ask(turn) for name in names[:: 1 if turn % 2 else -1]}
             for name in names:
-                ratios[name].append(seconds[""] / seconds[name])
-    return {name: Score(float(np.median(ratios[name])), errors[name]) for name in errors if name}
+                pairs[name].append((seconds[""], seconds[name]))
+    sides = {name: np.transpose(pairs[name]) for name in errors if name}
+    return {
+        name: Score(float(np.median(before / after)), errors[name], before.sum() / after.sum())
+        for name, (before, after) in sides.items()
+    }

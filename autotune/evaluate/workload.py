@@ -19,6 +19,8 @@ from autotune.model.feeds import Feed, Feeds
 _MIN_SLOTS = 4
 _MAX_SHAPES = 8
 _MAX_STRATA = 10
+# Slow feeds get fewer strata, so that one run of each takes about this long in all.
+_STRATA_SECONDS = 0.8
 # With more shapes than can be timed, the ranges of sizes below the largest to start from.
 _SIZE_RANGES = 3
 
@@ -33,10 +35,12 @@ class Workload:
 
     @classmethod
     def of(cls, weights: Mapping[Feed, float], costs: Sequence[Sequence[float]] = ()) -> Workload:
-        """Group feeds by shape, and then by their `costs`: a row of measures for each feed."""
+        """Group feeds by shape, and then by their `costs`: a row for each, with seconds first."""
         feeds = tuple(weights)
         table = np.array(costs or [[feed.size] for feed in feeds], float)
-        strata = stratify(_by_shape(feeds), table, np.array([*weights.values()]), _MAX_STRATA)
+        affordable = _STRATA_SECONDS / max(table[:, 0].mean(), 1e-9) if costs else _MAX_STRATA
+        most = int(np.clip(affordable, _MIN_SLOTS, _MAX_STRATA))
+        strata = stratify(_by_shape(feeds), table, np.array([*weights.values()]), most)
         return cls(feeds, tuple(weights.values()), tuple(map(tuple, strata)))
 
     @classmethod

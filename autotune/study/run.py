@@ -35,7 +35,7 @@ from autotune.store.store import Store
 from autotune.study import budget, gates, state
 from autotune.study.conclude import conclude
 from autotune.study.context import Study
-from autotune.study.finalize.select import finalize, ruled_out
+from autotune.study.finalize.select import finalize, known_wrong, ruled_out
 from autotune.study.finalize.validate import finalize_as_it_is, revalidate
 from autotune.study.finalize.verdict import decide, searched_enough
 from autotune.study.prepare import space as spaces
@@ -233,8 +233,7 @@ class Run:
         progress.stage(f"Searching {len(study.space.free)} knobs", self._clock.left)
         progress.say("+ and - show how a trial differs from the best one so far.")
         secured = [each.trial for each in self._finalists if each.confirmed and not each.breach]
-        out = ruled_out(self._finalists)
-        wrong = [trial.number for trial in store.trials() if out & trial.recipe.knobs.keys()]
+        wrong = [trial.number for trial in store.trials() if known_wrong(trial, self._finalists)]
         search = self._begin_search(study, wrong)
         reasons = search.coordinate(state.dropped(store), partial(self._diagnose, study), secured)
         if study.spec.quick:

@@ -127,7 +127,9 @@ def test_one_report_covers_both_models_against_the_programs_own_session(tuned):
 def test_a_program_runs_with_its_champions(program, output, tuned):
     done = run("run", tuned[0], "--", *program, "fail", "tell", status=3)
     assert done.stdout.replace("{'characters': 'abc'} False\nTrue\n", "") == output
-    found = json.loads(run("run", tuned[0], "--compare", "--pairs=2", "--json", "--", *program).stdout)
+    found = json.loads(
+        run("run", tuned[0], "--compare", "--pairs=2", "--json", "--", *program).stdout
+    )
     assert (found["output"], found["pairs"]) == ("same", 2)
     assert "lookup" in found["champions_used"]
 

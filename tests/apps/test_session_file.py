@@ -15,7 +15,10 @@ def spec_with(folder, document, **settings):
 
 
 def test_every_plan_starts_from_it_and_flags_win(tmp_path):
-    own = {"options": {"intra_op_num_threads": 3, "enable_cpu_mem_arena": False}, "config": {"k": 1}}
+    own = {
+        "options": {"intra_op_num_threads": 3, "enable_cpu_mem_arena": False},
+        "config": {"k": 1},
+    }
     plan = Target.of(spec_with(tmp_path, own)).plan([])
     assert (plan.options, plan.config) == (own["options"], {"k": "1"})
     assert spec_with(tmp_path, own, threads=2).threads == 2

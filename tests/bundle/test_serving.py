@@ -82,7 +82,13 @@ def test_cpp_opens_the_same_session(report, tmp_path):
 @pytest.mark.xdist_group("serving")
 @pytest.mark.skipif(not NODE.is_dir(), reason="`make providers` fetches onnxruntime-node")
 def test_node_runs_the_champion(report):
-    command = ["node", "--input-type=module", "-e", JS, (report.bundle / "serving/load.mjs").as_uri()]
+    command = [
+        "node",
+        "--input-type=module",
+        "-e",
+        JS,
+        (report.bundle / "serving/load.mjs").as_uri(),
+    ]
     np.testing.assert_allclose(*outputs(report, command, cwd=NODE), atol=5e-3)
 
 

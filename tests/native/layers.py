@@ -196,8 +196,10 @@ def reduction(net):
 def rows(net):
     width = _width(net) + 2
     x = net.input(*(net.axis() for _ in range(net.between(1, 2))), width)
-    kind = net.pick("LayerNormalization", "RMSNormalization", "Softmax")
-    count = {"Softmax": 0, "RMSNormalization": 1}.get(kind, net.between(1, 2))
+    kind = net.pick(
+        "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization", "Softmax"
+    )
+    count = {"Softmax": 0, "LayerNormalization": net.between(1, 2)}.get(kind, 1)
     return _followed(net, net.op(kind, x, *(net.random(width) for _ in range(count))), width)
 
 

@@ -73,6 +73,16 @@ def test_the_library_replaces_the_functions_bodies(tmp_path):
     assert 1e-3 < error(session(model, library).run(None, feed)[0], wanted) < 3e-2
 
 
+@pytest.mark.parametrize("kind", ["Gelu", "FastGelu", "QuickGelu"])
+def test_the_runtimes_own_operators_run_without_the_library_too(kind):
+    net = one_layer(
+        lambda net: net.op("Neg", net.op(kind, net.input(9, 64), domain="com.microsoft"))
+    )
+    (model, outcome), feed = lowered(net.proto()), net.feed()
+    assert outcome.sites
+    assert error(session(model).run(None, feed)[0], session(net.proto()).run(None, feed)[0]) < 1e-6
+
+
 def test_functions_keep_their_precision_over_the_whole_range_and_pass_nan_on(tmp_path):
     net = Net(np.random.default_rng(0))
     x = net.input(net.axis())

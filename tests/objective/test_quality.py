@@ -10,6 +10,7 @@ from autotune.objective.errors import Errors, ErrorTracker
 from autotune.objective.limits import Limits
 from autotune.objective.rules import Rules
 from autotune.spec import Spec
+from autotune.study.study_file import make_spec
 from tests.cases import CASES
 from tests.support import save
 
@@ -104,6 +105,37 @@ def test_top_k_counts_the_choices_that_changed(rules):
     reference = np.array([[4.0, 3, 2, 1], [1, 5, 5, 5]])
     actual = np.array([[4.0, 2, 3, 1], [0, 1, 9, 9]])
     assert errors((reference, actual), rules=own).losses == {"top-2 disagreement of 'y'": 0.25}
+
+
+def test_order_counts_swapped_pairs_along_a_rerankers_batch(rules):
+    reference, actual = np.array([[4.0], [3], [2], [1]]), np.array([[9.0], [5], [6], [0]])
+    found = errors((reference, actual), rules=rules(measure={"y": "order"}))
+    assert found.losses == {"share of swapped pairs of 'y'": pytest.approx(1 / 6)}
+    assert found.error == 0
+    assert errors((reference, actual), rules=rules(measure={"y": "+order"})).error > 0.5
+    for rule, loss in {"top1@0": 0, "top2@0": 0.5}.items():
+        found = errors((reference, actual), rules=rules(measure={"y": rule}))
+        assert [*found.losses.values()] == [loss]
+
+
+def test_tokens_count_the_rows_with_another_largest_value(rules):
+    actual = VALUES * 2
+    actual[0, 1] *= -1
+    found = errors((VALUES, actual), rules=rules(measure={"y": "tokens"}))
+    assert found.losses == {"share of changed tokens of 'y'": pytest.approx(1 / 6)}
+
+
+@pytest.mark.parametrize(
+    ("settings", "lossy"),
+    [
+        ({"measure": "y=order"}, True),
+        ({"measure": "y=+order"}, False),
+        ({"measure": "y=ignore"}, False),
+        ({"measure": "y=order", "quality": "strict"}, False),
+    ],
+)
+def test_a_rule_in_place_of_the_limit_opens_the_search(settings, lossy):
+    assert make_spec("m.onnx", settings).lossy == lossy
 
 
 def test_padded_positions_are_not_judged(rules):

@@ -57,6 +57,20 @@ def test_the_evaluator_rejects_what_the_error_limit_lets_through(labelled, tmp_p
     assert report.quality.score.baseline == report.quality.score.champion == 1
 
 
+def test_an_evaluator_takes_the_reference_and_holds_data_out(labelled, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import numpy as np\n"
+        "def score(session, reference, held_out):\n"
+        "    feed = {'x': np.load('labelled.npz')['x']}\n"
+        "    error = abs(session.run(None, feed)[0] - reference.run(None, feed)[0]).max()\n"
+        "    return float(error < (1e-4 if held_out else 1e4))\n"
+    )
+    settings = {"quality": 0.9, "objective": "size", "space": "quantization", "trials": 2}
+    report = autotune.tune(**labelled, **settings, evaluator="own.py:score")
+    assert report.verdict == "tie"
+    assert "on its held-out data" in report.disqualified[0].reason
+
+
 def test_an_evaluator_that_raises_on_the_baseline_stops_the_study(labelled, tmp_path):
     (tmp_path / "broken.py").write_text("def score(session):\n    return 1 / 0\n")
     with pytest.raises(autotune.InputError, match="baseline: ZeroDivisionError at line 2"):

@@ -12,6 +12,7 @@ from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import MAX_LOOKS, Finalist
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
+from autotune.native.settings import MARGIN
 from autotune.objective.limits import Limits
 from autotune.objective.metrics import EXACT
 from autotune.store.ranking import best_trial, promising, top_trials
@@ -57,9 +58,22 @@ def finalize(
 
 
 def ruled_out(finalists: Iterable[Finalist]) -> set[str]:
-    """Name the knobs that failed on a stress input before the search."""
-    ended = (each for each in finalists if each.early and (each.confirmed or each.breach))
-    return {name for each in ended for key in each.removed for name in key.split(", ")}
+    """Name the knobs that failed on a stress input before the search.
+
+    The first recipe rounds every native layer. A margin acts only once their errors are known.
+    """
+    removed = (key for each in _repaired_early(finalists) for key in each.removed)
+    return {name for key in removed for name in key.split(", ")} - {MARGIN}
+
+
+def known_wrong(trial: Trial, finalists: Collection[Finalist]) -> bool:
+    """Tell whether a trial has what failed on a stress input before the search."""
+    own = any(each.trial == trial.number for each in _repaired_early(finalists))
+    return own or bool(ruled_out(finalists) & trial.recipe.knobs.keys())
+
+
+def _repaired_early(finalists: Iterable[Finalist]) -> list[Finalist]:
+    return [f for f in finalists if f.early and f.removed and (f.confirmed or f.breach)]
 
 
 def _candidates(
@@ -150,7 +164,7 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
     conditions, errors = study.conditions, trial.result.errors
     if errors is None or not trial.gains or not (conditions.baseline.unfit or promising(trial)):
         return False
-    if ruled_out(finalists) & trial.recipe.knobs.keys():
+    if known_wrong(trial, finalists):
         return False
     if known := [each for each in finalists if each.trial == trial.number]:
         return not any(each.breach for each in known)

@@ -7,7 +7,7 @@ and cancels the Transposes of neighbouring layers.
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import onnx_ir as ir
 
@@ -71,8 +71,22 @@ def _body(model: ir.Model, region: Region) -> ir.Graph:
             given[0] = add("Transpose", given[:1], perm=to_first(rank))
         if node.op_type == "MatMul" and region.layer.transposed:
             given[1] = add("Transpose", given[1:], perm=[1, 0])
-        y = add(node.op_type, given, node.domain, **node.attributes)
+        if node.op_type == "SimplifiedLayerNormalization":
+            y = _rms_norm(add, given, region.layer.constant)
+        else:
+            y = add(node.op_type, given, node.domain, **node.attributes)
         values[node.outputs[0]] = add("Transpose", [y], perm=to_last(rank)) if turned else y
     domains = sorted({"", *(node.domain for node in nodes)})
     imports = {domain: model.opset_imports[domain] for domain in domains}
     return ir.Graph(inputs, nodes[-1].outputs, nodes=nodes, opset_imports=imports, name="body")
+
+
+def _rms_norm(
+    add: Callable[..., ir.Value], given: Sequence[ir.Value | None], epsilon: float
+) -> ir.Value:
+    """Spell the operator out: inside a function, it crashes the runtime as the model loads."""
+    x, scale = given
+    square = add("Mul", [x, x])
+    mean = add("ReduceMean", [square, add("Constant", [], value_ints=[-1])])
+    root = add("Sqrt", [add("Add", [mean, add("Constant", [], value_float=epsilon)])])
+    return add("Mul", [add("Div", [x, root]), scale])
