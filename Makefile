@@ -4,16 +4,20 @@ READY := .venv/.ready
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test test-slow test-example lint docs providers wheel-check
+.PHONY: bytecode demo test test-slow test-example lint docs providers wheel-check
 
 demo: $(READY)
 	$(BIN)/python benchmarks/suite.py models magika
 	$(BIN)/autotune tune studies/magika.toml
 
-test: $(READY)
+# Tests start hundreds of processes, and PYTHONDONTWRITEBYTECODE would have each compile the source.
+bytecode: $(READY)
+	$(BIN)/python -m compileall -q autotune
+
+test: bytecode
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
 
-test-slow: $(READY)
+test-slow: bytecode
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
 # The example plugin is installed apart, so that no other test or study sees it.

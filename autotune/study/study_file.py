@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -42,8 +43,7 @@ def make_spec(
         if given.keys() & {*_FEED_SOURCES, "samples"}:
             own = {k: v for k, v in own.items() if k not in (*_FEED_SOURCES, "samples")}
         source = written["model"]
-    address = source.as_posix() if isinstance(source, Path) else source
-    local = Path(anchored({"model": source}, folder)["model"])
+    address, local = _address(source), Path(anchored({"model": source}, folder)["model"])
     if exports(address, local) or "samples" in own | given:
         spec = _combined(own | {"model": local}, given, exporting=True)
         return spec.model_copy(update=from_samples(spec, address, say))
@@ -68,10 +68,14 @@ def given_as_absolute(source: Path | str, settings: Mapping[str, Any]) -> list[s
 
 def find_model(source: Path | str, folder: Path) -> Path:
     """Give a model's whole path, fetching it first if it is on the hub."""
-    address = source.as_posix() if isinstance(source, Path) else source
-    if address.startswith("hf:/"):
+    if (address := _address(source)).startswith("hf:/"):
         return fetch(address)
     return Path(anchored({"model": source}, folder)["model"])
+
+
+def _address(source: Path | str) -> str:
+    """Give back the second slash of hf://, which a Path drops."""
+    return re.sub("^hf:/+", "hf://", Path(source).as_posix())
 
 
 def relocated(spec: Spec, changes: Mapping[str, Any]) -> Spec:

@@ -13,6 +13,8 @@ from autotune.model.recorded import Replayed
 from tests.nets import WIDTH, Net, tensor
 from tests.support import one_hot_model, run, run_json
 
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("program")]
+
 # The second model is opened from bytes, in a child process, and is fed its own state.
 PROGRAM = """
 import subprocess, sys
@@ -150,7 +152,6 @@ def test_use_swaps_only_the_very_model(program, tuned, tmp_path):
     assert found.strip() == "[True, False]"
 
 
-@pytest.mark.slow
 def test_a_resume_goes_on_with_the_studies_that_had_no_time(recording, tmp_path):
     assert run_json("tune", recording, "--out", tmp_path, "--budget=1s")["verdict"] == "unconfirmed"
     report = run_json("resume", tmp_path, "--budget=10m", "--trials=2")

@@ -22,6 +22,7 @@ FILES = {
     *("champion.onnx", "load.py", "session.json", "recipe.json", "report.json", "report.html"),
     *("manifest.json", "repro.lock.json", "source/model.onnx"),
     *("perf_input.npz", "eval_inputs.npz", "inputs_manifest.json"),
+    *("serving/load.hpp", "serving/load.mjs", "serving/Load.cs", "serving/config.pbtxt"),
 }
 
 

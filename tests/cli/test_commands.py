@@ -27,7 +27,14 @@ def test_the_parent_of_a_study_loads_no_runtime():
 
 def test_flags_and_settings_have_the_same_names():
     flags = {param.name for param in typer.main.get_command(app).commands["tune"].params}
-    unflagged = {"model", "recipe", "ep_document", "evaluator_folder"}
+    unflagged = {
+        "model",
+        "recipe",
+        "ep_document",
+        "evaluator_folder",
+        "hub_folder",
+        "measures_decide",
+    }
     assert flags - {"source", "json"} == Spec.model_fields.keys() - unflagged
 
 

@@ -87,6 +87,7 @@ def test_what_is_not_exported_says_what_to_do(tmp_path, config, words):
         make_spec(tmp_path, {"samples": "texts.txt"})
 
 
+@pytest.mark.slow
 def test_things_in_the_wrong_place_get_the_right_command(tmp_path):
     model, texts = save(plain_mlp(), tmp_path / "m"), tmp_path / "texts.txt"
     texts.write_text("a")

@@ -118,10 +118,12 @@ def test_order_counts_swapped_pairs_along_a_rerankers_batch(rules):
         assert [*found.losses.values()] == [loss]
 
 
-def test_tokens_count_the_rows_with_another_largest_value(rules):
-    actual = VALUES * 2
-    actual[0, 1] *= -1
-    found = errors((VALUES, actual), rules=rules(measure={"y": "tokens"}))
+def test_tokens_count_the_sequences_whose_next_token_changes(rules):
+    reference = VALUES.reshape(6, 2, 64)
+    actual = reference * 2
+    actual[:, 0] *= -1
+    actual[1, 1] *= -1
+    found = errors((reference, actual), rules=rules(measure={"y": "tokens"}))
     assert found.losses == {"share of changed tokens of 'y'": pytest.approx(1 / 6)}
 
 

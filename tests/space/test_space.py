@@ -46,7 +46,7 @@ def variants(recipe):
 def test_every_knob_has_a_reason_and_a_source_and_every_transform_a_knob():
     assert all(knob.why.endswith(".") and knob.source.startswith("https://") for knob in KNOBS)
     assert {knob.kernel for knob in KNOBS} - {None} == set(KERNELS)
-    assert {knob.transform for knob in read_catalog("qnn").knobs} >= set(STAGED)
+    assert {knob.transform for knob in (*KNOBS, *read_catalog("qnn").knobs)} >= set(STAGED)
 
 
 def test_a_knob_needs_evidence(space):

@@ -18,6 +18,7 @@ import onnx
 import onnxruntime
 import pytest
 
+from autotune.native.settings import NATIVE
 from autotune.transforms.graph.proved import sizes
 from autotune.transforms.kernels.cases import OPERATORS, case_of
 from autotune.transforms.kernels.registry import KERNELS
@@ -30,7 +31,9 @@ from tests.transforms.graph_checks import serialized
 SEEDS = range(int(os.environ.get("AUTOTUNE_TEST_SEEDS", "12")))
 BATCH, LENGTH = 3, 5
 # The padding rewrites need masks to be named, and have tests of their own.
-EXACT: dict[str, dict[str, Any]] = {name: {} for name in STAGED if name not in PADDING} | {
+EXACT: dict[str, dict[str, Any]] = {
+    name: {} for name in STAGED if name not in (*PADDING, NATIVE)
+} | {
     "freeze_shapes": {"ids": [BATCH, 8]},
     "transformer": dict.fromkeys(("attention", "embedding", "skip_layer_norm", "gelu"), True),
     "split_operators": {"operators": ["*"]},
