@@ -23,6 +23,7 @@ DATABASE = "studies.db"
 _OF_ONE_MODEL = (
     *("inputs", "dataset", "samples", "task", "batch_size", "shape", "session", "config"),
     *("evaluator", "exclude", "load_calibration", "save_calibration", "limit", "storage"),
+    "freeze_shapes",
 )
 # Settings whose keys are outputs.
 _BY_OUTPUT = ("measure", "mask", "state")

@@ -64,7 +64,9 @@ def run_program(
     stdin, stdout = (subprocess.DEVNULL, subprocess.PIPE) if capture else (None, None)
     start = time.perf_counter()
     try:
-        process = subprocess.Popen(command, env=environment, stdin=stdin, stdout=stdout)
+        process = subprocess.Popen(
+            command, env=environment, stdin=stdin, stdout=stdout, close_fds=False
+        )
     except OSError as error:
         python = f" Write: -- {quoted(['python', *command])}" * command[0].endswith(".py")
         raise InputError(f"Cannot start {command[0]}: {error.strerror}.{python}") from None

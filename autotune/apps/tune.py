@@ -105,13 +105,13 @@ def _tune(
         progress.begin(
             f"{name}: {share:.0%} of the time in models, {duration_text(budget)} to tune it"
         )
+        study = None if holds_study(folder / name) else ModelStudy.of(plan, folder, name)
         try:
-            if holds_study(folder / name):
+            if study is None:
                 resume_study(
                     folder / name, {**changes, "budget": budget}, progress, started, sampler
                 )
             else:
-                study = ModelStudy.of(plan, folder, name)
                 progress.notice(*study.notices)
                 start(_spec(study, budget, changes), progress, started, (), sampler, shared=False)
         except KeyboardInterrupt:

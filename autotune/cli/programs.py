@@ -22,7 +22,7 @@ Program = Annotated[
 _PAIRS = 5
 _NOT_SEEN = (
     "The program is seen only through PYTHONPATH, so not under python -I, -E or -S, in a "
-    "container, or where it calls the runtime from another language."
+    "container, or where it calls the runtime from another language or by run_async."
 )
 _OUTPUT = {
     "same": "the same in every run",

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import shutil
 from pathlib import Path
 
+from autotune.configs.json_file import read_json
+from autotune.disk import write_whole
 from autotune.hub.tasks import CONFIG
 from autotune.model.facts import ModelFile
 
@@ -14,7 +17,7 @@ SIDE_FILES = (
     *("config*.json", "*_config.json", "tokenizer*", "vocab.*", "merges.txt", "modules.json"),
     *("special_tokens_map.json", "added_tokens.json", "*.model", "*.jinja", "[0-9]_*/*"),
 )
-_MARKER = ".autotune"
+_WRITTEN = ".autotune.json"
 
 
 def folder_of(model: Path) -> Path | None:
@@ -31,16 +34,26 @@ def side_files(folder: Path) -> list[Path]:
 
 def may_write(to: Path) -> bool:
     """Tell whether a folder is free, or one that `write_back` made."""
-    return not to.exists() or (to / _MARKER).is_file()
+    return not to.exists() or (to / _WRITTEN).is_file()
 
 
-def write_back(source: Path, champion: ModelFile, to: Path) -> None:
+def write_back(source: Path, champion: ModelFile, to: Path, *, code: bool) -> None:
     """Lay a champion out as `onnx/model.onnx`, where Optimum and sentence-transformers look."""
-    copies = {path: path.relative_to(source) for path in side_files(source)}
-    copies[champion.path] = Path("onnx", "model.onnx")
-    copies |= {champion.path.parent / name: Path("onnx", name) for name in champion.weights}
+    own = [*side_files(source), *(source.glob("*.py") if code else ())]
+    copies = {path: path.relative_to(source).as_posix() for path in own}
+    copies |= {champion.path.parent / name: f"onnx/{name}" for name in champion.weights}
+    copies[champion.path] = "onnx/model.onnx"
     to.mkdir(exist_ok=True)
-    (to / _MARKER).write_bytes(b"autotune rewrites the files here when the study is resumed.\n")
+    write_whole(to / _WRITTEN, json.dumps({"files": [*copies.values()]}, indent=1).encode())
     for path, name in copies.items():
         (to / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, to / name)
+
+
+def withdraw(to: Path) -> None:
+    """Remove the files of an earlier `write_back`, whose champion may no longer stand."""
+    if (to / _WRITTEN).is_file():
+        written = set(read_json(to / _WRITTEN).get("files", ()))
+        for path in [*to.rglob("*")]:
+            if path.relative_to(to).as_posix() in written:
+                path.unlink()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -51,7 +51,7 @@ def find_task(folder: Path, name: str | None) -> Task:
     if name:
         if (task := (_TASKS | _ALIASES).get(name.replace("_", "-"))) is None:
             raise unknown_name("task", name, _TASKS)
-        return RERANKING if task == TEXT and one_score else task
+        return replace(TEXT, measure=RERANKING.measure) if task == TEXT and one_score else task
     described = folder / "preprocessor_config.json"
     processor = read_json(described) if described.is_file() else None
     hears = processor is not None and "sampling_rate" in processor

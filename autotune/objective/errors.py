@@ -129,7 +129,7 @@ class ErrorTracker:
                 scale = max(size, typical)
                 if not scale:
                     fault = fault or f"'{name}' on {feed} should be all zeros" * bool(difference)
-                elif name in own and not own[name].added:
+                elif name in own and own[name].kind == "error":
                     label = own[name].label(name)
                     losses[label] = max(losses.get(label, 0), difference / scale)
                 else:
@@ -175,16 +175,16 @@ class ErrorTracker:
 
     def _add_floats(self, feed: Feed, name: str, reference: Floats, actual: Floats) -> None:
         rule = self.rules.own.get(name)
-        if rule and rule.kind != "error":
-            self._add_rows(name, rule, reference, actual)
-        if not rule or rule.kind == "error" or rule.added:
+        by_rows = rule and rule.kind != "error" and self._add_rows(name, rule, reference, actual)
+        if not rule or not by_rows or rule.added:
             difference = actual - reference
             self._rms[name].append((feed.name, _rms(difference), _rms(reference)))
             for axis in self._channel_axes(name, reference.ndim):
                 key = name, axis, reference.shape[axis]
                 self._channels.setdefault(key, _Channels(key[2])).add(reference, difference, axis)
 
-    def _add_rows(self, name: str, rule: Rule, reference: Floats, actual: Floats) -> None:
+    def _add_rows(self, name: str, rule: Rule, reference: Floats, actual: Floats) -> bool:
+        """Apply a rule, and tell whether the rows were long enough for it to judge them."""
         reference, actual = np.atleast_1d(reference, actual)
         axis, rank = rule.axis, reference.ndim
         if axis is None:  # A reranker gives its scores as [batch, 1].
@@ -205,6 +205,7 @@ class ErrorTracker:
         else:
             count = swapped_pairs if rule.kind == "order" else changed_tokens
             self._differing[name].append(count(*rows))
+        return rule.kind != "order" or length > 1
 
     def _fixed_rows(self, name: str, axis: int = -1) -> bool:
         """Rows along a free axis may be short on one feed and long on the next."""

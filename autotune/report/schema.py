@@ -220,14 +220,14 @@ class ConfigFile(_Section):
 
 
 class Serving(_Section):
-    """Whether replacing the file gives the whole gain, and otherwise what it gives.
+    """Whether replacing the file gives the whole gain, or what it gives, or why it is `unfit`.
 
     `folder` is where the champion lies beside its config and tokenizer, next to the bundle.
     """
 
     drop_in: bool = False
     file_alone: Interval | None = None
-    file_alone_fault: str = ""
+    unfit: str = ""
     folder: str | None = None
 
 

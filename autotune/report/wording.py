@@ -224,13 +224,13 @@ def replacing_the_file(report: Report) -> str:
         return ""
     if report.serving.drop_in:
         return "drop-in: replace the file with champion.onnx"
-    if fault := report.serving.file_alone_fault:
-        return f"champion.onnx is right only in its own session; in another, {fault}"
+    if report.serving.unfit:
+        return f"champion.onnx cannot simply replace your file: {report.serving.unfit}"
     if report.champion_sha256 == report.model_sha256:
         return "your file is unchanged: all of the gain is in the session's settings"
     if (gain := report.serving.file_alone) is None:
         return (
             "the gain needs the session's settings. There was no time to measure champion.onnx "
-            "without them: `autotune resume` or `autotune validate` does"
+            "without them: `autotune validate YOURS.onnx champion.onnx` does that"
         )
     return f"without the session's settings and libraries, champion.onnx gives {gain}"

@@ -11,7 +11,7 @@ from autotune.bundle.contents import BUNDLE
 from autotune.bundle.handoff import write_handoff
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.evaluate.records import REVISION
-from autotune.hub.layout import WRITTEN_BACK, may_write, write_back
+from autotune.hub.layout import WRITTEN_BACK, may_write, withdraw, write_back
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
 from autotune.report.record import Outcome
@@ -49,7 +49,7 @@ def conclude(
         if champion and finalist:
             served = serving(evaluator, champion, finalist.vetting, last)
     progress.notice(*publication_notices(champion, to))
-    source = hub_folder(evaluator, champion) if champion else None
+    source = hub_folder(evaluator, champion) if champion and not (served and served.unfit) else None
     if source and not may_write(to / WRITTEN_BACK):
         progress.notice(f"'{WRITTEN_BACK}' in the study's folder is not autotune's, so it stays.")
         source = None
@@ -101,8 +101,10 @@ def _published(
             gates.seal(store, "replay")
 
     outcome, report = publish(evaluator, record, to, replayed)
+    withdraw(to / WRITTEN_BACK)
     if champion and source:
-        write_back(source, champion.file, to / WRITTEN_BACK)
+        code = evaluator.spec.trust_remote_code
+        write_back(source, champion.file, to / WRITTEN_BACK, code=code)
     if champion:
         done = gates.passed(store) if own else {}
         write_handoff(to, report, {gate: done.get(gate) for gate in gates.ORDER[:-1] if own})

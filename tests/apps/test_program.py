@@ -158,6 +158,27 @@ def test_a_resume_goes_on_with_the_studies_that_had_no_time(recording, tmp_path)
     assert report["verdict"] == "improved" and len(report["models"]) == 2
 
 
+@pytest.mark.parametrize("output", ["other", "state"])
+def test_bound_inputs_are_kept_unless_the_run_writes_into_them(program, tmp_path, output):
+    script = f"""
+import sys, numpy as np, onnxruntime as ort
+session = ort.InferenceSession(sys.argv[1])
+x, binding = np.ones((64, 128), "f"), session.io_binding()
+state, other = (ort.OrtValue.ortvalue_from_numpy(2 * x) for _ in "ab")
+binding.bind_input("x", "cpu", 0, np.float32, x.shape, x.ctypes.data)
+binding.bind_ortvalue_input("carry", state)
+binding.bind_ortvalue_output("next", {output})
+session.run_with_iobinding(binding)
+"""
+    run(
+        "record", "--out", tmp_path, "--", program[0], "-c", script, program[1].parent / "cell.onnx"
+    )
+    kept = [
+        {k: v.mean() for k, v in np.load(f).items()} for f in tmp_path.glob("cell/inputs/*.npz")
+    ]
+    assert kept == [{"x": 1, "carry": 2}] * (output == "other")
+
+
 def test_mistakes_are_named(program, recording, tmp_path):
     def refusal(*words):
         return run(*words, status=2).stderr

@@ -99,6 +99,7 @@ def test_a_champion_with_a_library_is_measured_without_it(report):
     assert not native or (report.serving.file_alone and not report.serving.drop_in)
 
 
+@pytest.mark.slow
 def test_a_rewrite_alone_is_a_drop_in_and_goes_back_beside_its_config(tmp_path):
     model = save(one_hot_model(), tmp_path / "repo/onnx")
     for name in ("config.json", "tokenizer.json", "model.safetensors"):
@@ -109,6 +110,11 @@ def test_a_rewrite_alone_is_a_drop_in_and_goes_back_beside_its_config(tmp_path):
     assert replacing_the_file(report).startswith("drop-in: replace the file")
     found = {path.relative_to(out / "model").as_posix() for path in out.glob("model/**/[!.]*.*")}
     assert found == {"config.json", "tokenizer.json", "onnx/model.onnx"}
+
+    (out / "model/notes.txt").write_text("mine")
+    shutil.move(tmp_path / "repo/config.json", tmp_path)
+    assert autotune.resume(out, trials=1, quiet=True).serving.folder is None
+    assert [path.name for path in out.glob("model/**/[!.]*.*")] == ["notes.txt"]
 
 
 def test_each_file_sets_what_it_can_and_names_the_rest():

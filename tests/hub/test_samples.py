@@ -48,6 +48,11 @@ def test_bad_samples_are_named(tmp_path, name, data, task, words):
         read_samples(str(tmp_path / name), task)
 
 
+def test_a_quote_in_a_tsv_file_is_text(tmp_path):
+    (tmp_path / "a.tsv").write_text('query\tpassage\na\t"b\nc\td"\n')
+    assert read_samples(str(tmp_path / "a.tsv"), RERANKING) == [("a", '"b'), ("c", 'd"')]
+
+
 def test_a_mistyped_file_is_no_data_set():
     with pytest.raises(InputError, match="does not exist"):
         read_samples("data/texts.txt", EMBEDDING)

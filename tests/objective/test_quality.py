@@ -112,6 +112,7 @@ def test_order_counts_swapped_pairs_along_a_rerankers_batch(rules):
     found = errors((reference, actual), rules=rules(measure={"y": "order"}))
     assert found.losses == {"share of swapped pairs of 'y'": pytest.approx(1 / 6)}
     assert found.error == 0
+    assert errors((reference[:1], actual[:1]), rules=rules(measure={"y": "order"})).error > 1
     assert errors((reference, actual), rules=rules(measure={"y": "+order"})).error > 0.5
     for rule, loss in {"top1@0": 0, "top2@0": 0.5}.items():
         found = errors((reference, actual), rules=rules(measure={"y": rule}))

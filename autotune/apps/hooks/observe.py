@@ -6,11 +6,9 @@ A process writes a folder for each model that it runs. The command that started 
 from __future__ import annotations
 
 import atexit
-import ctypes
 import functools
 import hashlib
 import json
-import math
 import os
 import shutil
 import sys
@@ -22,15 +20,14 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import numpy as np
-
 from . import swap
+from .bindings import bound_inputs, watch_bindings
 from .counts import Counts
 from .opening import Opening, watch_options
 from .sampling import Sample, Sequences
 
 ABOUT, MODELS = "about.json", "models"
-_MODEL, _BOUND = "_autotune_model", "_autotune_bound"
+_MODEL = "_autotune_model"
 # Saving may take this share of the time since the runtime was imported, and these seconds more.
 _SHARE, _GRACE = 0.08, 0.1
 
@@ -140,7 +137,7 @@ def install(runtime: ModuleType, folder: Path, *, record: bool) -> None:
     session.run = _timed(session.run)
     session.run_with_ort_values = _timed(session.run_with_ort_values)
     session.run_with_iobinding = _timed_binding(session.run_with_iobinding)
-    _watch_bindings(runtime.IOBinding)
+    watch_bindings(runtime.IOBinding)
 
 
 def _describe(session: Any, opening: Opening, runtime: ModuleType, folder: Path) -> dict[str, Any]:
@@ -202,42 +199,8 @@ def _timed_binding(run: Any) -> Any:
         start = time.perf_counter()
         result = run(self, iobinding, *args, **kwargs)
         if model := getattr(self, _MODEL, None):
-            model.called(getattr(iobinding, _BOUND, {}), None, time.perf_counter() - start)
+            seconds = time.perf_counter() - start
+            model.called(bound_inputs(iobinding), None, seconds)
         return result
 
     return timed
-
-
-def _watch_bindings(binding: Any) -> None:
-    """Keep each bound input with its binding, which has no way to read one back."""
-
-    def noting(method: Any, value: Callable[..., Any]) -> Any:
-        @functools.wraps(method)
-        def bind(self: Any, name: str, *args: Any, **kwargs: Any) -> None:
-            method(self, name, *args, **kwargs)
-            vars(self).setdefault(_BOUND, {})[name] = value(*args, **kwargs)
-
-        return bind
-
-    def itself(*args: Any, **kwargs: Any) -> Any:
-        return next(iter((*args, *kwargs.values())))
-
-    binding.bind_cpu_input = noting(binding.bind_cpu_input, itself)
-    binding.bind_ortvalue_input = noting(binding.bind_ortvalue_input, itself)
-    binding.bind_input = noting(binding.bind_input, _Buffer)
-
-
-class _Buffer:
-    """An input that is bound by its address."""
-
-    def __init__(
-        self, device_type: str, device_id: int, element_type: Any, shape: Any, buffer_ptr: int
-    ) -> None:
-        self._device, self._type, self._address = device_type, element_type, buffer_ptr
-        self.shape = tuple(map(int, shape))
-
-    def numpy(self) -> Any:
-        if self._device != "cpu":
-            raise ValueError(f"an input is bound by its address in the memory of {self._device}")
-        size = math.prod(self.shape) * np.dtype(self._type).itemsize
-        return np.frombuffer(ctypes.string_at(self._address, size), self._type).reshape(self.shape)

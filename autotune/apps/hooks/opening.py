@@ -87,6 +87,12 @@ class Opening:
         return next((name for name, _ in self._added if name in _OVERRIDES), "")
 
     @property
+    def writes_files(self) -> bool:
+        """Whether the program expects files of this session, which a champion's would not be."""
+        own = self.options
+        return bool(own and (own.optimized_model_filepath or own.enable_profiling))
+
+    @property
     def threads(self) -> int:
         """The threads that the program asks for, or 0."""
         return int(self.options.intra_op_num_threads) if self.options else 0

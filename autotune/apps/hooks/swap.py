@@ -60,9 +60,11 @@ def _swapped(session: Any, opening: Opening, runtime: ModuleType) -> bool:
     try:
         if opening.override:
             raise RuntimeError(f"the program calls {opening.override}")
+        if opening.writes_files:
+            raise RuntimeError("the program has its session write a profile or an optimized model")
         if (wanted := opening.provider(runtime.get_available_providers())) != champion["provider"]:
             raise RuntimeError(f"it is for {champion['provider']}, and the program uses {wanted}")
-        vars(session).update(vars(_load(Path(champion["bundle"]), opening.threads)))
+        vars(session).update(vars(_load(Path(champion["bundle"]), opening, wanted)))
     except Exception as error:  # noqa: BLE001 - whatever it is, the program goes on as it did
         print(f"autotune: the champion of {champion['name']} is not used: {error}", file=sys.stderr)
         return False
@@ -74,12 +76,16 @@ def _swapped(session: Any, opening: Opening, runtime: ModuleType) -> bool:
     return True
 
 
-def _load(bundle: Path, threads: int) -> Any:
+def _load(bundle: Path, opening: Opening, provider: str) -> Any:
     script = bundle / "load.py"
     names: dict[str, Any] = {"__file__": str(script), "__name__": "load"}
     exec(compile(script.read_bytes(), script, "exec"), names)
-    if threads:  # A program that limits its threads may be sharing the processor.
-        names["PLAN"]["options"]["intra_op_num_threads"] = threads
+    # The program knows which threads and which device this session may use.
+    if opening.threads:
+        names["PLAN"]["options"]["intra_op_num_threads"] = opening.threads
+    if opening.options:
+        names["PLAN"]["options"]["log_severity_level"] = opening.options.log_severity_level
+    names["PLAN"]["provider_options"] |= opening.settings([provider])["provider_options"]
     _thread.loading = True
     try:
         return names["load"]()

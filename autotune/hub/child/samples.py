@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import io
 import itertools
 import re
@@ -60,7 +61,8 @@ def read_samples(source: str, task: Task) -> list[Sample]:
     if task == RERANKING and (single := next((s for s in samples if len(s) != 2), None)):
         raise InputError(
             f"A reranker takes pairs, but {source} has {single[0][:40]!r} alone. Give a table with "
-            "the columns query and passage, or lines with a tab between the two."
+            "the columns query and passage, or lines with a tab between the two. If the model "
+            "scores single texts, give --task text-classification."
         )
     if task == EMBEDDING:
         return [(text,) for text in dict.fromkeys(itertools.chain(*samples))]
@@ -109,8 +111,9 @@ def _table(path: Path) -> pd.DataFrame:
         text = io.StringIO(_text(path))
         if suffix == ".jsonl":
             return pd.read_json(text, lines=True, dtype=False)
-        separator = "\t" if suffix == ".tsv" else ","
-        return pd.read_csv(text, sep=separator, dtype=str, na_filter=False, skipinitialspace=True)
+        sep, quoting = ("\t", csv.QUOTE_NONE) if suffix == ".tsv" else (",", csv.QUOTE_MINIMAL)
+        options: dict[str, Any] = {"dtype": str, "na_filter": False, "skipinitialspace": True}
+        return pd.DataFrame(pd.read_csv(text, sep=sep, quoting=quoting, **options))
     except ValueError as error:
         raise InputError(f"{path} cannot be read as a table: {str(error).strip()}") from None
 
