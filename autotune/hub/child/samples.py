@@ -111,9 +111,10 @@ def _table(path: Path) -> pd.DataFrame:
         text = io.StringIO(_text(path))
         if suffix == ".jsonl":
             return pd.read_json(text, lines=True, dtype=False)
-        sep, quoting = ("\t", csv.QUOTE_NONE) if suffix == ".tsv" else (",", csv.QUOTE_MINIMAL)
         options: dict[str, Any] = {"dtype": str, "na_filter": False, "skipinitialspace": True}
-        return pd.DataFrame(pd.read_csv(text, sep=sep, quoting=quoting, **options))
+        if suffix == ".tsv":
+            options |= {"sep": "\t", "quoting": csv.QUOTE_NONE}
+        return pd.DataFrame(pd.read_csv(text, **options))
     except ValueError as error:
         raise InputError(f"{path} cannot be read as a table: {str(error).strip()}") from None
 
