@@ -20,7 +20,7 @@ WORDS = [f"w{index}" for index in range(40)]
 RERANKER = f"""
 words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "one", "more", "word", *{WORDS}]
 open("vocab.txt", "w").write("\\n".join(words))
-t.BertTokenizerFast.from_pretrained(".", config=t.BertConfig()).save_pretrained(".")
+t.BertTokenizerFast.from_pretrained(".").save_pretrained(".")
 config = t.BertConfig(vocab_size=len(words), num_labels=1, initializer_range=0.2, **SMALL)
 t.BertForSequenceClassification(config).save_pretrained(".")
 """
