@@ -160,13 +160,16 @@ class Membership:
 
         def attempt() -> int | None:
             trials = [t for t in self._store.trials() if t.finished or t.running]
-            for trial in trials:
-                if trial.running and trial.owner == self.name:
-                    return trial.number  # The reply to an earlier attempt was lost.
-            repeated = any(_same(trial, recipe, fingerprint) for trial in trials)
-            if repeated or (limit and len(trials) >= limit) or not self.seconds_open():
+            own = next((t for t in trials if t.running and t.owner == self.name), None)
+            others = [trial for trial in trials if trial is not own]
+            repeated = any(_same(trial, recipe, fingerprint) for trial in others)
+            if repeated or (limit and len(others) >= limit):
+                if own:  # Optuna repeats a write that a restart cut off, without our lock.
+                    self.release("another process claimed it while the database restarted")
                 return None
-            return record()
+            if own:
+                return own.number  # The reply to an earlier attempt was lost.
+            return record() if self.seconds_open() else None
 
         return self._connection.atomically(attempt)
 

@@ -79,6 +79,17 @@ def test_racing_members_run_each_recipe_once_and_keep_to_the_limit(tmp_path, url
         assert sorted(trial.result.fingerprint for trial in store.trials()) == list("abcdefg")
 
 
+@pytest.mark.parametrize(("theirs", "limit", "kept"), [("a", 9, 0), ("b", 1, 0), ("b", 2, 1)])
+def test_a_claim_written_without_the_lock_is_checked_again(tmp_path, theirs, limit, kept):
+    create(tmp_path, None)
+    with member(tmp_path, None, tmp_path) as (store, own), member(tmp_path, None) as other:
+        own.open(600)
+        claim(*other, theirs)
+        late = store.claim(Recipe(), "tpe", {}, {}, own.name, "a")
+        assert claim(store, own, "a", limit) == (late if kept else None)
+        assert [trial.running for trial in store.trials()] == [True, bool(kept)]
+
+
 def test_a_silent_member_loses_its_trial_and_a_beating_one_keeps_it(tmp_path, url, monkeypatch):
     create(tmp_path, url)
     monkeypatch.setattr(memberships, "_HEARTBEAT_SECONDS", 0.1)
