@@ -29,8 +29,8 @@ _OF_ONE_MODEL = (
 _BY_OUTPUT = ("measure", "mask", "state")
 # A model with less of the time cannot move the whole by the least gain that counts.
 _LEAST_SHARE = 0.02
-# Every study first gets this many seconds, out of half the budget at most.
-_BASE_SECONDS = 60.0
+# A model with this share of the time first gets this many seconds, out of half the budget at most.
+_BASE_FROM_SHARE, _BASE_SECONDS = 0.1, 60.0
 
 
 class Plan(BaseModel):
@@ -133,8 +133,9 @@ def is_program(folder: Path | str) -> bool:
 
 def share_of_budget(seconds_left: float, weights: list[float]) -> float:
     """Give the seconds for the first of the studies that are left, which weigh this much."""
-    base = min(_BASE_SECONDS, seconds_left / (2 * len(weights)))
-    return base + (seconds_left - base * len(weights)) * weights[0] / sum(weights)
+    large = [weight >= _BASE_FROM_SHARE * sum(weights) for weight in weights]
+    base = min(_BASE_SECONDS, seconds_left / (2 * max(1, sum(large))))
+    return base * large[0] + (seconds_left - base * sum(large)) * weights[0] / sum(weights)
 
 
 def _runtime(recorded: RecordedModel) -> tuple[dict[str, str], tuple[str, ...]]:

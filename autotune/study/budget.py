@@ -133,13 +133,14 @@ def costs_of(evaluator: TargetEvaluator) -> Costs:
 
 def needed(evaluator: TargetEvaluator, spec: Spec) -> str:
     """Say how long a study of this model takes, and warn if its budget is less."""
-    costs, spent = costs_of(evaluator), evaluator.builds.processes.clock.spent
-    first = spent + _FIRST_IN_TRIALS * costs.trial + FinalTime.of(evaluator, None).essential
+    costs, clock = costs_of(evaluator), evaluator.builds.processes.clock
+    first = clock.spent + _FIRST_IN_TRIALS * costs.trial + FinalTime.of(evaluator, None).essential
     first, full = 10 * math.ceil(first / 10), max(costs.full, 60 * math.ceil(2 * first / 60))
     text = f"This model needs about {first} s for a first result"
     if not spec.quick:
         text += f", and {full // 60} min for a full search"
-    if spec.budget < first:
-        return f"{text}. The budget of {spec.budget:g} s may end before anything is confirmed."
-    short = spec.budget < full and not (spec.quick or spec.trials)
-    return f"{text}. The budget of {spec.budget:g} s is less." if short else f"{text}."
+    given = f"The budget of {round(clock.budget, 1):g} s"
+    if clock.budget < first:
+        return f"{text}. {given} may end before anything is confirmed."
+    short = clock.budget < full and not (spec.quick or spec.trials)
+    return f"{text}. {given} is less." if short else f"{text}."
