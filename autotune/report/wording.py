@@ -20,7 +20,7 @@ STOPS = {
     "budget": "its share of the budget was spent",
     "quick": "--quick tries no more",
     "trials": "it reached --trials",
-    "patience": "it ran out of --patience",
+    "patience": "more trials brought no gain (see --patience)",
     "goal": "it reached --goal",
     "exhausted": "the space is exhausted",
     "untimed": "no time can be won on an emulator; try --objective offload",

@@ -13,6 +13,9 @@ from autotune.study.context import Study
 
 # A new best trial by less than this is no progress, as far as --patience goes.
 _PROGRESS = 1.01
+# Our sampler sweeps all combinations once it has nothing better to propose. A search with no other
+# limit on its trials ends after so many of those without progress.
+_SWEPT = 30
 
 
 class StopRules:
@@ -21,7 +24,7 @@ class StopRules:
     def __init__(self, study: Study[Evaluator]) -> None:
         self._study = study
         self._metrics = [objective.metric for objective in study.objectives]
-        self._idle = 0
+        self._idle = self._swept = 0
         self._durations: list[float] = []
         self._retimed: dict[int, float] = {}
 
@@ -34,6 +37,7 @@ class StopRules:
         old_gains = before.gains if before else [0] * len(trial.gains)
         gained = any(a > b * _PROGRESS for a, b in zip(trial.gains, old_gains, strict=False))
         self._idle = 0 if gained and now and now.number == trial.number else self._idle + 1
+        self._swept = self._swept + (trial.origin == "sweep") if self._idle else 0
 
     def has_its_trials(self, trials: Sequence[Trial]) -> bool:
         """Tell whether the study has reached `--trials`."""
@@ -46,10 +50,11 @@ class StopRules:
         # A trial that is cut short is time wasted.
         spent = self._study.clock.remaining() <= median(self._durations or [0])
         winnable = any(map(conditions.measures, self._metrics))
+        converged = not spec.trials and len(self._metrics) == 1 and self._swept >= _SWEPT
         fired: dict[StopReason, object] = {
             "goal": not spent and self._reaches_goal(best),
             "trials": self.has_its_trials(trials),
-            "patience": spec.patience and self._idle >= spec.patience,
+            "patience": self._idle >= spec.patience if spec.patience else converged,
             "budget": spent,
             "untimed": not (winnable or spec.trials or conditions.baseline.unfit),
         }
