@@ -31,6 +31,7 @@ from autotune.study.finalize.validate import as_finalist, revalidate
 from autotune.study.finalize.verdict import decide, searched_enough
 from autotune.study.progress import Progress
 from autotune.study.search.loop import Search, proposer_for
+from autotune.study.search.stopping import StopRules
 from autotune.targets.placement import Placement
 
 BLOCK_NOISE, PROCESS_BIAS, SLOW_SPELL = 0.05, 0.02, 1.5
@@ -298,6 +299,20 @@ def test_stop_rules(settings, reason, trials):
     study = simulated(0, lambda k: 2 if k.get("pick") == "0" else 1, **settings)
     reasons, tried = search(study)
     assert (reasons, len(tried)) == ([reason], trials)
+
+
+@pytest.mark.parametrize(
+    ("settings", "origin", "stops"),
+    [({}, "sweep", 30), ({}, "tpe", None), ({"trials": 99}, "sweep", None)],
+)
+def test_a_sweep_without_gain_ends_a_search_that_has_no_other_limit(settings, origin, stops):
+    rules = StopRules(simulated(0, lambda k: 1, **settings))
+    best = Trial(0, Recipe(), "queued", Result("measured"), (2,))
+    reasons = {}
+    for number in range(1, 40):
+        rules.finished(Trial(number, Recipe(), origin, Result("measured"), (1,)), best, best)
+        reasons.setdefault(tuple(rules.fired([], best)), number)
+    assert reasons.get(("patience",)) == stops
 
 
 def test_a_search_that_never_got_going_is_no_tie():
