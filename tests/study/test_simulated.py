@@ -443,3 +443,22 @@ def test_a_result_is_confirmed_though_the_machine_gets_twice_as_slow(monkeypatch
     finalists = finalists_of(study, trials)
     assert study.objectives[0].won(finalists[-1].confirmation)
     assert machine.now + 2 * study.evaluator.durations(None).publish <= 100
+
+
+def test_a_finalist_that_rounds_too_much_is_followed_by_a_larger_margin():
+    margin = Knob(name="native.margin", type="choice", default="", values=["55", "85"], config="m")
+
+    def error(knobs):
+        return 1e-5 * (CANDIDATES + int(knobs["pick"]))
+
+    def held_out(knobs):
+        return float(knobs["native.margin"] == "55")
+
+    study = simulated(0, lambda k: 2 if k else 1, error, held_out, knobs=(PICK, margin))
+    tried = [("9", "55", 3), ("8", "55", 2.6), ("7", "55", 2.3), ("0", "85", 2)]
+    trials = []
+    for number, (pick, value, gain) in enumerate(tried):
+        recipe = Recipe({"pick": pick, "native.margin": value})
+        result = study.evaluator.trial(recipe, lambda _: True, None)
+        trials.append(Trial(number, recipe, "", result, (gain,)))
+    assert [each.trial for each in finalists_of(study, trials)] == [0, 3]

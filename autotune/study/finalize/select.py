@@ -168,11 +168,21 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
         return False
     if known := [each for each in finalists if each.trial == trial.number]:
         return not any(each.breach for each in known)
+    if any(_rounds_as_much(trial, each) for each in finalists if each.breach and each.vetting):
+        return False
     strict = Limits.of("strict", conditions.model, conditions.baseline.errors).for_search()
     exact = not trial.recipe.lossy and not strict.violation(errors)
     used = _used(study, trial)
     safer = used < _safest_out(study, finalists) or (exact and not used)
     return safer and (exact or _looks(finalists) < MAX_LOOKS)
+
+
+def _rounds_as_much(trial: Trial, failed: Finalist) -> bool:
+    """With no larger a margin it would fail alike, though its few feeds show a smaller error."""
+    own, other = trial.recipe.knobs.get(MARGIN), failed.recipe.knobs.get(MARGIN)
+    if own is None or other is None or failed.recipe.lossy or failed.removed:
+        return False
+    return int(own) <= int(other)
 
 
 def _choose(study: Study[FinalEvaluator], top: Sequence[Trial]) -> Trial:
