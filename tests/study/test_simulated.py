@@ -273,7 +273,8 @@ def test_a_finalist_that_rounds_too_much_is_followed_by_a_larger_margin():
     tried = [("9", "55", 3), ("8", "55", 2.6), ("7", "55", 2.3), ("0", "85", 2)]
     trials = []
     for number, (pick, value, gain) in enumerate(tried):
-        recipe = Recipe({"pick": pick, "native.margin": value})
+        recipe = study.space.recipe({"pick": pick, "native.margin": value}, {})
         result = study.evaluator.trial(recipe, lambda _: True, None)
         trials.append(Trial(number, recipe, "", result, (gain,)))
-    assert [each.trial for each in finalists_of(study, trials)] == [0, 3]
+    found = finalists_of(study, trials)
+    assert [each.trial for each in found] == [0, 3]
