@@ -35,7 +35,7 @@ def read_champions(folder: Path) -> list[dict[str, Any]]:
     if not (
         bundles := [place for place in places if (place / REPORT).is_file() and _is_bundle(place)]
     ):
-        raise InputError(f"{folder} holds no bundle. Give the folder that `autotune tune` wrote.")
+        raise InputError(f"{folder} holds no bundle. Give the --out folder of `autotune tune`.")
     return [champion for bundle in bundles for champion in _champion(bundle)]
 
 

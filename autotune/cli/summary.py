@@ -8,7 +8,7 @@ from pathlib import Path
 from autotune.cli.output import print_table
 from autotune.cli.placement import placement_rows
 from autotune.commands.status import Status
-from autotune.errors import resume_command
+from autotune.errors import quoted, resume_command
 from autotune.objective.metrics import Amounts
 from autotune.objective.resource_limits import show_amount
 from autotune.report import wording as page_words
@@ -99,6 +99,8 @@ def _serving(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
         yield "File alone", alone
     if report.serving and report.serving.folder:
         yield "Model folder", f"{folder / report.serving.folder}, with its config and preprocessor"
+        if report.changes:
+            yield "Run it", f"{quoted(['autotune', 'run', str(folder)])} -- COMMAND"
 
 
 def _next_steps(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
