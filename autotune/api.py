@@ -16,20 +16,26 @@ from autotune.bundle.compare import Validation
 from autotune.bundle.contents import LOCKED
 from autotune.bundle.replay import Replay, replay_bundle
 from autotune.bundle.validate import validate_models
+from autotune.choice.plan import is_choice
+from autotune.choice.tune import resume_targets, tune_targets
 from autotune.errors import unknown_name
+from autotune.report.choice import ChoiceReport
 from autotune.report.program import ProgramReport
 from autotune.report.schema import Report
 from autotune.study.launch import export_trial, resume_study, start
 from autotune.study.progress import Progress
 from autotune.study.study_file import build_spec, find_model, given_as_absolute, make_spec
+from autotune.targets.profile import is_several
 
-_PLACES = ("model", "inputs", "dataset", "custom_ops", "runner")
+AnyReport = Report | ProgramReport | ChoiceReport
+
+_PLACES = ("model", "inputs", "dataset", "custom_ops", "runner", "ep_library")
 _RESUMABLE = (*_PLACES, "budget", "trials", "leave_out", "storage", "memory_limit", "sampler")
 _REPLAYABLE = (*_PLACES, "evaluator")
 _JUDGING = LOCKED - {"leave_out", "context"} | {*_REPLAYABLE[1:], "max_drop", "lower_is_better"}
 
 
-def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report | ProgramReport:
+def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> AnyReport:
     """Tune a model or a recording, or run a study file, and return the report.
 
     The settings are those of `autotune tune`, under the same names:
@@ -37,6 +43,7 @@ def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report |
         report = autotune.tune("model.onnx", inputs="feeds", threads=1, budget="2m")
         print(report.verdict, report.speedup, report.bundle)
 
+    With several targets, as in `ep=["cpu", "openvino"]`, `report.target` is the one to use.
     `sampler` may also be any Optuna sampler itself, which `resume` has to be given again.
     Bad input raises `InputError`. Progress goes to standard error unless `quiet`.
     """
@@ -44,10 +51,11 @@ def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> Report |
     if is_recording(model):
         return tune_recording(Path(model), settings, progress, sampler)
     spec, absolute = make_spec(model, settings, progress.say), given_as_absolute(model, settings)
-    return start(spec, progress, time.monotonic(), absolute, sampler)
+    begin = tune_targets if is_several(spec.ep) else start
+    return begin(spec, progress, time.monotonic(), absolute, sampler)
 
 
-def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> Report | ProgramReport:
+def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> AnyReport:
     """Go on with the study in a folder, on a new `budget`. `trials` is the study's total.
 
     `model`, `inputs`, `dataset`, `custom_ops`, `runner` and `storage` can be given anew, as after a
@@ -55,9 +63,21 @@ def resume(folder: Path | str, *, quiet: bool = False, **changes: Any) -> Report
     """
     sampler = _instance(changes)
     _only(changes, _RESUMABLE, "setting of resume")
+    return resume_any(Path(folder), changes, Progress(quiet=quiet), time.monotonic(), sampler)
+
+
+def resume_any(
+    folder: Path,
+    changes: Mapping[str, Any],
+    progress: Progress,
+    started: float,
+    sampler: BaseSampler | None = None,
+) -> AnyReport:
+    """Resume whatever `tune` wrote: a study, a recording's studies, or those of several targets."""
     if is_program(folder):
-        return resume_recording(Path(folder), changes, Progress(quiet=quiet), sampler)
-    return resume_study(Path(folder), changes, Progress(quiet=quiet), time.monotonic(), sampler)
+        return resume_recording(folder, changes, progress, sampler)
+    go_on = resume_targets if is_choice(folder) else resume_study
+    return go_on(folder, changes, progress, started, sampler)
 
 
 def build(model: Path | str, recipe: Path | str, *, quiet: bool = False, **settings: Any) -> Report:

@@ -21,7 +21,7 @@ BYTES = {"b": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "kib": 2**10, "mib": 2**20, "g
 PATHS = {
     *("model", "out", "inputs", "dataset", "config", "recipe", "evaluator_folder"),
     *("load_calibration", "save_calibration", "warm_start", "custom_ops"),
-    *("session", "hub_folder"),
+    *("session", "hub_folder", "ep_library"),
 }
 _DURATION_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
 
@@ -84,6 +84,12 @@ def _words(given: object) -> object:
     if not isinstance(items, list):
         return given
     return list(dict.fromkeys(word(each) for item in items for each in item.split(",")))
+
+
+def _targets(given: object) -> object:
+    """Join several names with commas."""
+    names = _words(given)
+    return ",".join(filter(None, names)) if isinstance(names, list) else given
 
 
 def _assignments(given: object) -> object:
@@ -171,7 +177,10 @@ class Settings:
         Paths, Flag("LIBRARY", "A shared library of the model's own operators. Repeatable.")
     ] = ()
 
-    ep: Annotated[str, _Read(word), Flag("NAME", "The target to tune for. Default: cpu.")] = "cpu"
+    ep: Annotated[str, _Read(_targets), Flag("NAME", "The target. Default: cpu.")] = "cpu"
+    ep_library: Annotated[
+        Path | None, Flag("PATH", "The library of a plugin provider, such as Windows ML's.")
+    ] = None
     ep_option: Annotated[
         Assignments, Flag("KEY=VALUE", "A provider option, for the baseline too. Repeatable.")
     ] = {}

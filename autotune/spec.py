@@ -45,6 +45,7 @@ class OwnSession(BaseModel):
 
     options: dict[str, Value] = {}
     config: dict[str, str] = {}
+    target: str = ""
 
 
 class Spec(BaseModel, Settings):

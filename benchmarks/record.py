@@ -28,7 +28,8 @@ from judge import LIMITS, worst_error
 from pydantic import TypeAdapter
 
 from autotune.kernels.study_calibration import KernelCalibration
-from autotune.measure import worker
+from autotune.measure import host
+from autotune.measure import session as planned
 from autotune.model.load import save
 from autotune.space.recipe import Recipe
 from autotune.space.space import Space
@@ -110,7 +111,7 @@ class Recorder:
             self._graph = recipe.graph_key
         file, gains = self._file if recipe.changes_graph else self._spec.model, []
         for _ in range(sessions):
-            session = worker.open_session(
+            session = planned.open_session(
                 str(file), Target.of(self._spec).plan(recipe.session).data()
             )
             error = worst_error([session.run(None, feed) for feed in self._feeds], self._references)
@@ -145,7 +146,7 @@ def main(study: Path, table: Path) -> None:
     )
     for knob in data[0]["knobs"]:
         knob |= {"why": "", "source": ""}
-    head = {"version": 1, "processor": worker.processor(), "space": data[0], "seeds": data[1]}
+    head = {"version": 1, "processor": host.processor(), "space": data[0], "seeds": data[1]}
     table.write_text(json.dumps(head | {"rows": rows}, separators=(",", ":")) + "\n", "utf-8")
     print(table, len(rows), "recipes of", ", ".join(knob.name for knob in space.free))
 

@@ -30,6 +30,7 @@ def render() -> str:
     catalogs = {
         name: [Knob.model_validate(entry) for entry in document["knob"]]
         for name, document in documents.items()
+        if "knob" in document
     }
     shared = {knob.name: knob for group in GROUPS for knob in catalogs[group]}
     lines = [_HEAD]
@@ -69,6 +70,10 @@ def _conditions(knob: Knob, known: Mapping[str, Knob]) -> Iterator[str]:
         yield f"not for {' or '.join(f'`{name}`' for name in objectives)}"
     if "native" in knob.against:
         yield "at first off beside `native`"
+    if knob.idle:
+        yield f"not searched: {knob.idle}"
+    if knob.repairs:
+        yield "tried first if the baseline is wrong"
     if knob.lossy:
         yield "lossy"
     if knob.consent:

@@ -11,24 +11,24 @@ from typing import Any
 from optuna.samplers import BaseSampler
 
 from autotune.apps.plan import ModelStudy, Plan, is_program, share_of_budget
-from autotune.bundle.contents import BUNDLE, PAGE, REPORT, json_bytes
+from autotune.bundle.contents import PAGE, REPORT, json_bytes
 from autotune.disk import write_whole
 from autotune.errors import InputError, Interrupted, Unavailable, quoted, resume_command
 from autotune.report.html.page import render_program_page
 from autotune.report.program import ProgramReport, combine
-from autotune.report.schema import Report
 from autotune.spec import Spec, as_given, seconds
 from autotune.store.address import holds_study
-from autotune.store.store import Store
 from autotune.study import folder as folders
-from autotune.study import state
 from autotune.study.launch import check_settings, resume_study, start
 from autotune.study.progress import Progress, duration_text
+from autotune.study.published import published
 from autotune.study.study_file import make_spec
 
 _RESUMABLE = ("budget", "trials", "runner", "leave_out", "memory_limit", "sampler")
 # No study comes to anything in less.
 _LEAST_SECONDS = 1.0
+# Of the later studies' time, what one may take to confirm a finalist that has passed its checks.
+_OVERTIME_SHARE = 0.3
 
 
 def tune_recording(
@@ -76,7 +76,7 @@ def resume_recording(
 
 def program_report(plan: Plan, folder: Path) -> ProgramReport:
     """Put together what the models' studies have published so far."""
-    reports = {name: report for name in plan.tuned if (report := _published(folder / name)[0])}
+    reports = {name: report for name in plan.tuned if (report := published(folder / name)[0])}
     waiting = {name: "its study has no result yet" for name in plan.tuned if name not in reports}
     whole = combine(
         plan.seconds, plan.program_seconds, reports, plan.skipped | waiting, waiting=bool(waiting)
@@ -93,9 +93,9 @@ def _tune(
     sampler: BaseSampler | None,
 ) -> ProgramReport:
     """Run the studies in turn, the slowest model's first. What one leaves goes to the next."""
-    published = {name: _published(folder / name) for name in plan.tuned}
-    names = [name for name, (_, answered) in published.items() if not answered] or plan.tuned
-    gains = {n: r.speedup.estimate for n, (r, _) in published.items() if r and r.speedup}
+    earlier = {name: published(folder / name) for name in plan.tuned}
+    names = [name for name, (_, answered) in earlier.items() if not answered] or plan.tuned
+    gains = {n: r.speedup.estimate for n, (r, _) in earlier.items() if r and r.speedup}
     weights = [plan.seconds[name] / gains.get(name, 1) for name in names]
     for index, name in enumerate(names):
         started = time.monotonic()
@@ -105,15 +105,16 @@ def _tune(
         progress.begin(
             f"{name}: {share:.0%} of the time in models, {duration_text(budget)} to tune it"
         )
+        overtime = _OVERTIME_SHARE * (deadline - started - budget)
         study = None if holds_study(folder / name) else ModelStudy.of(plan, folder, name)
         try:
             if study is None:
-                resume_study(
-                    folder / name, {**changes, "budget": budget}, progress, started, sampler
-                )
+                own = {**changes, "budget": budget}
+                resume_study(folder / name, own, progress, started, sampler, overtime=overtime)
             else:
                 progress.notice(*study.notices)
-                start(_spec(study, budget, changes), progress, started, (), sampler, shared=False)
+                spec = _spec(study, budget, changes)
+                start(spec, progress, started, (), sampler, shared=False, overtime=overtime)
         except KeyboardInterrupt:
             raise Interrupted(folder) from None
         except InputError as error:
@@ -130,15 +131,3 @@ def _tune(
 
 def _spec(study: ModelStudy, budget: float, changes: Mapping[str, Any] = {}) -> Spec:
     return make_spec(study.model, study.settings | {**changes, "budget": round(budget, 1)})
-
-
-def _published(folder: Path) -> tuple[Report | None, bool]:
-    """Give a study's last report, and whether that is its answer."""
-    if not holds_study(folder):
-        return None, False
-    with Store.open(folder, read_only=True) as store:
-        report, done = store.get(state.REPORT), state.stage_of(store) == "done"
-    if report is None:
-        return None, False
-    answered = done and report.verdict != "unconfirmed"
-    return report.model_copy(update={"bundle": folder / BUNDLE}), answered

@@ -46,7 +46,7 @@ class Candidate:
     @property
     def fingerprint(self) -> str:
         """Equal for candidates that are the same bytes in the same session."""
-        return digest([self.built.file.sha256, self.plan.data()])
+        return digest([self.built.file.sha256, replace(self.plan, provider_library="").data()])
 
 
 class BuildCache:

@@ -17,6 +17,8 @@ from autotune.measure.client import WorkerClient
 from autotune.measure.clock import Clock
 from autotune.measure.replies import Runtime
 from autotune.measure.timing_lock import TimingLock
+from autotune.targets.availability import checked
+from autotune.targets.caches import ProviderCaches
 from autotune.targets.target import Target
 
 P = ParamSpec("P")
@@ -50,19 +52,26 @@ class Processes:
     @property
     def toolchain(self) -> dict[str, str]:
         """The version of everything that shapes a built model or its speed."""
-        return {"onnxruntime": self.runtime.version} | self.runtime.plugins | machine.tools()
+        runtime = self.runtime
+        library = {"ep-library": runtime.library_sha256[:12]} if runtime.library_sha256 else {}
+        return {"onnxruntime": runtime.version} | runtime.plugins | library | machine.tools()
 
     @property
     def hardware(self) -> str:
-        """The processor, and the target's own devices."""
+        """The processor, the target's own devices, and in brackets their models and drivers."""
         provider = self.target.profile.provider
         own = [str(d) for d in self.runtime.devices if d.provider == provider and d.kind != "CPU"]
-        return " and ".join([self.runtime.processor, *own])
+        return " and ".join([self.runtime.processor, *own]) + self.runtime.accelerator_text
 
     def _started(self, timeout: float, runner: str | None, allocator: str) -> WorkerClient:
         libraries, memory = self.target.libraries, self.target.memory_limit
+        caches = (
+            ProviderCaches(self.target, f"{self.toolchain} {self.hardware}")
+            if self.target.uses_caches
+            else None
+        )
         worker = WorkerClient(
-            self.scratch, self.clock, timeout, runner, libraries, memory, allocator
+            self.scratch, self.clock, timeout, runner, libraries, memory, allocator, caches
         )
         self.workers[:] = [*(other for other in self.workers if other.alive), worker]
         return worker
@@ -81,19 +90,17 @@ def open_processes(
 
     A command with no study folder to work in gives no `scratch`.
     """
-    clock, profile = clock or Clock(), target.profile
+    clock = clock or Clock()
     with ExitStack() as stack:
         scratch = scratch or stack.enter_context(scratch_folder()) / "scratch"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         builder = stack.enter_context(start_builder(scratch, target, clock))
-        memory, plugins = target.memory_limit, [profile.plugin] if profile.plugin else []
+        memory = target.memory_limit
         with WorkerClient(scratch, clock, clock.timeout, target.runner, memory=memory) as worker:
-            runtime = worker.describe(plugins, profile.emulator_environment)
-        found = Processes(
-            scratch, target.found(runtime), runtime, clock, TimingLock(clock), builder
-        )
+            target, runtime = checked(target, worker)
+        found = Processes(scratch, target, runtime, clock, TimingLock(clock), builder)
         try:
             yield found
         finally:

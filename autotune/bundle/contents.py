@@ -55,6 +55,7 @@ class Lock(BaseModel):
     """All that a replay needs beside the recipe. `built` is the hash before any compiling.
 
     `libraries` has the hashes of the user's custom operators, and `native` that of the champion's.
+    `provider_library` is the name of the file of `--ep-library`.
     """
 
     version: Literal[1] = 1
@@ -66,6 +67,7 @@ class Lock(BaseModel):
     evaluator: Evaluator | None
     libraries: dict[str, str] = {}
     native: dict[str, str] = {}
+    provider_library: str = ""
     settings: dict[str, Any]
     toolchain: dict[str, str]
     processor: str

@@ -6,7 +6,7 @@ import inspect
 
 from autotune.builder.cache import CHAMPION
 from autotune.bundle.contents import NATIVE_FOLDER, SESSION
-from autotune.measure.worker import bind, open_session, register
+from autotune.measure import session
 
 _HEAD = '''"""Load the tuned model. This needs onnxruntime only.
 
@@ -15,31 +15,20 @@ outputs = load().run(None, feed)
 
 On a GPU it was timed through bound buffers: `outputs = load_bound()(feed)`.
 """
-
-import functools
-import importlib.util
-import json
-import os
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
-import numpy as np
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-
 '''
 _TAIL = f'''
 
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 HERE = Path(__file__).resolve().parent
 PLAN = json.loads((HERE / "{SESSION}").read_text("utf-8"))
 PLAN["libraries"] = [str(HERE / name) for name in PLAN["libraries"]]
 
 
 def load() -> Any:
-    """Return the champion's InferenceSession, with the settings that it was measured with."""
+    """Return the champion's InferenceSession, with the settings that it was measured with.
+
+    It raises RuntimeError if the provider does not start.
+    """
     return open_session(str(HERE / "{CHAMPION}"), {{plan}})
 
 
@@ -73,6 +62,6 @@ def usable(library: str) -> bool:
 
 def loader_source(*, native: bool = False) -> str:
     """Wrap the worker's own functions, so that users open the very session that was timed."""
-    parts = inspect.getsource(register), inspect.getsource(open_session), inspect.getsource(bind)
+    code = inspect.getsource(session).partition("\n")[2]  # All but its docstring.
     plan = 'PLAN | {"libraries": [*filter(usable, PLAN["libraries"])]}' if native else "PLAN"
-    return _HEAD + "\n\n".join(parts) + _NATIVE * native + _TAIL.format(plan=plan)
+    return _HEAD + code + _NATIVE * native + _TAIL.format(plan=plan)

@@ -42,7 +42,9 @@ def rebuild(builds: BuildCache, bundle: Path, fresh: Builder | None = None) -> C
             built = builder.run(
                 processes.clock.timeout, build_recipe, model, recipe, folder / CHAMPION, ranges
             )
-    return Candidate(recipe, built, read(Plan, bundle / SESSION))
+    # A provider's library is loaded only from where the user says, never where a bundle does.
+    plan = replace(read(Plan, bundle / SESSION), provider_library=processes.target.library)
+    return Candidate(recipe, built, plan)
 
 
 def as_shipped(rebuilt: Candidate, bundle: Path) -> Candidate:

@@ -67,6 +67,10 @@ def bundle_settings(bundle: Path, given: Mapping[str, Any]) -> dict[str, Any]:
             "The model has custom operators, and code from a bundle runs only when you name it. "
             f"If you trust it, give {flags}."
         )
+    if lock.provider_library and not given.keys() & {"ep", "ep_library"}:
+        raise InputError(
+            f"The study's provider came from {lock.provider_library}. Give that with --ep-library."
+        )
     settings = dict(lock.settings)
     if "ep" in given and str(given["ep"]).lower() != settings["ep"]:
         settings |= {"ep_option": {}, "ep_document": {}}

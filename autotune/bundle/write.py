@@ -129,6 +129,7 @@ def write_champion(
         evaluator=evaluator_of(spec),
         libraries={name: library.sha256 for name, library in libraries.items()},
         native=native,
+        provider_library=spec.ep_library.name if spec.ep_library else "",
         settings=spec.model_dump(mode="json", include=LOCKED),
         toolchain=conditions.toolchain | replay_plugins(spec, champion.recipe) | compiler,
         processor=conditions.processor,

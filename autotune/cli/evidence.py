@@ -39,7 +39,7 @@ def validate(
 
 
 @options.takes(
-    *("model", "inputs", "dataset", "evaluator", "runner", "custom_ops"),
+    *("model", "inputs", "dataset", "evaluator", "runner", "ep_library", "custom_ops"),
     model="The original, if the bundle lacks it.",
     inputs="Feeds in place of the bundle's.",
 )

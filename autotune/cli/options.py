@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +16,7 @@ Command = Callable[..., None]
 # The settings that a command was given, by name.
 Given = dict[str, Any]
 
-TARGET = ("ep", "ep_option", "threads", "session", "runner", "custom_ops")
+TARGET = ("ep", "ep_option", "ep_library", "threads", "session", "runner", "custom_ops")
 FEEDS = ("inputs", "dataset", "batch_size", "shape")
 QUALITY = ("quality", "measure", "mask", "state", "evaluator", "max_drop", "lower_is_better")
 
@@ -37,11 +37,12 @@ Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The folder that `tu
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document on standard output.")]
 
 
-def takes(*names: str, **helps: str) -> Callable[[Command], Command]:
+def takes(*names: str, repeats: Collection[str] = (), **helps: str) -> Callable[[Command], Command]:
     """Give a command an option for each named setting, in place of its parameter `settings`.
 
     That parameter receives the flags that were given, for the spec to validate. `helps` replace
-    the help of settings that mean something else to this command.
+    the help of settings that mean something else to this command. Those in `repeats` can be given
+    several times to this command alone.
     """
 
     def decorate(command: Command) -> Command:
@@ -55,7 +56,7 @@ def takes(*names: str, **helps: str) -> Callable[[Command], Command]:
         parameters = [_parameter("invocation", annotation=typer.Context)]
         for own in inspect.signature(command, eval_str=True).parameters.values():
             if own.name == "settings":
-                parameters += [_option(name, helps.get(name)) for name in names]
+                parameters += [_option(name, helps.get(name), name in repeats) for name in names]
             else:
                 parameters.append(own.replace(kind=own.KEYWORD_ONLY))
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -67,10 +68,10 @@ def takes(*names: str, **helps: str) -> Callable[[Command], Command]:
 _parameter = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
 
 
-def _option(name: str, text: str | None) -> inspect.Parameter:
+def _option(name: str, text: str | None, repeats: bool) -> inspect.Parameter:
     declared: Flag = Settings.__annotations__[name].__metadata__[-1]
     kind: Any = Path if name in PATHS else int if declared.metavar == "N" else str
-    if isinstance(getattr(Settings, name, None), tuple | dict):
+    if isinstance(getattr(Settings, name, None), tuple | dict) or repeats:
         kind = list[kind]
     option = flag(declared.metavar, text or declared.help, f"--{name.replace('_', '-')}")
     annotation = Annotated[(kind if declared.metavar else bool) | None, option]  # type: ignore[valid-type]

@@ -9,7 +9,7 @@ from autotune.cli import options
 from autotune.cli.output import duration, print_json, print_table
 
 if TYPE_CHECKING:
-    from autotune.commands.targets import TargetStatus
+    from autotune.targets.listing import TargetStatus
     from autotune.targets.placement import Placement
 
 _TESTED = {
@@ -22,13 +22,15 @@ _TESTED = {
 @options.takes("runner")
 def targets(settings: options.Given, json: options.Json = False) -> None:
     """Show which targets are installed, their devices, and how to get the rest."""
-    from autotune.commands.targets import list_targets
+    from autotune.targets.listing import list_targets
 
     found = list_targets(settings.get("runner"))
     if json:
         print_json(found)
         return
     print(f"onnxruntime {found.runtime} on {found.processor}")
+    for line in (*found.accelerators, *([f"Warning: {found.conflict}"] * bool(found.conflict))):
+        print(line)
     here = [(t.name, _devices(t), _TESTED[t.tested]) for t in found.targets if t.installed]
     print_table("Installed", here, ("target", "devices", "in autotune's tests"))
     rest = [

@@ -14,8 +14,7 @@ from autotune.cli.output import print_notes, print_result
 from autotune.errors import InputError, quoted
 
 if TYPE_CHECKING:
-    from autotune.report.program import ProgramReport
-    from autotune.report.schema import Report
+    from autotune.api import AnyReport
 
 
 def init(
@@ -36,6 +35,8 @@ def init(
     *("budget", "quick", "trials", "patience", "goal", "trial_timeout", "memory_limit", "storage"),
     *("approve", "max_changes", "sampler", "warm_start", "leave_out", "seed"),
     *("samples", "task", "trust_remote_code"),
+    repeats=["ep"],
+    ep="The target. Repeat it, or give auto, to find the fastest. Default: cpu.",
 )
 def tune(source: options.Source, settings: options.Given, json: options.Json = False) -> None:
     """Search for a faster form of a model, or of a recording's models, and confirm it."""
@@ -54,16 +55,19 @@ def tune(source: options.Source, settings: options.Given, json: options.Json = F
     spec = make_spec(source, settings, print_notes)
     started = time.monotonic()  # A download is not the study's doing.
 
+    from autotune.choice.tune import tune_targets
     from autotune.cli.live import shown_progress
     from autotune.study.launch import start
+    from autotune.targets.profile import is_several
 
+    begin = tune_targets if is_several(spec.ep) else start
     with shown_progress() as progress:
-        report = start(spec, progress, started, given_as_absolute(source, settings))
+        report = begin(spec, progress, started, given_as_absolute(source, settings))
     _finish(report, json=json)
 
 
 @options.takes(
-    *("budget", "trials", "runner", "custom_ops", "leave_out", "memory_limit"),
+    *("budget", "trials", "runner", "ep_library", "custom_ops", "leave_out", "memory_limit"),
     *("storage", "model", "inputs", "dataset", "sampler"),
     budget="Wall time. Default: what `tune` had.",
     storage="The database, with its password or moved.",
@@ -74,22 +78,17 @@ def tune(source: options.Source, settings: options.Given, json: options.Json = F
 def resume(folder: options.Folder, settings: options.Given, json: options.Json = False) -> None:
     """Continue a study, interrupted or finished, on a new budget."""
     started = time.monotonic()
-    from autotune.apps.plan import is_program
-    from autotune.apps.tune import resume_recording
+    from autotune.api import resume_any
     from autotune.cli.live import shown_progress
-    from autotune.study.launch import resume_study
 
     with shown_progress() as progress:
-        report = (
-            resume_recording(folder, settings, progress)
-            if is_program(folder)
-            else resume_study(folder, settings, progress, started)
-        )
+        report = resume_any(folder, settings, progress, started)
     _finish(report, json=json)
 
 
 @options.takes(
     *("model", "inputs", "dataset", "evaluator", "custom_ops", "load_calibration", "runner"),
+    "ep_library",
     model="The model. Default: where `tune` had it.",
     inputs="The feeds, likewise.",
     load_calibration="The saved ranges, likewise.",
@@ -122,8 +121,11 @@ def worker(
 def status(folder: options.Folder, json: options.Json = False) -> None:
     """Show where a study stands, also while it runs."""
     from autotune.apps.plan import is_program
+    from autotune.choice.plan import is_choice
+    from autotune.cli.choice_summary import print_choice_status
     from autotune.cli.program_summary import print_program_status
     from autotune.cli.summary import print_status
+    from autotune.commands.choice_status import choice_status
     from autotune.commands.program_status import program_status
     from autotune.commands.status import status
 
@@ -131,6 +133,9 @@ def status(folder: options.Folder, json: options.Json = False) -> None:
         print_result(
             program_status(folder), lambda all: print_program_status(all, folder), json=json
         )
+        return
+    if is_choice(folder):
+        print_result(choice_status(folder), lambda all: print_choice_status(all, folder), json=json)
         return
     found = status(folder)
     print_notes(*(f"Note: {notice}" for notice in found.notices))
@@ -166,13 +171,17 @@ def build(
     _finish(build(source, recipe, **settings), json=json)
 
 
-def _finish(report: Report | ProgramReport, *, json: bool) -> None:
+def _finish(report: AnyReport, *, json: bool) -> None:
+    from autotune.cli.choice_summary import print_choice_report
     from autotune.cli.program_summary import print_program_report
     from autotune.cli.summary import print_report
+    from autotune.report.choice import ChoiceReport
     from autotune.report.program import ProgramReport
 
     if isinstance(report, ProgramReport):
         print_result(report, lambda own: print_program_report(own, own.folder or Path()), json=json)
+    elif isinstance(report, ChoiceReport):
+        print_result(report, print_choice_report, json=json)
     else:
         assert report.bundle is not None
         folder = report.bundle.parent

@@ -23,7 +23,8 @@ import psutil
 from optuna.study._frozen import FrozenStudy
 from optuna.trial import FrozenTrial, TrialState
 
-from autotune.apps.plan import Plan, is_program
+from autotune.apps.plan import is_program
+from autotune.choice.plan import is_choice
 from autotune.commands.trials import inert
 from autotune.errors import InputError
 from autotune.report.history import history
@@ -44,8 +45,9 @@ def serve(folder: Path, port: int | None, ready: Callable[[str], None]) -> None:
     """Serve until interrupted. `ready` gets the address once it answers."""
     folder = folder.expanduser()
     _step_back()
-    if whole := is_program(folder):  # Its studies share a database, which the first page lists.
-        places = (folder / name for name in Plan.read(folder).tuned)
+    # Several studies share a database, which the first page lists.
+    if whole := is_program(folder) or is_choice(folder):
+        places = sorted(folder.iterdir())
         if (first := next(filter(holds_study, places), None)) is None:
             raise InputError(f"No study in {folder} has begun yet.")
         folder = first

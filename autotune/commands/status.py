@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from autotune.errors import InputError
 from autotune.measure import machine
-from autotune.measure.worker import processor
+from autotune.measure.host import processor
 from autotune.model.facts import ModelFile, file_hash
 from autotune.model.gather import load_feeds
 from autotune.objective.task import Task

@@ -54,7 +54,7 @@ def _is_winml(document: dict[str, Any]) -> bool:
 def check_document(target: Target) -> None:
     """Refuse a target whose provider's file lacks something that has no default."""
     profile = target.profile
-    if profile.document_option in target.provider_options:
+    if profile.document_option not in target.plan().documents:
         return
     for path, how in profile.requires.items():
         if not lookup(dict(target.document or profile.document), path):

@@ -14,7 +14,10 @@ from autotune.targets.profile import target_name
 from autotune.targets.target import text
 
 # A bundle's file has these too. They follow from the target.
-_DERIVED = ("version", "serving", "documents", "environment", "plugin", "bind", "fixed_buffers")
+_DERIVED = (
+    *("version", "serving", "documents", "environment", "plugin", "bind", "fixed_buffers"),
+    *("behind", "provider_library", "device"),
+)
 
 
 class _Options(BaseModel):
@@ -63,7 +66,8 @@ def read_session(path: Path) -> dict[str, Any]:
         }
     except InputError as error:
         raise InputError(f"In {path}: {error}") from None
-    own = {"options": options, "config": {k: text(v) for k, v in session.config.items()}}
+    config = {key: text(value) for key, value in session.config.items()}
+    own = {"options": options, "config": config, "target": settings["ep"] or ""}
     return anchored({k: v for k, v in settings.items() if v}, path.parent) | {"session": own}
 
 

@@ -104,16 +104,24 @@ class _File(Table):
 
 def read_vitisai(original: dict[str, Any], folder: Path) -> Imported:
     """Complete and check the user's file. Fields that are not known here pass through."""
-    unchecked = unknown_fields(parsed(_File, original))
+    unknown = unknown_fields(parsed(_File, original))
+    # A release's own file has dozens of passes with the same few fields.
+    unchecked = [*dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in unknown)]
     document = copy.deepcopy(original)
-    notices = [*_complete_passes(document), *_complete_targets(document)]
-    notices += _name_partition(document)
-    where = f"passes.{PARTITION}.{OPTIONS}"
-    options = lookup(document, f"passes.{PARTITION}").setdefault(OPTIONS, {})
-    _gather(document, options)
-    _resolve_aliases(options, where)
-    unchecked += _check_options(options, where)
-    notices += _anchor_custom_ops(options, folder) + _warnings(options)
+    if _uses_int8_compiler(document):
+        notices = [
+            f"The file's target has no pass with the plugin {_base_pass(PARTITION)['plugin']}, so "
+            "it is used as it is. The model and the provider's options are searched."
+        ]
+    else:
+        notices = [*_complete_passes(document), *_complete_targets(document)]
+        notices += _name_partition(document)
+        where = f"passes.{PARTITION}.{OPTIONS}"
+        options = lookup(document, f"passes.{PARTITION}").setdefault(OPTIONS, {})
+        _gather(document, options)
+        _resolve_aliases(options, where)
+        unchecked += _check_options(options, where)
+        notices += _anchor_custom_ops(options, folder) + _warnings(options)
     if unchecked:
         notices.append(f"Passed to the compiler unchecked: {', '.join(unchecked)}.")
     return Imported(
@@ -121,6 +129,16 @@ def read_vitisai(original: dict[str, Any], folder: Path) -> Imported:
         document=original,
         settings={"ep": TARGET, "ep_document": document},
         notices=tuple(notices),
+    )
+
+
+def _uses_int8_compiler(document: dict[str, Any]) -> bool:
+    """Tell whether a file runs other passes than those of the compiler that its knobs are for."""
+    steps = lookup(document, f"targets.{document.get('target')}.pass")
+    run = [p for p in document.get("passes", ()) if steps is None or p["name"] in steps]
+    others = {entry["plugin"] for entry in run} - {_base_pass("init")["plugin"]}
+    return (
+        bool(others) and _base_pass(PARTITION)["plugin"] not in others and OPTIONS not in document
     )
 
 
@@ -142,11 +160,6 @@ def _complete_passes(document: dict[str, Any]) -> list[str]:
     first, partition = _base_pass("init"), _base_pass(PARTITION)
     added = []
     if partition["plugin"] not in plugins:
-        if passes and OPTIONS not in document:
-            raise InputError(
-                f"'passes' has no pass with the plugin {partition['plugin']}, which is the one "
-                "that is tuned. To use the file as it is, give --ep-option config_file=FILE."
-            )
         passes.append(partition)
         added.append(PARTITION)
     if first["plugin"] not in plugins:
@@ -168,11 +181,12 @@ def _complete_targets(document: dict[str, Any]) -> list[str]:
     document["target"] = document.get("target") or (names[0] if len(names) == 1 else name)
     if document["target"] not in names:
         raise InputError(f"'target': {unknown_name('entry of targets', name, names)}")
-    for target in document["targets"]:
-        for step in target["pass"]:
-            if step not in passes:
-                error = unknown_name("pass", step, passes)
-                raise InputError(f"'targets.{target['name']}.pass': {error}")
+    chosen = next(target for target in document["targets"] if target["name"] == document["target"])
+    for step in chosen["pass"]:
+        if step not in passes:
+            raise InputError(
+                f"'targets.{chosen['name']}.pass': {unknown_name('pass', step, passes)}"
+            )
     why = "without which the provider finds no target"
     return [f"Added {' and '.join(added)}, {why}."] if added else []
 
@@ -228,10 +242,10 @@ def _check_options(options: dict[str, Any], where: str) -> list[str]:
     known = [*knobs, *_Options.model_fields, *_ALIASES]
     refuse_misspelt(options, known, where)
     device = (parsed(_Options, options, where).device or "").strip()
-    if not device:
-        field = f"{where}.device"
-        raise InputError(f"'{field}' is missing. {profiles()[TARGET].requires[field]}")
-    options["device"] = device
+    if "device" in options:
+        if not device:
+            raise bad_value(f"{where}.device", options["device"], "name the part, or leave it out")
+        options["device"] = device
     for key in [key for key in options if key in knobs]:
         options[key] = _checked(knobs[key], options[key], f"{where}.{key}")
     for key, limit in _SMALL_PART_LIMITS.items():
@@ -282,6 +296,8 @@ def _warnings(options: dict[str, Any]) -> list[str]:
         for key in on
         if key in _CONSENT
     ]
+    if "device" not in options:
+        consent.append("No device is named. Ryzen AI finds its own; a Versal part needs one.")
     return consent + [
         f"{key} keeps work on the CPU, against --objective offload."
         for key in on

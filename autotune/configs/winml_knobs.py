@@ -82,6 +82,7 @@ QUANT = {
     "rtn_accuracy_level": "quantize.accuracy_level",
 }
 
+WEIGHT_SYMMETRIC = "quantize.weight_symmetric"
 OPERATORS = "quantize.operators"
 EMBEDDINGS = "quantize.embeddings"
 FAMILIES = {"matmul": ("MatMul", "Gemm"), "conv": ("Conv",)}

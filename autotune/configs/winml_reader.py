@@ -8,12 +8,13 @@ from typing import Any
 
 from autotune.configs import winml_knobs as tables
 from autotune.configs.fields import Table, bad_value, parsed, refuse_misspelt, unknown_fields
-from autotune.configs.winml_schema import Build, Compile, EpConfig, Export, Quant
-from autotune.errors import InputError, unknown_name
+from autotune.configs.winml_schema import QNN_ON_NPU, Build, Compile, EpConfig, Export, Quant
+from autotune.errors import InputError
 from autotune.space.catalog import read_catalog
 from autotune.space.precision import OFF, QUANTIZE
+from autotune.space.recipe import show
 from autotune.spec import Imported, Value, anchored
-from autotune.targets.profile import Profile, profiles, target_name
+from autotune.targets.profile import profiles, target_name
 
 # Flags differ by a few letters, so only a very near name is taken for a typo.
 _FLAG_LIKENESS = 0.9
@@ -160,6 +161,8 @@ class _Reader:
 
     def quant(self, quant: Quant) -> None:
         mode = tables.MODES[quant.mode]
+        if quant.calibration_samples and "samples" not in quant.model_fields_set:
+            quant = quant.model_copy(update={"samples": quant.calibration_samples})
         self.pins[QUANTIZE] = mode
         self.settings["quality"] = "close"
         knobs = {knob.name: knob for knob in read_catalog("cpu").knobs}
@@ -169,24 +172,36 @@ class _Reader:
         for field, name in tables.QUANT.items():
             if field not in unused and (value := getattr(quant, field)) is not None:
                 self.pins[name] = knobs[name].parse(value)
+        if "symmetric" not in unused:
+            self._symmetry(quant, static=mode.startswith("static"))
         self._operators(quant.op_types_to_quantize or [])
         self._feeds(quant)
         if quant.nodes_to_exclude:
             self.settings["exclude"] = quant.nodes_to_exclude
+        if "symmetric" in unused:
+            unused += ["weight_symmetric", "activation_symmetric"]
         self.skip(_given(quant, "quant", unused), f"the mode {quant.mode} has no use for it")
         if not self.exporting:
             sources = _given(quant, "quant", _DATA_SOURCES)
             self.skip(sources, "feeds come from --inputs or --dataset")
-        self.skip(
-            _given(quant, "quant", ("weight_symmetric", "activation_symmetric", "rtn_symmetric")),
-            "only quant.symmetric sets symmetry",
-        )
+        self.skip(_given(quant, "quant", ["rtn_symmetric"]), "blocks of weights are symmetric")
         self.skip(
             _given(quant, "quant", ("fp16_keep_io_types", "fp16_op_block_list")),
             "inputs and outputs keep their types, and nodes_to_exclude keeps nodes in float",
         )
         if quant.save_calibration:
             self.skip(["quant.save_calibration"], "calibration_save_path says where to save")
+
+    def _symmetry(self, quant: Quant, *, static: bool) -> None:
+        """Each side's own field wins over `symmetric`, as in winml."""
+        weights = quant.symmetric if quant.weight_symmetric is None else quant.weight_symmetric
+        shared = quant.symmetric if static else weights
+        if static and quant.activation_symmetric is not None:
+            shared = quant.activation_symmetric
+        self.pins[tables.QUANT["symmetric"]] = shared
+        signed = not quant.weight_type.startswith("u")
+        if weights != (shared or signed) and not (signed and quant.weight_symmetric is None):
+            self.pins[tables.WEIGHT_SYMMETRIC] = show(weights)
 
     def _feeds(self, quant: Quant) -> None:
         if quant.distribution in ("uniform", "normal"):
@@ -226,19 +241,20 @@ class _Reader:
 
     def compile(self, section: Compile) -> None:
         own: Compile | EpConfig
-        if section.ep_config:
+        if section.ep_config and "execution_provider" not in section.model_fields_set:
             own, where, key = section.ep_config, "compile.ep_config", "provider"
             flat = (*EpConfig.model_fields, "execution_provider")
             self.skip(_given(section, "compile", flat), "compile.ep_config is read in its place")
         else:
             own, where, key = section, "compile", "execution_provider"
+            self.skip(_given(section, "compile", ["ep_config"]), "winml reads the fields beside it")
         embedded = "embedded" if own.embed_context else "external"
         self.settings["context"] = embedded if own.enable_ep_context else "off"
         if (provider := getattr(own, key)) is None:
             self.skip(_given(own, where, ("device", "provider_options")), "no provider is named")
         else:
             self._provider(own, where, _target(provider, f"{where}.{key}"))
-        tools = ["qnn_sdk_root", *(["compiler"] if own.compiler != "ort" else [])]
+        tools = ["qnn_sdk_root", *(["compiler"] if own.compiler == "qairt" else [])]
         self.skip(_given(own, where, tools), "models are compiled through onnxruntime")
         self.skip(_given(section, "compile", ("ep_device",)), "the provider picks the device")
         if not section.validates:
@@ -256,12 +272,18 @@ class _Reader:
             device = noted if device == "auto" else device
         files = (*own.provider_option_file_keys, profile.document_option)
         for key, value in options.items():
-            _check_option(profile, key, value, f"{where}.provider_options")
+            if not isinstance(value, Value):
+                field = f"{where}.provider_options.{key}"
+                raise bad_value(field, value, "it should be a string, a number or a boolean")
             if key in files:
                 options[key] = str((self.folder / _path(str(value))).resolve())
         if device not in ("auto", target, *profile.devices):
             self.skip([f"{where}.device"], f"{target} cannot be told to use the {device}")
-        cleared = {default: "" for key, default in profile.replaces.items() if key in options}
+        replaced = (default for key, default in profile.replaces.items() if key in options)
+        cleared = {default: "" for default in replaced if default in profile.defaults}
+        backend = str(options.get("backend_type") or options.get("backend_path") or "htp").lower()
+        if target == "qnn" and device in ("auto", "npu") and "htp" in backend:
+            options = QNN_ON_NPU | options
         if options := profile.devices.get(device, {}) | cleared | options:
             self.settings["ep_option"] = options
         if own.enable_ep_context and not profile.context:
@@ -282,10 +304,3 @@ def _target(provider: str, field: str) -> str:
         return target_name(provider.strip())
     except InputError as error:
         raise InputError(f"'{field}': {error}") from None
-
-
-def _check_option(profile: Profile, key: str, value: object, where: str) -> None:
-    if key not in profile.options:
-        raise InputError(f"'{where}': {unknown_name('option', key, profile.options)}")
-    if not isinstance(value, Value):
-        raise bad_value(f"{where}.{key}", value, "it should be a string, a number or a boolean")

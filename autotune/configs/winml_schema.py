@@ -17,7 +17,14 @@ _Word = BeforeValidator(word)
 _Integers = Annotated[Literal["uint8", "int8", "uint16", "int16"], _Word]
 _Count = Annotated[int, Field(ge=1)]
 
-PROVIDERS = ("qnn", "cpu", "dml", "openvino", "tensorrt", "vitisai", "migraphx")
+# winml's name for each target that it has.
+PROVIDERS = {
+    **{n: n for n in ("qnn", "cpu", "cuda", "dml", "openvino", "tensorrt", "vitisai", "migraphx")},
+    "tensorrt_rtx": "nvtensorrtrtx",
+}
+# What winml gives QNN on an NPU unless the file says otherwise, and QNN's own defaults.
+QNN_ON_NPU = {"htp_performance_mode": "burst", "htp_graph_finalization_optimization_mode": "3"}
+QNN_UNSET = {"htp_performance_mode": "default", "htp_graph_finalization_optimization_mode": "0"}
 
 
 class InputTensor(Table):
@@ -45,6 +52,8 @@ class Export(Table):
     clean_onnx: bool = False
     hierarchy_tag_format: Annotated[Literal["full", "module_only"], _Word] = "full"
     compatibility: dict[str, Any] | None = None
+    target: str = "onnx"
+    options: dict[str, Any] | None = None
 
 
 class Quant(Table):
@@ -55,6 +64,7 @@ class Quant(Table):
     activation_type: _Integers = "uint8"
     calibration_method: Annotated[Literal["minmax", "entropy", "percentile"], _Word] = "minmax"
     samples: _Count = 10
+    calibration_samples: _Count | None = None
     per_channel: bool = False
     symmetric: bool = False
     reduce_range: bool | None = None
@@ -84,14 +94,14 @@ class _Provider(Table):
     device: Annotated[Literal["auto", "npu", "gpu", "cpu"], _Word] = "auto"
     enable_ep_context: bool = True
     embed_context: bool = False
-    compiler: Annotated[Literal["ort", "qairt"], _Word] = "ort"
+    compiler: Annotated[Literal["ort", "ort_session", "qairt"], _Word] = "ort"
     provider_options: dict[str, Any] = Field(default_factory=dict)
     provider_option_file_keys: list[str] = Field(default_factory=list)
     qnn_sdk_root: str | None = None
 
 
 class EpConfig(_Provider):
-    """The provider, as the reference page nests it."""
+    """The provider, as the reference page nests it. winml's code does not read this form."""
 
     provider: str | None = "qnn"
 

@@ -9,7 +9,7 @@ from typing import Any
 from autotune.configs import winml_knobs as tables
 from autotune.configs.exported import Exported, left_over
 from autotune.configs.winml_reader import flag_name
-from autotune.configs.winml_schema import PROVIDERS
+from autotune.configs.winml_schema import PROVIDERS, QNN_UNSET
 from autotune.settings import word
 from autotune.space.knob import Knob
 from autotune.space.precision import KEEP_FLOAT, OFF, QUANTIZE
@@ -17,7 +17,7 @@ from autotune.space.recipe import FREEZE, Recipe, show
 from autotune.spec import Spec, Value
 from autotune.targets.plan import Plan
 from autotune.targets.profile import profiles, target_name
-from autotune.targets.target import text
+from autotune.targets.target import Target
 
 NAME = "winml_config.json"
 
@@ -27,9 +27,9 @@ def write_winml(
 ) -> Exported:
     """Write the champion over the user's file, whose other fields stay."""
     writer = _Writer(copy.deepcopy(original), knobs, spec, recipe)
-    writer.shapes()
     writer.optim()
     writer.quant()
+    writer.export()
     writer.compile(plan)
     unexpressed = [*left_over(spec, recipe, writer.expressed), *writer.lost]
     return Exported.portable(NAME, writer.document | {"auto": False}, unexpressed)
@@ -45,7 +45,21 @@ class _Writer:
         self.expressed: set[str] = set()
         self.lost: list[str] = []
 
-    def shapes(self) -> None:
+    def export(self) -> None:
+        """winml exports only with a task, and calibrates an export only with a model's name."""
+        loader, quant = self.document.get("loader") or {}, self.document["quant"] or {}
+        self.document["loader"] = loader
+        calibrates = tables.MODES.get(quant.get("mode", "")) == tables.MODES["static"]
+        if calibrates and loader.get("task"):
+            quant["task"] = quant.get("task") or loader["task"]
+            quant["model_id"] = quant.get("model_id") or quant.get("model_name")
+        complete = loader.get("task") and (not calibrates or quant["model_id"])
+        if (complete or loader.get("module_path")) and self.document.get("export", {}) is not None:
+            self._shapes()
+        else:
+            self.document["export"] = None  # A build that starts from an ONNX file.
+
+    def _shapes(self) -> None:
         """A size in `export` fixes an axis, so they are written only if the champion fixes all."""
         shapes = self.recipe.transforms.get(FREEZE, {})
         if not shapes or any(None in shape for shape in shapes.values()):
@@ -77,7 +91,9 @@ class _Writer:
             return
         if mode in tables.MODES.values():
             self.expressed.add(QUANTIZE)
-        if tables.MODES.get(word(quant.get("mode"))) != mode:
+        for field in ("mode", "calibration_method", "weight_type", "activation_type"):
+            quant |= {field: word(quant[field])} if field in quant else {}
+        if tables.MODES.get(quant.get("mode", "")) != mode:
             quant["mode"] = next((m for m, own in tables.MODES.items() if own == mode), "qdq")
         values = {
             name: self.recipe.knobs.get(name, knob.default)
@@ -103,6 +119,13 @@ class _Writer:
                 quant[field] = values[name] == "true"
             elif values[tables.QUANT["weight_type"]] == "int8":
                 self.lost.append(f"the knob {name}=pairs")
+        if (symmetric := values.get(tables.QUANT["symmetric"])) is not None:
+            signed = not str(quant["weight_type"]).startswith("u")
+            own = values[tables.WEIGHT_SYMMETRIC]
+            quant["weight_symmetric"] = symmetric or signed if own == "auto" else own == "true"
+            quant["activation_symmetric"] = symmetric
+            self.expressed.add(tables.WEIGHT_SYMMETRIC)
+        quant.pop("calibration_samples", None)
         for name in sorted(tables.PLAIN.keys() & values.keys()):
             self.expressed.add(name)
             if values[name] != tables.PLAIN[name]:
@@ -126,20 +149,21 @@ class _Writer:
             return
         if target == "cpu" and not (section or plan.provider_options):
             return
-        if "execution_provider" in section and not section.get("ep_config"):
-            own = section
-            own["execution_provider"] = target
-        else:
-            own = section["ep_config"] = section.get("ep_config") or {}
-            own["provider"] = target
-        devices = [
-            device
-            for device, options in profile.devices.items()
-            if all(plan.provider_options.get(key) == text(v) for key, v in options.items())
-        ]
-        own["device"] = devices[0] if len(devices) == 1 else "auto"
-        own["provider_options"] = dict(plan.provider_options)
+        # winml's code reads only the flat form.
+        nested = section.pop("ep_config", None) or {}
+        own = section if "execution_provider" in section else section | nested
+        own.pop("provider", None)
+        own.pop("ep_device", None)  # It would win over the provider and the device.
+        chosen = Target.of(self.spec).device
+        options = {
+            k: v for k, v in plan.provider_options.items() if k not in profile.replaces.values()
+        }
+        own["execution_provider"] = PROVIDERS[target]
+        own["device"] = chosen or "auto"
+        own["provider_options"] = (
+            QNN_UNSET if target == "qnn" and chosen == "npu" else {}
+        ) | options
         own["enable_ep_context"] = profile.context and self.spec.context != "off"
         own["embed_context"] = profile.context and self.spec.context == "embedded"
-        self.document["compile"] = section
+        self.document["compile"] = own
         self.expressed |= {name for name, knob in self.knobs.items() if knob.provider_option}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -20,7 +20,7 @@ from autotune.evaluate.sequences import sequence_errors
 from autotune.evaluate.stress_test import StressTest
 from autotune.measure.child import HUGE_PAGES
 from autotune.measure.client import WorkerClient
-from autotune.model.facts import ModelFacts
+from autotune.model.facts import ModelFacts, Port
 from autotune.model.feeds import Arrays, Feed
 from autotune.model.resize import batched, free_axes
 from autotune.model.state import Feedback, State
@@ -245,7 +245,7 @@ class Checker:
 
     def _stress_inputs(self, candidate: Candidate) -> list[Stress]:
         feeds, model = self.reference.feeds, self.model
-        found = stress_inputs(feeds, candidate.built.inputs or model.inputs)
+        found = stress_inputs(feeds, self._inputs_of(candidate))
         if (batch := candidate.plan.batch) > 1:
             served = partial(batched, feeds.typical, model.inputs, batch)
             found.insert(0, Stress("other sizes", served))
@@ -253,8 +253,18 @@ class Checker:
         own = candidate.built.file.sha256 == model.file.sha256 and not candidate.recipe.session
         return [each for each in found if not (own and each.kind in EXTREME)]
 
+    def _inputs_of(self, candidate: Candidate) -> Sequence[Port]:
+        """Give its inputs, with no free axes if it takes no sizes beyond those of the feeds."""
+        inputs, shapes = (
+            candidate.built.inputs or self.model.inputs,
+            self.reference.feeds.typical.shapes,
+        )
+        if not candidate.recipe.bounds_shapes:
+            return inputs
+        return [replace(port, shape=shapes.get(port.name, port.shape)) for port in inputs]
+
     def _needs_other_sizes(self, candidate: Candidate) -> bool:
-        free = free_axes(self.reference.feeds.typical, candidate.built.inputs or self.model.inputs)
+        free = free_axes(self.reference.feeds.typical, self._inputs_of(candidate))
         rebuilt = candidate.built.file.sha256 != self.model.file.sha256
         return (
             bool(free)

@@ -22,7 +22,7 @@ def compile_context(
         draft = folder.with_suffix(".new")
         shutil.rmtree(draft, ignore_errors=True)
         with processes.worker() as worker:
-            plan = compiling(candidate.plan, CHAMPION, embedded=embedded)
+            plan = compiling(candidate.plan, processes.target.profile, CHAMPION, embedded=embedded)
             worker.open(candidate.built.file, plan.data())
             files = worker.written(f"{Path(CHAMPION).stem}*")
         if CHAMPION not in files:

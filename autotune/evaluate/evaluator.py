@@ -131,6 +131,12 @@ class TargetEvaluator:
             return finalist
         if "size" in self.spec.aims:
             return replace(finalist, uncompiled="the size that was searched is the plain model's")
+        if processes.target.profile.context_options and not (
+            (placed := finalist.placement) and placed.partitions == 1 and not placed.gap
+        ):
+            return replace(
+                finalist, uncompiled="the provider stores only a model that it runs whole"
+            )
         candidate, embedded = self.builds.build(finalist.recipe), context == "embedded"
         try:
             done = self._retried(

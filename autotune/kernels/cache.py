@@ -44,7 +44,8 @@ class Host:
         """Describe the machine of a target's worker processes."""
         options = ",".join(f"{k}={v}" for k, v in sorted(target.provider_options.items()))
         name = f"{target.name}({options})" if options else target.name
-        return cls(name, runtime.processor, target.threads or runtime.cores, runtime.version)
+        hardware = runtime.processor + runtime.accelerator_text
+        return cls(name, hardware, target.threads or runtime.cores, runtime.version)
 
     def __str__(self) -> str:
         return (

@@ -21,11 +21,14 @@ from autotune.disk import is_full
 from autotune.errors import AutotuneError, Unavailable
 from autotune.measure import machine
 from autotune.measure.clock import Clock
-from autotune.measure.worker import BOUND_TO_PARENT, Message, read_message, write_message
+from autotune.measure.protocol import BOUND_TO_PARENT, Message, read_message, write_message
 from autotune.model.feeds import Arrays
 
 # Waiting in short steps keeps Ctrl-C prompt on Windows too.
 _WAIT_STEP = 0.1
+_EXIT_SECONDS = 5
+# Windows documents its crashes in hexadecimal, such as 0xC0000005.
+_WINDOWS_FAULT = 0xC0000000
 _MEMORY_SHARE = 0.9
 _PIPE_BYTES = 256 << 10
 # Settings of glibc's allocator, with which large models load faster. Huge pages also change the
@@ -70,6 +73,8 @@ class Child:
 
     def __post_init__(self) -> None:
         self._max_bytes = self.memory or int(_MEMORY_SHARE * machine.memory())
+        self._wrapped = bool(self.bootstrap) or sys.platform == "win32"
+        self._family: list[psutil.Process] = []
         handle, log = tempfile.mkstemp(".log", dir=self.folder)
         self._log = Path(log)
         environment = os.environ | {
@@ -120,8 +125,7 @@ class Child:
                     raise Crashed(f"the {self.role} gave no answer within {limit:.3g} s")
                 self.clock.check()
                 exchange.join(min(_WAIT_STEP, limit))
-                with contextlib.suppress(psutil.Error):
-                    self.check_memory(psutil.Process(self._process.pid).memory_info().rss)
+                self.check_memory(self._held_bytes(answered=bool(replies)))
             if self._out_of_memory:
                 raise MemoryError
         except BaseException:
@@ -156,12 +160,30 @@ class Child:
         with contextlib.suppress(OSError):
             self._log.unlink()
 
+    def _held_bytes(self, *, answered: bool) -> int:
+        """Count its children too: on Windows, an environment's Python only starts the real one."""
+        with contextlib.suppress(psutil.Error):
+            if answered and not self._family:
+                own = psutil.Process(self._process.pid)
+                self._family = [own, *(own.children(recursive=True) if self._wrapped else ())]
+            return sum(process.memory_info().rss for process in self._family)
+        self._family = []  # One of them has ended.
+        return 0
+
     def _kill(self) -> None:
-        if sys.platform != "win32" and self._process.returncode is None:
-            with contextlib.suppress(OSError):  # A runner may be a script around the worker.
-                os.killpg(self._process.pid, signal.SIGKILL)
+        others: list[psutil.Process] = []
+        if self._process.returncode is None:
+            with contextlib.suppress(OSError, psutil.Error):
+                if sys.platform == "win32":
+                    others = psutil.Process(self._process.pid).children(recursive=True)
+                else:  # A runner may be a script around the worker.
+                    os.killpg(self._process.pid, signal.SIGKILL)
+        for process in others:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
         self._process.kill()
         self._process.wait()
+        psutil.wait_procs(others, _EXIT_SECONDS)  # Until then Windows keeps their files locked.
 
     def _exchange(self, header: dict[str, Any], arrays: Arrays | None, into: list[Message]) -> None:
         assert self._process.stdin is not None and self._process.stdout is not None
@@ -184,7 +206,8 @@ class Child:
         self._kill()
         status = self._process.returncode
         cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
+        cause = f"status 0x{status:X}" if status >= _WINDOWS_FAULT else cause
         cause += ", as when the system runs out of memory" * (cause == "SIGKILL")
         lines = self.log().replace(">>> ", "").strip().splitlines()
         log_tail = " ".join(line.strip() for line in lines[-2:]).strip()
-        return f"the {self.role} died ({cause})" + (f": {log_tail[-300:]}" if log_tail else "")
+        return f"the {self.role} died ({cause})" + (f": {log_tail[-600:]}" if log_tail else "")

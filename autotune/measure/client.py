@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,9 +15,10 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from autotune.errors import AutotuneError, InputError
-from autotune.measure import machine, worker
+from autotune.measure import machine
 from autotune.measure.child import Child, ChildError, Crashed
 from autotune.measure.clock import Clock
+from autotune.measure.protocol import Message
 from autotune.measure.replies import Group, NodeRun, ProfiledRun, Runtime
 from autotune.measure.runner import bootstrap, runner_command
 from autotune.model.facts import ModelFile, file_hash
@@ -30,6 +31,8 @@ _PAUSES = (1, 2, 4, 8, 15, 30)
 _CHUNK = 8 << 20
 _LOG_DELAY = 2.0
 _RECEIVED_MODEL = "model.onnx"
+# From a model's hash and a plan to options with values, and options with the key of a folder.
+Caches = Callable[[str, Mapping[str, Any]], tuple[dict[str, str], dict[str, str]]]
 
 
 class Unreachable(AutotuneError):
@@ -41,6 +44,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
     """One worker process. It starts at once and imports while the parent does other things.
 
     Every session loads the custom operators in `libraries`. `memory` limits it, in bytes.
+    `caches` gives the provider options with which a session reuses what earlier ones compiled.
     """
 
     folder: Path
@@ -50,6 +54,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
     libraries: Sequence[ModelFile] = ()
     memory: int | None = None
     allocator: str = ""
+    caches: Caches | None = None
 
     def __post_init__(self) -> None:
         self._ready = False
@@ -81,7 +86,14 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
                 time.sleep(pauses.pop(0))
                 self._child = self._start()
 
-    def describe(self, plugins: Sequence[str], environment: Mapping[str, str]) -> Runtime:
+    def describe(
+        self,
+        plugins: Sequence[str],
+        environment: Mapping[str, str],
+        library: Sequence[str] = (),
+        *,
+        devices: bool = False,
+    ) -> Runtime:
         """Describe its runtime and machine. This is the check of a runner, too."""
         try:
             self.ready(retry=False)
@@ -92,9 +104,18 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
                 f"The runner `{self.runner}` does not work: {error}. It must start a Python "
                 "that has numpy and onnxruntime, and ask for no password."
             ) from None
-        reply, _ = self._ask("describe", plugins=list(plugins), environment=dict(environment))
+        given = {"plugins": plugins, "environment": dict(environment), "library": library}
+        reply, _ = self._ask("describe", None, **given, devices=devices)
         runtime = TypeAdapter(Runtime).validate_python(reply)
         return runtime if self.runner else replace(runtime, cores=machine.cores())
+
+    def try_provider(self, plan: Mapping[str, Any]) -> None:
+        """Open a tiny model, which fails if the plan's provider does not start."""
+        self._ask("try_provider", plan=plan)
+
+    def known_options(self, plan: Mapping[str, Any], stem: str, keys: Sequence[str]) -> set[str]:
+        """Keep the provider options that the provider's library holds the name of."""
+        return set(self._ask("known_options", plan=plan, stem=stem, keys=keys)[0]["keys"])
 
     def known_keys(self, keys: Sequence[str]) -> tuple[str, ...]:
         """Keep the session config keys that the runtime has."""
@@ -106,7 +127,9 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
         libraries = (*self.libraries, *filter(None, [model.library]))
         plan = {**plan, "libraries": [self._path(each, each.path.name) for each in libraries]}
         path = self._path(model, _RECEIVED_MODEL)
-        return float(self._ask("open", model=path, plan=plan)[0]["seconds"])
+        options, folders = self.caches(model.sha256, plan) if self.caches else ({}, {})
+        plan["provider_options"] = plan["provider_options"] | options
+        return float(self._ask("open", model=path, plan=plan, caches=folders)[0]["seconds"])
 
     def assignment(self) -> list[Group]:
         """Say which provider took which nodes, in a session that recorded it."""
@@ -187,7 +210,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
         """End the process."""
         self._child.close()
 
-    def _ask(self, do: str, arrays: Arrays | None = None, **arguments: object) -> worker.Message:
+    def _ask(self, do: str, arrays: Arrays | None = None, **arguments: object) -> Message:
         self.ready()
         reply = self._child.ask({"do": do, **arguments}, arrays, self.limit)
         if self.memory:  # A short peak, or one on a runner's machine, is not seen from here.
@@ -196,7 +219,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
 
     def _start(self) -> Child:
         if not self.runner:
-            command = [sys.executable, "-P", worker.__file__]
+            command = [sys.executable, "-P", "-m", "autotune.measure.worker"]
             limits = self.memory, self.allocator
             return Child("worker", command, self.folder, self.clock, b"", *limits)
         command = runner_command(self.runner)

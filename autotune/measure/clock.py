@@ -18,11 +18,15 @@ class OutOfTime(Exception):
 class Clock:
     """Shared by all that one command does. The `budget` counts from `start`, a monotonic time.
 
-    `timeout` is the seconds after which one build, load or run counts as hung.
+    `timeout` is the seconds after which one build, load or run counts as hung. A budget that is a
+    share of a larger one may grow by up to `overtime` seconds.
     """
 
-    def __init__(self, budget: float = math.inf, start: float | None = None) -> None:
+    def __init__(
+        self, budget: float = math.inf, start: float | None = None, overtime: float = 0
+    ) -> None:
         self.budget = budget
+        self.overtime = overtime
         self.timeout = _FIRST_TIMEOUT
         self._start = time.monotonic() if start is None else start
         self._deadline = math.inf
@@ -40,6 +44,13 @@ class Clock:
     def remaining(self) -> float:
         """Return the seconds until the deadline, which may be negative."""
         return self._deadline - self.spent
+
+    def extend_to(self, seconds: float) -> bool:
+        """Have this many seconds left, if the overtime is enough for that."""
+        if not 0 < (more := seconds - self.left) <= self.overtime:
+            return False
+        self.budget, self.overtime = self.budget + more, self.overtime - more
+        return True
 
     def check(self) -> None:
         """Raise `OutOfTime` if the deadline has passed."""

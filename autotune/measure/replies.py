@@ -24,7 +24,9 @@ class Runtime:
     """The onnxruntime that a worker imported, and the machine that it is on.
 
     `plugins` has the version of each plugin package that loaded, and `problems` the error of
-    each that is installed and did not.
+    each that is installed and did not. `accelerators` are the machine's GPUs and NPUs with their
+    drivers, and `conflict` says how to repair an environment that has two runtimes.
+    `library_provider` is the provider that the library of `--ep-library` turned out to hold.
     """
 
     version: str
@@ -40,6 +42,15 @@ class Runtime:
     allowed_cpus: float = 1
     system: str = ""
     features: tuple[str, ...] = ()
+    accelerators: tuple[str, ...] = ()
+    conflict: str = ""
+    library_provider: str = ""
+    library_sha256: str = ""
+
+    @property
+    def accelerator_text(self) -> str:
+        """The accelerators in brackets, to follow another text."""
+        return f" [{'; '.join(self.accelerators)}]" if self.accelerators else ""
 
     def cpu_notice(self, threads: int | None) -> str:
         """Warn if a session with these threads, or the default ones, has too few CPUs here."""

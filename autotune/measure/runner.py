@@ -12,18 +12,27 @@ import shlex
 from pathlib import Path
 
 from autotune.errors import InputError
-from autotune.measure import worker
 
+# The worker's modules, each after those that it imports.
+_MODULES = ("protocol", "host", "session", "worker_cache", "worker")
 # The first reply says that the interpreter has stopped reading ahead.
 _BOOTSTRAP = """
-import os, sys, traceback
+import os, sys, traceback, types
 os.write(1, b'\\n{{"header": {{}}, "arrays": {{}}}}\\n')
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 sys.path[:] = filter(None, sys.path)
 try:
     if sys.version_info < (3, 10):
         raise RuntimeError("the worker needs Python 3.10 or later")
-    exec(compile({source!a}, "worker", "exec"), {{"__name__": "__main__"}})
+    package = sys.modules["autotune.measure"] = types.ModuleType("autotune.measure")
+    sys.modules["autotune"] = types.ModuleType("autotune")
+    for name, source in {sources!a}.items():
+        module = sys.modules["autotune.measure." + name] = types.ModuleType(name)
+        exec(compile(source, name, "exec"), vars(module))
+        setattr(package, name, module)
+    for name in [name for name in sys.modules if name.partition(".")[0] == "autotune"]:
+        del sys.modules[name]  # An evaluator may import the real package.
+    package.worker.main()
 except BaseException:
     sys.stderr.write("\\n\\n" + traceback.format_exc().splitlines()[-1] + "\\n")
     sys.stderr.flush()
@@ -42,5 +51,5 @@ def runner_command(runner: str) -> list[str]:
 
 def bootstrap() -> bytes:
     """Give the line that turns that Python into a worker."""
-    source = Path(worker.__file__).read_text("utf-8")
-    return f"exec({_BOOTSTRAP.format(source=source)!a})\n".encode()
+    sources = {n: Path(__file__).with_name(f"{n}.py").read_text("utf-8") for n in _MODULES}
+    return f"exec({_BOOTSTRAP.format(sources=sources)!a})\n".encode()

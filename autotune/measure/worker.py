@@ -1,217 +1,40 @@
 """The worker process, which holds one runtime session.
 
-This one file imports only numpy and onnxruntime, so that it runs in any Python from 3.10 on that
-has them, on this machine or on a board.
-A message, in either direction, is a line of JSON followed by the bytes of the arrays that it
-describes. NPY would not do: in Python 3.11, two threads cannot parse its headers at once.
+It and the modules that it imports need only numpy and onnxruntime, so that `runner.py` can send
+them to any Python from 3.10 on that has those, on this machine or on a board.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
-import hashlib
+import gc
 import importlib.util
 import inspect
 import json
-import math
 import mmap
 import os
 import platform
-import queue
+import re
 import runpy
-import shutil
-import subprocess
 import sys
 import tempfile
-import threading
 import time
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-Message = tuple[dict[str, Any], dict[str, Any]]
-BOUND_TO_PARENT = "AUTOTUNE_BOUND_TO_PARENT"
+from autotune.measure import host, worker_cache
+from autotune.measure.protocol import Message, serve
+from autotune.measure.session import bind, open_session, plugin_library, register
 
 # Longer than a scheduler tick, which is when the CPU time of other threads is counted.
 _IDLE_STEP = 0.02
 _IDLE_LIMIT = 1.0
-_KEPT_MODELS = 16
-# Virtual machines hide the model name, so these tell two generations apart.
-_FEATURES = ("avx2", "avx512f", "avx512_vnni", "avx_vnni", "amx_int8", "asimddp", "i8mm", "sve")
-
-
-def write_message(stream: IO[bytes], header: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """Send a header and its arrays."""
-    layouts = {name: [array.dtype.str, array.shape] for name, array in arrays.items()}
-    stream.write(json.dumps({"header": header, "arrays": layouts}).encode() + b"\n")
-    for array in arrays.values():
-        stream.write(array.tobytes())
-    stream.flush()
-
-
-def read_message(stream: IO[bytes]) -> Message:
-    """Receive a header and its arrays; raise EOFError once the other side is gone."""
-    line = b""
-    # A start-up script of this Python may have printed before the protocol began.
-    while not line.startswith(b'{"header"'):
-        line = stream.readline()
-        if not line.endswith(b"\n"):
-            raise EOFError
-    envelope = json.loads(line)
-    arrays = {}
-    for name, (dtype, shape) in envelope["arrays"].items():
-        blob = bytearray(np.dtype(dtype).itemsize * math.prod(shape))
-        if stream.readinto(blob) < len(blob):  # type: ignore[attr-defined]
-            raise EOFError
-        arrays[name] = np.frombuffer(blob, dtype).reshape(shape)
-    return envelope["header"], arrays
-
-
-def serve(
-    handle: Callable[[dict[str, Any], dict[str, Any]], Message], scratch: Path | None = None
-) -> None:
-    """Answer messages on standard input until it closes, then remove the folder `scratch`."""
-    if sys.platform == "linux" and os.environ.pop(BOUND_TO_PARENT, ""):
-        # Native code that hangs with the interpreter's lock would stop the thread below.
-        ctypes.CDLL(None).prctl(1, 9)  # PR_SET_PDEATHSIG, SIGKILL
-        with contextlib.suppress(OSError):  # When memory runs out, the system kills this first.
-            Path("/proc/self/oom_score_adj").write_text("1000")
-    replies = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # Whatever a library prints must not reach the protocol.
-    requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
-
-    def listen() -> None:
-        # A thread, so that a child stuck inside native code still ends with its parent.
-        try:
-            while True:
-                requests.put(read_message(sys.stdin.buffer))
-        finally:
-            if scratch:
-                shutil.rmtree(scratch, ignore_errors=True)
-            os._exit(0)
-
-    threading.Thread(target=listen, daemon=True).start()
-    while True:
-        request = requests.get()
-        try:
-            reply = handle(*request)
-        except Exception as error:  # noqa: BLE001 - the parent decides what a failure means
-            sys.excepthook(type(error), error, error.__traceback__)
-            reply = {"error": str(error) or type(error).__name__, "kind": type(error).__name__}, {}
-        write_message(replies, *reply)
-
-
-def register(plugin: str) -> None:
-    """Make the provider in a plugin package known to the runtime, once."""
-    import onnxruntime as ort
-
-    module = importlib.import_module(plugin)
-    if all(device.ep_name != module.get_ep_name() for device in ort.get_ep_devices()):
-        ort.register_execution_provider_library(module.get_ep_name(), module.get_library_path())
-
-
-def open_session(model: str, plan: dict[str, Any]) -> Any:
-    """Create the InferenceSession that a session plan describes, and never another."""
-    os.environ.update(plan["environment"])
-    import onnxruntime as ort
-
-    options = ort.SessionOptions()
-    for name, value in plan["options"].items():
-        if isinstance(value, str):  # the name of a member of the option's enumeration
-            value = getattr(type(getattr(options, name)), value)
-        setattr(options, name, value)
-    for key, value in plan["config"].items():
-        options.add_session_config_entry(key, value)
-    for library in plan.get("libraries", ()):
-        options.register_custom_ops_library(library)
-    provider, settings = plan["provider"], dict(plan["provider_options"])
-    with tempfile.TemporaryDirectory() as folder:
-        for key, document in plan["documents"].items():
-            settings[key] = str(Path(folder, f"{key}.json"))
-            Path(settings[key]).write_text(json.dumps(document), "utf-8")
-        if not plan["plugin"] or importlib.util.find_spec(plan["plugin"]) is None:
-            if provider not in ort.get_available_providers():
-                raise RuntimeError(f"{provider} is not part of this onnxruntime installation")
-            providers = [(provider, settings)]
-            return ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
-        register(plan["plugin"])
-        devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
-        if not devices:
-            raise RuntimeError(f"{provider} finds no device on this machine")
-        # An NPU before a GPU, and either before an emulator on the CPU.
-        options.add_provider_for_devices([max(devices, key=lambda d: int(d.device.type))], settings)
-        return ort.InferenceSession(model, options, enable_fallback=False)
-
-
-def bind(session: Any, plan: dict[str, Any]) -> Callable[[dict[str, Any]], list[Any]]:
-    """Return a function from a feed to its outputs, through bound buffers on a GPU.
-
-    It returns once the outputs are back in host memory, so its time includes both transfers.
-    """
-    import onnxruntime as ort
-
-    outputs, device = session.get_outputs(), plan["bind"]
-    kinds = [port.type for port in (*session.get_inputs(), *outputs)]
-    if not device or any(not kind.startswith("tensor") or "string" in kind for kind in kinds):
-        return functools.partial(session.run, None)
-    options = plan["provider_options"]
-    place = device, int(options.get("device_id", 0))
-    binding = session.io_binding()
-    buffers: dict[str, Any] = {}
-    allocate = getattr(
-        session, "create_ortvalue_from_shape_and_type", ort.OrtValue.ortvalue_from_shape_and_type
-    )
-
-    def rebind(feed: dict[str, Any]) -> None:
-        for name, array in feed.items():
-            binding.bind_cpu_input(name, array)
-        for output in outputs:
-            binding.bind_output(output.name, *place)
-
-    def refill(feed: dict[str, Any]) -> None:
-        """A captured graph replays on the very buffers that it was captured with."""
-        if not buffers:
-            for name, array in feed.items():
-                buffers[name] = allocate(array.shape, array.dtype.type, *place)
-                binding.bind_ortvalue_input(name, buffers[name])
-            for output in outputs:
-                name = output.type[len("tensor(") : -1]
-                dtype = np.dtype({"float": "float32"}.get(name, name)).type
-                binding.bind_ortvalue_output(output.name, allocate(output.shape, dtype, *place))
-        for name, array in feed.items():
-            buffers[name].update_inplace(np.ascontiguousarray(array))
-
-    def run(feed: dict[str, Any]) -> list[Any]:
-        (refill if plan["fixed_buffers"] else rebind)(feed)
-        binding.synchronize_inputs()
-        session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
-        return list(binding.copy_outputs_to_cpu())
-
-    return run
-
-
-@functools.cache
-def processor() -> str:
-    """Name the processor and the instruction sets that the runtime's kernels choose by."""
-    if sys.platform == "linux":
-        lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-        info = {key.strip(): value.strip() for key, _, value in lines}
-        name = info.get("model name") or f"{platform.machine()} part {info.get('CPU part')}"
-        if "cpu family" in info:
-            name += f" family {info['cpu family']} model {info.get('model')}"
-        flags = (info.get("flags") or info.get("Features", "")).split()
-        return f"{name} ({' '.join(flag for flag in _FEATURES if flag in flags) or 'baseline'})"
-    if sys.platform == "darwin":
-        command = ["sysctl", "-n", "machdep.cpu.brand_string"]
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-    return platform.processor() or platform.machine()
+_NVIDIA = ("CUDA", "Tensorrt", "NvTensorRT")
 
 
 class Worker:
@@ -226,6 +49,7 @@ class Worker:
         self._reference: Any = None
         self._plan: dict[str, Any] = {}
         self._run: Callable[[dict[str, Any]], list[Any]]
+        self._cached = False
         self._load_seconds = 0.0
         self._first_run_seconds = 0.0
         self._kept: dict[int, dict[str, Any]] = {}
@@ -241,46 +65,77 @@ class Worker:
         print(line, file=sys.stderr, flush=True)
         return {}, {}
 
-    def describe(self, plugins: list[str], environment: dict[str, str]) -> Message:
-        """Describe the machine and the runtime, with those of the plugins that load."""
+    def describe(
+        self, plugins: list[str], environment: dict[str, str], library: list[str], devices: bool
+    ) -> Message:
+        """Describe the machine and the runtime, with those of the plugin packages that load.
+
+        `library` is empty, or has the name to register a provider's library under, and its path.
+        With `devices`, the machine's GPUs and NPUs are named.
+        """
         os.environ.update(environment)
-        versions, problems = {}, {}
+        versions, problems, added = {}, {}, []
         for plugin in filter(importlib.util.find_spec, plugins):
             try:
-                register(plugin)
-                versions[plugin] = getattr(sys.modules[plugin], "__version__", "unknown")
+                module = importlib.import_module(plugin)
+                register(module.get_ep_name(), module.get_library_path())
+                versions[plugin] = getattr(module, "__version__", "unknown")
             except Exception as error:  # noqa: BLE001 - the user is told why it is missing
                 problems[plugin] = str(error)
-        devices = [
-            {"provider": d.ep_name, "kind": d.device.type.name, "vendor": d.device.vendor}
-            for d in getattr(self._ort, "get_ep_devices", list)()
-        ]
-        providers = {*self._ort.get_available_providers(), *(d["provider"] for d in devices)}
+        if library:
+            before = self._devices()
+            self._ort.register_execution_provider_library(*library)
+            added = [device["provider"] for device in self._devices() if device not in before]
+        found = self._devices()
         kinds = vars(self._ort.SessionOptions).items()
-        siblings = Path("/sys/devices/system/cpu").glob("cpu*/topology/thread_siblings_list")
         return {
             "version": self._ort.__version__,
-            "providers": sorted(providers),
+            "providers": sorted(
+                {*self._ort.get_available_providers(), *(d["provider"] for d in found)}
+            ),
             "options": [name for name, kind in kinds if isinstance(kind, property)],
-            "devices": devices,
+            "devices": found,
             "plugins": versions,
             "problems": problems,
             "machine": platform.machine(),
-            "processor": processor(),
+            "processor": host.processor(),
             "system": sys.platform,
-            "features": instruction_sets(),
-            "cores": len({path.read_text() for path in siblings}) or os.cpu_count() or 1,
+            "features": host.instruction_sets(),
+            "cores": host.cores(),
             "cpus": os.cpu_count() or 1,
-            "allowed_cpus": _allowed_cpus(),
+            "allowed_cpus": host.allowed_cpus(),
+            "accelerators": host.accelerators() if devices else [],
+            "conflict": host.runtime_conflict(),
+            "library_provider": min(added, key=len, default=""),
+            "library_sha256": worker_cache.file_hash(Path(library[1])) if added else "",
         }, {}
+
+    def _devices(self) -> list[dict[str, str]]:
+        return [
+            {"provider": d.ep_name, "kind": d.device.type.name, "vendor": d.device.vendor}
+            for d in getattr(self._ort, "get_ep_devices", list)()
+        ]
+
+    def try_provider(self, plan: dict[str, Any]) -> Message:
+        """Open the runtime's smallest example: it lists providers whose libraries are missing."""
+        open_session(str(Path(self._ort.__file__).parent / "datasets" / "mul_1.onnx"), plan)
+        return {}, {}
+
+    def known_options(self, plan: dict[str, Any], stem: str, keys: list[str]) -> Message:
+        """Tell which options the provider's own library holds the name of.
+
+        One that comes with the runtime is called onnxruntime_providers_`stem`.
+        """
+        own = (Path(self._ort.__file__).parent / "capi").glob(f"*onnxruntime_providers_{stem}.*")
+        if not (library := plugin_library(plan) or next(own, None)):
+            return {"keys": []}, {}
+        with _mapped(Path(library)) as data:
+            return {"keys": [key for key in keys if _holds_string(data, key)]}, {}
 
     def find(self, digest: str) -> Message:
         """Give the folder of a model that was sent before, if it is still here."""
-        folder = _received_folder() / digest
-        if not folder.is_dir():
-            return {"folder": None}, {}
-        os.utime(folder)
-        return {"folder": str(folder)}, {}
+        folder = worker_cache.received(digest)
+        return {"folder": folder and str(folder)}, {}
 
     def receive(self, name: str, arrays: dict[str, Any]) -> Message:
         """Append to a file of the model that is being sent."""
@@ -291,44 +146,33 @@ class Worker:
         return {}, {}
 
     def commit(self, digest: str, hashes: dict[str, str]) -> Message:
-        """Keep the model that has arrived, in place of the one that was unused for longest."""
-        for name, expected in hashes.items():
-            with (self._home / "incoming" / name).open("rb") as file:
-                found = hashlib.sha256()
-                while chunk := file.read(1 << 24):
-                    found.update(chunk)
-            if found.hexdigest() != expected:
-                raise OSError(f"{name} was damaged in transfer")
-        _received_folder().mkdir(parents=True, exist_ok=True)
-        draft = Path(
-            shutil.move(self._home / "incoming", _received_folder() / f"{digest}.{os.getpid()}")
-        )
-        with contextlib.suppress(OSError):  # Another worker was first.
-            draft.rename(_received_folder() / digest)
-        shutil.rmtree(draft, ignore_errors=True)
-        reply = self.find(digest)
-        for old in sorted(_received_folder().iterdir(), key=os.path.getmtime)[:-_KEPT_MODELS]:
-            shutil.rmtree(old, ignore_errors=True)
-        return reply
+        """Keep the model that has arrived."""
+        worker_cache.keep_received(self._home / "incoming", digest, hashes)
+        return self.find(digest)
 
     def known_keys(self, keys: list[str]) -> Message:
         """Tell which config keys this build of the runtime has: it ignores others in silence."""
         folder = Path(self._ort.__file__).parent / "capi"
         library = max(folder.glob("onnxruntime_pybind11_state*"), key=lambda f: f.stat().st_size)
-        with library.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as m:
-            return {"keys": [key for key in keys if m.find(key.encode() + b"\0") >= 0]}, {}
+        with _mapped(library) as data:
+            return {"keys": [key for key in keys if data.find(key.encode() + b"\0") >= 0]}, {}
 
-    def open(self, model: str, plan: dict[str, Any]) -> Message:
-        """Load and compile a model."""
+    def open(self, model: str, plan: dict[str, Any], caches: dict[str, str]) -> Message:
+        """Load and compile a model. `caches` are provider options, each with its folder's key."""
         self._session = None
         self._run = list  # It holds the last session, whose memory the next one may need.
+        if self._plan.get("fixed_buffers"):
+            gc.collect()  # Such a session refers to itself.
         for path in filter(Path.is_file, self._home.iterdir()):
-            path.unlink()
-        start = time.perf_counter()
-        self._session, self._plan = open_session(model, plan), plan
-        self._load_seconds, self._first_run_seconds = time.perf_counter() - start, 0.0
-        self._run = bind(self._session, plan)
-        return {"seconds": self._load_seconds, "peak": _peak_memory()}, {}
+            with contextlib.suppress(PermissionError):  # On Windows a provider may hold it open.
+                path.unlink()
+        with worker_cache.provider_folders(caches) as folders:
+            plan = plan | {"provider_options": plan["provider_options"] | folders}
+            start = time.perf_counter()
+            self._session, self._plan = open_session(model, plan), plan
+            self._load_seconds, self._first_run_seconds = time.perf_counter() - start, 0.0
+        self._run, self._cached = bind(self._session, plan), bool(caches)
+        return {"seconds": self._load_seconds, "peak": host.peak_memory()}, {}
 
     def assignment(self) -> Message:
         """Give the groups of nodes that each provider took."""
@@ -356,7 +200,7 @@ class Worker:
         outputs: dict[str, Any] = {}
         for output, value in zip(self._session.get_outputs(), values, strict=True):
             _flatten(output.name, value, outputs)
-        return {"peak": _peak_memory(), "seconds": min(seconds)}, outputs
+        return {"peak": host.peak_memory(), "seconds": min(seconds)}, outputs
 
     def keep(self, slot: int, runs: int, arrays: dict[str, Any] | None = None) -> Message:
         """Hold a feed for timing, and run it until its buffers are planned."""
@@ -374,23 +218,28 @@ class Worker:
     def burst(self, slot: int, runs: int, warm_up: int, streams: int) -> Message:
         """Run a kept feed from several threads at once, and return the wall time a run."""
 
-        def stream(count: int) -> None:
-            run = bind(self._session, self._plan) if streams > 1 else self._run
+        calls = [self._run, *(bind(self._session, self._plan) for _ in range(streams - 1))]
+
+        def stream(run: Callable[[dict[str, Any]], object], count: int) -> None:
             for _ in range(count):
                 run(self._kept[slot])
 
         with ThreadPoolExecutor(streams) as pool:
-            list(pool.map(stream, [warm_up] * streams))
-            seconds = time_call(lambda: list(pool.map(stream, [runs] * streams)))
+            list(pool.map(stream, calls, [warm_up] * streams))
+            seconds = time_call(lambda: list(pool.map(stream, calls, [runs] * streams)))
         _wait_until_idle(self._plan)
         return {"seconds": seconds / (runs * streams)}, {}
 
     def footprint(self) -> Message:
-        """Give this process's peak memory, and the times to load and to the first result."""
+        """Give this process's memory, and the times to load and to the first result.
+
+        A load that had a provider's cache says nothing of one without, so its times are 0.
+        """
+        on_device = host.device_memory() if self._plan["provider"].startswith(_NVIDIA) else 0
         return {
-            "memory": _peak_memory(),
-            "startup": self._load_seconds + self._first_run_seconds,
-            "compile": self._load_seconds,
+            "memory": host.peak_memory() + on_device,
+            "startup": 0 if self._cached else self._load_seconds + self._first_run_seconds,
+            "compile": 0 if self._cached else self._load_seconds,
         }, {}
 
     def set_aside(self) -> Message:
@@ -464,17 +313,15 @@ def end_profile(session: Any) -> list[dict[str, Any]]:
     return runs
 
 
-def instruction_sets() -> list[str]:
-    """Name the instruction sets as NumPy does, which finds them on every system."""
-    core = getattr(np, "_core", None) or np.core
-    found = [name for name, there in core._multiarray_umath.__cpu_features__.items() if there]
-    return found + ["AVX_VNNI"] * ("avx_vnni" in processor())
+def _mapped(library: Path) -> mmap.mmap:
+    with library.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
-def _received_folder() -> Path:
-    """Say where models that a runner was sent are kept."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "autotune")
-    return Path(os.environ.get("AUTOTUNE_CACHE_DIR") or cache, "received")
+def _holds_string(data: mmap.mmap, text: str) -> bool:
+    """Tell whether a library holds a C string that is not just the end of a longer name."""
+    starts = (found.start() for found in re.finditer(re.escape(text.encode()) + b"\0", data))
+    return any(not re.match(rb"\w", data[start - 1 : start]) for start in starts)
 
 
 def _feed(arrays: dict[str, Any] | None) -> dict[str, Any]:
@@ -498,36 +345,6 @@ def _flatten(name: str, value: Any, into: dict[str, Any]) -> None:
         into[name] = array.astype(str) if array.dtype == object else array
 
 
-def _allowed_cpus() -> float:
-    """Count the CPUs that this process may use, under its affinity and its container's quota."""
-    allowed: list[float] = [os.cpu_count() or 1]
-    if sys.platform == "linux":
-        allowed.append(len(os.sched_getaffinity(0)))
-        root = Path("/sys/fs/cgroup")
-        for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # No quota is "max", or -1.
-                quota, period = map(int, " ".join((root / n).read_text() for n in names).split())
-                allowed += [quota / period] * (quota > 0)
-    return min(allowed)
-
-
-def _peak_memory() -> int:
-    if sys.platform == "win32":
-        # PROCESS_MEMORY_COUNTERS: two 32-bit fields, then sizes, of which the peak is first.
-        counters = (ctypes.c_uint64 * 9)()
-        this_process = ctypes.c_void_p(-1)
-        ctypes.windll.psapi.GetProcessMemoryInfo(this_process, counters, ctypes.sizeof(counters))
-        peak = counters[1]
-    elif sys.platform == "linux":
-        # getrusage would start from the parent's peak.
-        peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
-    else:
-        import resource
-
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return int(peak)
-
-
 def _wait_until_idle(plan: dict[str, Any]) -> None:
     """Wait until this process has stopped using the processor.
 
@@ -545,8 +362,19 @@ def _wait_until_idle(plan: dict[str, Any]) -> None:
             return
 
 
-if __name__ == "__main__":
+def main() -> None:
+    """Answer requests until the parent goes."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     # Profilers and providers write into the working folder.
     os.chdir(tempfile.mkdtemp(prefix="autotune-"))
-    serve(Worker(Path.cwd()).handle, Path.cwd())
+    try:
+        worker = Worker(Path.cwd())
+    except (ImportError, AttributeError) as error:
+        if conflict := host.runtime_conflict():
+            raise SystemExit(conflict.removesuffix(".")) from error
+        raise
+    serve(worker.handle, Path.cwd())
+
+
+if __name__ == "__main__":
+    main()

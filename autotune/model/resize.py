@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from autotune.model.facts import Port
-from autotune.model.feeds import Feed
+from autotune.model.feeds import Feed, Feeds
 
 # An input's name, and the index of one of its axes.
 Place = tuple[str, int]
@@ -59,6 +59,20 @@ def bound_shapes(inputs: Sequence[Port], feeds: Sequence[Feed]) -> dict[str, lis
             axes = zip(*seen, strict=True)
             shapes[port.name] = [a[0] if len(set(a)) == 1 else None for a in axes]
     return shapes
+
+
+def shape_profile(inputs: Sequence[Port], feeds: Feeds) -> str:
+    """Write the least, usual and largest shapes of the inputs with free axes, as TensorRT does."""
+    free = dict.fromkeys(name for feed in feeds.search for name, _ in free_axes(feed, inputs))
+    seen = {name: {feed.shapes[name] for feed in feeds.weights} for name in free}
+    if not seen or any(len({*map(len, shapes)}) > 1 for shapes in seen.values()):
+        return ""
+    least = {name: [*map(min, zip(*shapes, strict=True))] for name, shapes in seen.items()}
+    most = {name: [*map(max, zip(*shapes, strict=True))] for name, shapes in seen.items()}
+    return "\n".join(
+        ",".join(f"{name}:{'x'.join(map(str, shapes[name]))}" for name in free)
+        for shapes in (least, feeds.typical.shapes, most)
+    )
 
 
 def resized(feed: Feed, sizes: Sizes) -> Feed:

@@ -58,9 +58,9 @@ class Objective:
         """Estimate the gain; above 1 is better."""
         return combined_gain(pooled(self.metric, readings), self.criterion)
 
-    def interval(self, readings: Sequence[Reading]) -> Interval:
+    def interval(self, readings: Sequence[Reading], tail: float = 0.025) -> Interval:
         """Bound the gain after a number of pairs of processes that was fixed beforehand."""
-        return jackknife(self.gain(readings), self._without_each(readings))
+        return jackknife(self.gain(readings), self._without_each(readings), tail)
 
     def confirmed(self, readings: Sequence[Reading]) -> Interval:
         """Bound the gain in a confirmation, which may have stopped at any look."""

@@ -16,13 +16,13 @@ def costs(conditions: Conditions, champion: Candidate, readings: Sequence[Readin
     """Take memory and load times from a confirmation's `readings`, where there are any."""
     model, built, installed = conditions.model, champion.built, conditions.toolchain["onnxruntime"]
     own = [*readings] or [Reading((), conditions.footprint, conditions.footprint)]
-    loads = [each for each in own if each.baseline.compile] or own
-    (memory,), (load,) = pooled("memory", own), pooled("compile", loads)
+    loads = [each for each in own if each.baseline.compile and each.candidate.compile]
+    (memory,), load = pooled("memory", own), pooled("compile", loads)[0] if loads else None
     known = conditions.measures("memory") and conditions.baseline.runs
     before = Cost(
         size=model.file.size,
         memory=round(memory.baseline) if known else None,
-        load_seconds=load.baseline if known else None,
+        load_seconds=load.baseline if known and load else None,
         opset=model.opset,
         oldest_runtime=model.oldest_runtime or installed,
     )
@@ -33,7 +33,7 @@ def costs(conditions: Conditions, champion: Candidate, readings: Sequence[Readin
     after = Cost(
         size=champion.file.size,
         memory=round(memory.candidate) if known else None,
-        load_seconds=load.candidate if known else None,
+        load_seconds=load.candidate if known and load else None,
         opset=built.opset or model.opset,
         oldest_runtime=installed if champion.compiled else oldest,
     )

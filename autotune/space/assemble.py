@@ -14,8 +14,9 @@ from autotune.space.knob import Knob, Optimizer, RuntimeSetting, Serving
 from autotune.space.recipe import FREEZE
 from autotune.space.space import MILLION, Space
 from autotune.spec import OwnSession, Spec, Value
-from autotune.targets.document import lookup
-from autotune.targets.profile import profiles, target_name
+from autotune.targets.document import is_read, lookup
+from autotune.targets.profile import Profile, profiles, target_name
+from autotune.targets.target import Target
 
 _EACH_OPTIMIZER = "*"
 _THREADS = "intra_op_num_threads"
@@ -47,6 +48,8 @@ def assemble(catalog: Catalog, facts: Facts, spec: Spec) -> Space:
                 raise InputError(f"Cannot set '{name}': {finding.text}.")
         elif knob.catalog not in catalog.searched and not allowed(knob, spec):
             finding = Finding(False, f"--space leaves out {knob.catalog}")
+        elif finding.holds and knob.idle:
+            finding = Finding(False, knob.idle)
         elif finding.holds and len(knob.choices) == 1:
             finding = Finding(False, "it has only one value here")
         findings[name] = finding
@@ -146,18 +149,33 @@ def _from_own_level(knob: Knob, spec: Spec) -> Knob:
 
 
 def _action_ruled_out(knob: Knob, spec: Spec) -> str:
-    required = profiles()[target_name(spec.ep)].session_options
+    profile = profiles()[target_name(spec.ep)]
     match knob.action:
         case Serving() if "throughput" not in spec.objective:
             return "it counts only for --objective throughput"
+        case Serving("streams") if not profile.concurrent_runs:
+            return "the provider forbids concurrent runs of one session"
         case RuntimeSetting("option", name) if name == _THREADS and spec.threads:
             return f"--threads fixes it at {spec.threads}"
-        case RuntimeSetting("option", name) if name in required:
+        case RuntimeSetting("option", name) if name in profile.session_options:
             return "the provider requires one value"
         case RuntimeSetting("provider_option", name) if name in spec.ep_option:
             return "--ep-option fixes it"
-        case RuntimeSetting("document", path) if lookup(spec.ep_document, path) is not None:
-            return "--config fixes it"
+        case RuntimeSetting("shape_profile", name) if name.replace("*", "min") in spec.ep_option:
+            return "--ep-option fixes it"
+    return _document_rules_out(knob, spec, profile) if profile.document_option else ""
+
+
+def _document_rules_out(knob: Knob, spec: Spec, profile: Profile) -> str:
+    """A provider's file chooses a compiler, and each compiler reads its own settings."""
+    target = Target(target_name(spec.ep), spec.ep_option, None, spec.ep_document)
+    document = target.plan().documents.get(profile.document_option, {})
+    if knob.document and not (document and is_read(document, knob.document)):
+        return "the provider's file has no such pass at work"
+    if knob.document and lookup(spec.ep_document, knob.document) is not None:
+        return "--config fixes it"
+    if (path := profile.unread_beside.get(knob.provider_option or "")) and is_read(document, path):
+        return "the provider's file chooses a compiler that does not read it"
     return ""
 
 
@@ -170,6 +188,9 @@ def _with_values(knob: Knob, facts: Facts) -> Iterator[Knob]:
     elif knob.option == _THREADS and not knob.values:
         counts = [2**i for i in range(facts.cores.bit_length())] + [facts.cores * 3 // 4 or 1]
         yield knob.model_copy(update={"default": facts.cores, "values": tuple(counts)})
+    elif knob.shape_profile and isinstance(knob.action, RuntimeSetting):
+        action = replace(knob.action, writes={"true": facts.shape_profile})
+        yield knob.model_copy(update={"action": action})
     elif knob.keeps_on_cpu and knob.type == "int":
         groups = facts.offload.keepable.get(knob.keeps_on_cpu, ())
         sizes = sorted({int(group.share * MILLION) + 1 for group in groups})

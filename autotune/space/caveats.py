@@ -92,6 +92,8 @@ def caveats(recipe: Recipe, changed: Mapping[str, int]) -> tuple[str, ...]:
         found.append(_ATTENTION)
     if acted & {"pack_tokens", "trim_padding", "skip_masked_keys"}:
         found.append(_PADDING)
+    if recipe.bounds_shapes:
+        found.append("The engine is built for the range of the feeds' sizes, and refuses others.")
     if NATIVE in acted:
         found += _of_native(recipe.transforms.get(NATIVE, {}))
     if QUANTIZE in acted:

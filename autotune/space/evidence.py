@@ -12,7 +12,10 @@ from autotune.space.arguments import Arguments
 from autotune.space.knob import GraphChange, KeepOnCpu, Knob, Optimizer, RuntimeSetting
 from autotune.targets.placement import Partition
 
-_NEEDS = ("free_threads", "thread_pool", "free_batch", "branches", "denormals", "padding", "ragged")
+_NEEDS = (
+    *("free_threads", "thread_pool", "free_batch", "branches", "denormals", "padding", "ragged"),
+    "arm64",
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class Facts:
     samples_mix: bool = False
     padding_masks: tuple[str, ...] = ()
     ragged_masks: tuple[str, ...] = ()
+    shape_profile: str = ""
+    machine: str = ""
 
 
 def judge(knob: Knob, facts: Facts) -> Finding:
@@ -83,6 +88,8 @@ def judge(knob: Knob, facts: Facts) -> Finding:
     match knob.action:
         case RuntimeSetting("config", key) if key not in facts.config_keys:
             return Finding(False, f"this build of onnxruntime has no key {key}")
+        case RuntimeSetting("shape_profile") if not facts.shape_profile:
+            return Finding(False, "the model has no free axes, or the feeds differ in rank")
         case Optimizer(name):
             acts = name in facts.optimizers
             verb = "changes" if acts else "leaves"
@@ -129,6 +136,8 @@ def _need(need: str, facts: Facts) -> Finding:
     if kind == "denormals":
         count = facts.model.denormal_weights
         return Finding(count > 0, f"{count or 'no'} weights are subnormal")
+    if kind == "arm64":
+        return Finding(facts.machine.lower() in ("aarch64", "arm64"), f"this is {facts.machine}")
     return _padding(kind, facts)
 
 

@@ -16,7 +16,7 @@ from autotune.targets.plan import Setting
 
 _KINDS = (
     *("option", "config", "provider_option", "document", "serving"),
-    *("keeps_on_cpu", "optimizer", "transform", "kernel"),
+    *("keeps_on_cpu", "optimizer", "transform", "kernel", "shape_profile"),
 )
 # Catalogs and studies hold a knob flat: with these keys, and their defaults, for its action.
 _FLAT: dict[str, Any] = {**dict.fromkeys(_KINDS), "parameter": "", "writes": {}}
@@ -31,7 +31,7 @@ class RuntimeSetting:
     `writes` has what the runtime is given for each value of the knob, where the two differ.
     """
 
-    kind: Literal["option", "config", "provider_option", "document"]
+    kind: Literal["option", "config", "provider_option", "document", "shape_profile"]
     name: str
     writes: dict[str, Value] = field(default_factory=dict)
 
@@ -104,11 +104,14 @@ class Knob(BaseModel):
     safer: bool = False
     lossy: bool = False
     consent: str = ""
+    repairs: bool = False
+    idle: str = ""
 
     option: ClassVar = _name_if("option")
     config: ClassVar = _name_if("config")
     provider_option: ClassVar = _name_if("provider_option")
     document: ClassVar = _name_if("document")
+    shape_profile: ClassVar = _name_if("shape_profile")
     serving: ClassVar = _name_if("serving")
     keeps_on_cpu: ClassVar = _name_if("keeps_on_cpu")
     optimizer: ClassVar = _name_if("optimizer")

@@ -52,6 +52,11 @@ class Recipe:
         return bool(self.transforms or self.sites)
 
     @property
+    def bounds_shapes(self) -> bool:
+        """Whether its session takes only sizes within those of the feeds."""
+        return any(setting.place == "shape_profile" for setting in self.session)
+
+    @property
     def graph_key(self) -> str:
         """Equal for recipes that ask for the same graph."""
         return digest([to_stored(self.transforms), self.choices, sorted(self.float_nodes)])

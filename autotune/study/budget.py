@@ -9,7 +9,7 @@ from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.evaluate.protocol import Durations, Evaluator
 from autotune.evaluate.records import MAX_GROWTH
 from autotune.measure.clock import Clock
-from autotune.objective.objective import USUAL_PROCESS_PAIRS
+from autotune.objective.objective import MIN_PROCESS_PAIRS, USUAL_PROCESS_PAIRS
 from autotune.spec import Spec
 from autotune.store.records import Trial
 
@@ -25,7 +25,7 @@ TRIALS = 20
 # Timing the best trials again and ablation, which a result can do without.
 _OPTIONAL_SHARE = 0.1
 _SEARCH_SHARE = 0.52
-_MARGIN = 1.2
+_MARGIN, _LAST_MARGIN = 1.2, 1.5
 # The pairs of processes that confirming a gain of at least each size usually takes.
 _PAIRS = {1.3: 5, 1.1: USUAL_PROCESS_PAIRS, 0: 8}
 # A trial whose constraint is above this has used half of a limit, and may fail as a finalist.
@@ -66,6 +66,10 @@ class FinalTime:
         steps, gain = self.steps, self.trial.gain if self.trial else math.inf
         pairs = next(count for least, count in _PAIRS.items() if gain >= least)
         return _MARGIN * (steps.build + steps.final_check + pairs * steps.reading) + self.publishing
+
+    def least_confirmation(self, readings: int) -> float:
+        """Give the seconds to a first interval and a bundle, once there are so many readings."""
+        return _LAST_MARGIN * (MIN_PROCESS_PAIRS - readings) * self.steps.reading + self.publishing
 
     @property
     def safe(self) -> float:

@@ -59,6 +59,15 @@ def hold(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def is_held(folder: Path) -> bool:
+    """Tell whether a command is working in a folder."""
+    try:
+        with FileLock(folder / LOCK, timeout=0):
+            return False
+    except OSError as error:
+        return isinstance(error, Timeout)
+
+
 @contextmanager
 def tentative(folder: Path) -> Iterator[None]:
     """Leave a folder as it was found, unless a study has begun in it."""

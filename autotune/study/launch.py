@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,8 @@ from autotune.study.state import GIVEN, HINTS, SEARCHED, STAGE, require_study_pl
 from autotune.study.study_file import relocated
 from autotune.targets.target import Target
 
+_BESIDE_CACHES = {"latency", "tail", "throughput", "offload", "size"}
+
 
 def start(
     spec: Spec,
@@ -52,14 +55,16 @@ def start(
     sampler: BaseSampler | None = None,
     *,
     shared: bool = True,
+    overtime: float = 0,
 ) -> Report:
     """Run a new study, whose budget counts from `started` on the monotonic clock.
 
     The user wrote the paths in `absolute` as such, so they do not follow a copy of the study.
-    A storage that is not `shared` is not offered to other workers.
+    A storage that is not `shared` is not offered to other workers. A confirmation that is nearly
+    done may take up to `overtime` seconds more.
     """
     cache_folder()  # Refuses a cache that the runtime could not read.
-    target = Target.of(spec)
+    target = _target(spec)
     check_settings(spec)
     hints = [knobs for other in spec.warm_start for knobs in winning_knobs(other)]
     recipe = read_recipe(spec.recipe) if spec.recipe else None
@@ -68,7 +73,7 @@ def start(
     folder = folders.choose(spec)
     with folders.tentative(folder), folders.hold(folder):
         folders.require_unused(folder)
-        keep, clock = False, Clock(spec.budget, started)
+        keep, clock = False, Clock(spec.budget, started, overtime)
         try:
             with (
                 _resumable(folder),
@@ -104,6 +109,8 @@ def resume_study(
     progress: Progress,
     started: float,
     sampler: BaseSampler | None = None,
+    *,
+    overtime: float = 0,
 ) -> Report:
     """Resume a study, with those of its settings replaced that are not None in `changes`."""
     folder, url = folder.expanduser().absolute(), changes.get("storage")
@@ -127,8 +134,8 @@ def resume_study(
             store.put(SEARCHED, None)
         store.put(ABSOLUTE, sorted({*(store.get(ABSOLUTE) or ()), *absolute_paths(given)}))
         store.put(SPEC, spec.model_copy(update={"budget": before.budget}))
-        clock = Clock(spec.budget, started)
-        with open_processes(Target.of(spec), clock, folder / folders.SCRATCH) as processes:
+        clock = Clock(spec.budget, started, overtime)
+        with open_processes(_target(spec), clock, folder / folders.SCRATCH) as processes:
             return Run(folder, store, processes, progress, sampler).tune()
 
 
@@ -143,7 +150,7 @@ def export_trial(folder: Path, number: int, out: Path, progress: Progress) -> Re
         spec = store.spec
         progress.note(*store.located.notices())
         clock = Clock(spec.budget)
-        with open_processes(Target.of(spec), clock, folder / folders.SCRATCH) as processes:
+        with open_processes(_target(spec), clock, folder / folders.SCRATCH) as processes:
             return Run(folder, store, processes, progress).export(number, out)
 
 
@@ -161,6 +168,11 @@ def check_settings(spec: Spec) -> None:
         file.is_dir() or any(p.is_file() for p in file.parents)
     ):
         raise InputError(f"--save-calibration takes a file, and {file} cannot be one.")
+
+
+def _target(spec: Spec) -> Target:
+    """Let the provider keep what it compiles, unless loading is part of what is measured."""
+    return replace(Target.of(spec), caches=set(spec.aims) <= _BESIDE_CACHES)
 
 
 def _announce(folder: Path, store: Store, progress: Progress, *, shared: bool) -> None:

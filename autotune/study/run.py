@@ -140,7 +140,7 @@ class Run:
                     builds, spec, host, searches=spec.searches, compiled=compiled
                 )
             conditions = evaluator.conditions
-            progress.notice(*baseline_notices(spec, conditions))
+            progress.notice(*baseline_notices(spec, conditions, processes))
             if changed:
                 self._begin_again(changed)
             store.put(state.IDENTITY, identity)
@@ -220,6 +220,10 @@ class Run:
             self._record(finalize(study, trials, self._finalists, early=early))
             return True
         last = [finalist for finalist in self._finalists[-1:] if finalist.early == early]
+        for finalist in (each for each in last if not (each.confirmed or each.breach)):
+            needed = budget.FinalTime.of(study.evaluator, trials[finalist.trial])
+            if self._clock.extend_to(needed.least_confirmation(len(finalist.confirmation))):
+                return self._finalize(study, early=early)
         return any(f.confirmed and len(f.confirmation) >= USUAL_PROCESS_PAIRS for f in last)
 
     def _search(self, study: Study[TargetEvaluator]) -> list[StopReason]:

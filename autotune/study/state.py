@@ -45,6 +45,8 @@ class Identity:
     def changed(self, other: Identity) -> list[str]:
         """Name the parts that differ. A model's times do not depend on who built its bytes."""
         mine, theirs = (replace(i, toolchain=i.toolchain | {PACKAGE: ""}) for i in (self, other))
+        if "[" not in mine.processor:  # It was stored without its accelerators' drivers.
+            theirs = replace(theirs, processor=theirs.processor.partition(" [")[0])
         return [f.name for f in fields(self) if getattr(mine, f.name) != getattr(theirs, f.name)]
 
 

@@ -18,7 +18,7 @@ from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile
 from autotune.objective.rules import replaces_limit
 from autotune.spec import Spec, absolute_paths, anchored, as_given
-from autotune.targets.profile import target_name
+from autotune.targets.profile import is_several, library_target, target_name
 
 _TABLES = ("set", "shape", "ep_option", "measure", "mask", "state", "limit")
 _FEED_SOURCES = ("inputs", "dataset")
@@ -136,18 +136,30 @@ def _combined(*layers: Mapping[str, Any], exporting: bool = False) -> Spec:
             raise InputError("'config' takes the path of a JSON file.")
         config = merged["config"] = read_config(Path(merged["config"]), exporting=exporting)
         own = dict(config.settings)
-        if "ep" in own and target_name(str(merged.get("ep", own["ep"]))) != own["ep"]:
+        if "ep" in own and target_name(_named_target(merged, own["ep"])) != own["ep"]:
             own |= {"ep_option": {}, "ep_document": {}}  # They are for the config's provider.
         merged, layers = own | merged, (own, *layers)
     if merged.get("evaluator"):
         merged.setdefault("evaluator_folder", Path.cwd())
     spec = Spec.parse(merged)
+    if spec.ep_library and not is_several(spec.ep) and not ("ep" in merged and _known(spec.ep)):
+        spec = spec.model_copy(update={"ep": library_target(spec.ep_library)})
     tables: dict[str, dict[str, Any]] = {key: {} for key in _TABLES}
     for layer in layers:
         part = Spec.parse({"model": spec.model} | {k: layer[k] for k in layer.keys() & tables})
         tables = {key: table | getattr(part, key) for key, table in tables.items()}
     decide = spec.measures_decide or ("quality" not in merged and replaces_limit(tables["measure"]))
     return spec.model_copy(update=tables | {"measures_decide": decide})
+
+
+def _named_target(settings: Mapping[str, Any], default: str) -> str:
+    return Spec.parse({"model": settings["model"], "ep": settings.get("ep", default)}).ep
+
+
+def _known(target: str) -> bool:
+    with suppress(InputError):
+        return bool(target_name(target))
+    return False
 
 
 def _keys_unified(document: Mapping[str, Any], path: Path) -> dict[str, Any]:

@@ -98,7 +98,7 @@ def _study(store: Store, spec: Spec, processes: Processes, progress: Progress) -
         _require_same(store, processes, identity)
         evaluator = make_evaluator(builds, spec, host, searches=True)
     conditions, required = evaluator.conditions, store.get(WORKER_REQUIREMENTS)
-    progress.note(*builds.feeds.notices, *baseline_notices(spec, conditions))
+    progress.note(*builds.feeds.notices, *baseline_notices(spec, conditions, processes))
     if required and required.baseline_runs != conditions.baseline.runs:
         here = conditions.baseline.fault or "it runs"
         raise InputError(f"Here the baseline is not as in {store.name}: {here}.")

@@ -32,3 +32,11 @@ def assign(document: Any, path: str, value: Value) -> None:
 
 def _entry(entries: list[Any], name: str) -> Any:
     return next((e for e in entries if isinstance(e, dict) and e.get("name") == name), None)
+
+
+def is_read(document: Any, path: str) -> bool:
+    """Tell whether a path lies outside the passes, or in one that the file's target runs."""
+    top, name, *_ = [*path.split("."), ""]
+    return top != "passes" or name in (
+        lookup(document, f"targets.{lookup(document, 'target')}.pass") or ()
+    )

@@ -104,6 +104,8 @@ def place(
     """
     left = [node for provider, nodes in groups if provider == CPU for node in nodes]
     taken = [nodes for provider, nodes in groups if provider != CPU]
+    if target.profile.behind and all(name != target.profile.provider for name, _ in groups):
+        taken = []  # All went to the provider behind it.
     weigh, on_cpu = _Weigher(graph), set(left)
     on_target = [n for n in graph if taken and (n.name, n.op_type) not in on_cpu]
     host, offloaded = sum(map(weigh, left)), sum(node.amount for node in on_target)

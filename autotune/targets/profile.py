@@ -5,14 +5,19 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from autotune.documents import shipped
-from autotune.errors import unknown_name
+from autotune.errors import InputError, unknown_name
 from autotune.plugins.discovery import installed
 from autotune.spec import Value
+
+AUTO = "auto"
+# The target of a provider that only `--ep-library` makes known.
+PLUGIN = "plugin"
 
 
 class _Table(BaseModel):
@@ -53,6 +58,29 @@ class KeepOnCpu(_Table):
     key: str = ""
 
 
+class Cache(_Table):
+    """The provider options that keep compiled work in a folder, and `options` that enable them.
+
+    An `own` folder is for one model and plan, since providers overlook changes in weights and
+    options. A `shared` one is for all.
+    """
+
+    own: tuple[str, ...] = ()
+    shared: tuple[str, ...] = ()
+    options: dict[str, Value] = {}
+
+
+class ContextOptions(_Table):
+    """For a provider that stores a compiled model through options of its own.
+
+    Its file is one partition, so it stands only for a model that is one. `{name}` is the file's
+    name, and `{stem}` that without its suffix.
+    """
+
+    embedded: dict[str, str]
+    external: dict[str, str]
+
+
 class Advice(_Table):
     """What to try when a failure or its log matches a regular expression.
 
@@ -72,8 +100,20 @@ class Profile(_Table):
     install: str
     source: str
     tested: Literal["hardware", "emulator", "never"]
+    aliases: tuple[str, ...] = ()
     plugin: str = ""
+    # Whether some builds of the runtime hold the provider, which then needs no plugin.
+    built_in: bool = False
+    # Its library is onnxruntime_providers_STEM.
+    library_stem: str = ""
+    # Whether the runtime lists it even if the libraries that it needs are missing.
+    may_not_start: bool = False
+    behind: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
+    # Options that it accepts and ignores, each with what to do instead.
+    ignored_options: dict[str, str] = {}
+    switches_as_words: bool = False
+    concurrent_runs: bool = True
     defaults: dict[str, Value] = {}
     # Options that the provider refuses beside one of the defaults, each with that default.
     replaces: dict[str, str] = {}
@@ -81,6 +121,8 @@ class Profile(_Table):
     threads_option: str = ""
     document_option: str = ""
     document: dict[str, Any] = {}
+    # Options that have no effect while the file runs a pass, each with the path of that pass.
+    unread_beside: dict[str, str] = {}
     # Dotted paths that the document must have a value at, each with how to give one.
     requires: dict[str, str] = {}
     # The kinds of device that it runs on, each with the provider options that choose it.
@@ -92,6 +134,8 @@ class Profile(_Table):
     capture_option: str = ""
     compiles: bool = False
     context: bool = False
+    context_options: ContextOptions | None = None
+    cache: Cache = Cache()
     float16: bool = False
     first: dict[str, Value] = {}
     probe: Probe | None = None
@@ -127,6 +171,23 @@ def profiles() -> dict[str, Profile]:
 def target_name(given: str) -> str:
     """Find a target by its own name or its provider's."""
     for name, profile in profiles().items():
-        if given.lower() in (name, profile.provider.lower()):
+        if given.lower() in (name, profile.provider.lower(), *profile.aliases):
             return name
+    if is_several(given):
+        raise InputError(
+            f"--ep {given} stands for several targets. Only `tune` compares them, for one model "
+            "and without --config."
+        )
     raise unknown_name("target", given, profiles())
+
+
+def is_several(given: str) -> bool:
+    """Tell whether `--ep` asks for a choice among targets."""
+    return given.lower() == AUTO or "," in given
+
+
+def library_target(library: Path) -> str:
+    """Find a provider's library in the catalogs by its file's name, or call it `PLUGIN`."""
+    stems = {profile.library_stem: name for name, profile in profiles().items()}
+    known = [stem for stem in stems if stem and f"_{stem}" in library.name.lower()]
+    return stems[max(known, key=len)] if known else PLUGIN

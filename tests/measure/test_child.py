@@ -9,7 +9,7 @@ import pytest
 from autotune.measure.child import Crashed, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.measure.clock import Clock, OutOfTime
-from autotune.measure.worker import read_message, write_message
+from autotune.measure.protocol import read_message, write_message
 from autotune.model.facts import ModelFile
 from autotune.model.feeds import Feed
 from autotune.targets.target import Target

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
-from autotune.measure.worker import instruction_sets
+from autotune.measure.host import instruction_sets
 from autotune.native.compiler import write_library
 from autotune.native.machine import Machine
 from autotune.native.schedule import FORMATS, Schedule, transforms_of

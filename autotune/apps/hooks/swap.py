@@ -55,14 +55,16 @@ def _wrap(runtime: ModuleType) -> None:
 
 
 def _swapped(session: Any, opening: Opening, runtime: ModuleType) -> bool:
-    if (model := opening.model) is None or (champion := _find(model)) is None:
+    if (model := opening.model) is None or not (found := _find(model)):
         return False
+    wanted = opening.provider(runtime.get_available_providers())
+    champion = next((each for each in found if each["provider"] == wanted), found[0])
     try:
         if opening.override:
             raise RuntimeError(f"the program calls {opening.override}")
         if opening.writes_files:
             raise RuntimeError("the program has its session write a profile or an optimized model")
-        if (wanted := opening.provider(runtime.get_available_providers())) != champion["provider"]:
+        if wanted != champion["provider"]:
             raise RuntimeError(f"it is for {champion['provider']}, and the program uses {wanted}")
         vars(session).update(vars(_load(Path(champion["bundle"]), opening, wanted)))
     except Exception as error:  # noqa: BLE001 - whatever it is, the program goes on as it did
@@ -93,9 +95,9 @@ def _load(bundle: Path, opening: Opening, provider: str) -> Any:
         _thread.loading = False
 
 
-def _find(model: Path | bytes) -> dict[str, Any] | None:
-    """Find the champion of a model. Only a file of the right size is hashed."""
-    own = functools.cache(lambda: _hash(model))
+def _find(model: Path | bytes) -> list[dict[str, Any]]:
+    """Find the champions of a model. Only a file of the right size is hashed."""
+    own, champions = functools.cache(lambda: _hash(model)), []
     for champion in _champions:
         for file in champion["files"]:
             try:
@@ -112,8 +114,8 @@ def _find(model: Path | bytes) -> dict[str, Any] | None:
             except OSError:
                 continue
             if found == file["sha256"]:
-                return champion
-    return None
+                champions.append(champion)
+    return champions
 
 
 def _hash(source: Path | bytes) -> str:

@@ -10,7 +10,7 @@ from typing import Any, get_type_hints
 
 from pydantic import TypeAdapter
 
-from autotune.measure.worker import Message, serve
+from autotune.measure.protocol import Message, serve
 
 
 @functools.cache

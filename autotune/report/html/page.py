@@ -13,6 +13,7 @@ from autotune.objective.limits import SEARCH_SHARE
 from autotune.objective.metrics import Amounts
 from autotune.objective.resource_limits import show_amount
 from autotune.report import wording as page_words
+from autotune.report.choice import ChoiceReport
 from autotune.report.html import charts as page_charts
 from autotune.report.program import ProgramReport
 from autotune.report.schema import Report
@@ -22,6 +23,11 @@ from autotune.targets.placement import Placement, percent
 def render_program_page(report: ProgramReport) -> str:
     """Write the report of a program, which links to those of its models."""
     return _render("program.html", report=report)
+
+
+def render_choice_page(report: ChoiceReport) -> str:
+    """Write the report of a choice among targets, which links to those of its studies."""
+    return _render("choice.html", report=report)
 
 
 def render_page(report: Report) -> str:

@@ -18,6 +18,7 @@ from autotune.space.from_plugins import study_plugins
 from autotune.spec import Spec
 from autotune.study.search.initial_recipes import wants_size
 from autotune.study.state import Identity
+from autotune.targets import availability
 
 
 def read_inputs(
@@ -40,9 +41,12 @@ def read_inputs(
     )
 
 
-def baseline_notices(spec: Spec, conditions: Conditions) -> Iterator[str]:
+def baseline_notices(spec: Spec, conditions: Conditions, processes: Processes) -> Iterator[str]:
     """Say what is unusual about a study, before it searches."""
     yield from conditions.notices
+    yield from availability.notices(processes.target, processes.runtime)
+    if "memory" in spec.aims and processes.runtime.accelerators:
+        yield "Memory is the host's, and a GPU's too only where nvidia-smi lists the process."
     yield from spec.config.notices if spec.config else ()
     loosened = replaces_limit(spec.measure) or spec.evaluator or wants_size(spec.aims)
     if loosened and not spec.lossy and spec.searches:

@@ -22,7 +22,7 @@ from autotune.measure.child import HUGE_PAGES, ChildError
 from autotune.measure.client import WorkerClient
 from autotune.measure.replies import NodeRun
 from autotune.model.padding import ragged_masks, trimmable_masks
-from autotune.model.resize import bound_shapes
+from autotune.model.resize import bound_shapes, shape_profile
 from autotune.native.settings import NATIVE
 from autotune.objective.rules import Rules
 from autotune.space.arguments import (
@@ -138,6 +138,8 @@ def probe(
         arguments=arguments,
         padding_masks=masks,
         ragged_masks=ragged,
+        shape_profile=shape_profile(model.inputs, feeds),
+        machine=processes.runtime.machine,
         samples_mix=any(k.serving == "batch" for k in knobs)
         and not is_batch(processes, model, feeds),
     )

@@ -61,6 +61,10 @@ def initial_recipes(
 
     `placing` says that getting the model onto the target comes first.
     """
+    if baseline_wrong:
+        # A provider that rounds by default, as CUDA does to TF32, may only have to stop that.
+        for repair in (Values({k.name: not k.default}) for k in space.free if k.repairs):
+            yield from (repair, exact_values(space) | repair)
     if placing:
         yield from _placed(space)
     if baseline_wrong:

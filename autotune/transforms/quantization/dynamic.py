@@ -58,7 +58,7 @@ def convolution(node: ir.Node, scheme: Scheme) -> None:
     """Replace a Conv by ConvInteger."""
     emit, weight = Emitter(node, "int8"), array(weight_of(node))
     # The kernel takes one zero point, and pairs weights in an order of its own.
-    scheme = replace(scheme.unpaired(), symmetric=True)
+    scheme = replace(scheme.unpaired(), symmetric=True, weight_symmetric="auto")
     grid = grids.by_column(weight.reshape(len(weight), -1).T, scheme)
     x, scale, zero = emit.multi("DynamicQuantizeLinear", 3, node.inputs[0])
     kind, along = grid.values.dtype, (-1, *[1] * (weight.ndim - 2))

@@ -36,7 +36,7 @@ def by_column(matrix: Array, scheme: Scheme, moments: Moments | None = None) -> 
     top = 63 if scheme.reduce_range == "true" else 127
     low, high = np.minimum(matrix.min(axis), 0), np.maximum(matrix.max(axis), 0)
     unsigned = scheme.weight_type.startswith("u")
-    if unsigned and not scheme.symmetric:
+    if unsigned and not scheme.symmetric_weights:
         scale = _positive((high - low) / (2 * top + 1))
         zero = np.rint(-low / scale)
         values = _steps(matrix, scale, -zero, 2 * top + 1 - zero, moments) + zero

@@ -21,6 +21,8 @@ class Scheme:
     per_channel: bool = True
     per_row: bool = True
     symmetric: bool = False
+    weight_symmetric: str = "auto"
+    float_bias: bool = False
     reduce_range: str = "pairs"
     smoothing: int = 50
     outliers: int = 16
@@ -41,6 +43,13 @@ class Scheme:
     def unpaired(self) -> Scheme:
         """Give up a whole bit where the kernel's order of adding weights is not known."""
         return replace(self, reduce_range="true") if self.reduce_range == "pairs" else self
+
+    @property
+    def symmetric_weights(self) -> bool:
+        """Whether the weights' range is centred on zero, as that of signed ones is by default."""
+        if self.weight_symmetric != "auto":
+            return self.weight_symmetric == "true"
+        return self.symmetric or not self.weight_type.startswith("u")
 
     @property
     def static(self) -> bool:

@@ -58,7 +58,8 @@ def static(
         "op_types_to_quantize": sorted({node.op_type for node in chosen}),
         "extra_options": {
             "ActivationSymmetric": scheme.symmetric,
-            "WeightSymmetric": scheme.symmetric or not scheme.weight_type.startswith("u"),
+            "WeightSymmetric": scheme.symmetric_weights,
+            "QuantizeBias": not scheme.float_bias,
             "UseQDQContribOps": wide,
             "DefaultTensorType": int(ir.DataType.FLOAT),
         },

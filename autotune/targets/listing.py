@@ -1,4 +1,4 @@
-"""`autotune targets`: every target, and what this Python or a runner's has of it."""
+"""Every target, and what this Python or a runner's has of it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,8 @@ from autotune.measure.client import WorkerClient
 from autotune.measure.clock import Clock
 from autotune.measure.replies import Runtime
 from autotune.spec import anchored
-from autotune.targets.profile import profiles
+from autotune.targets.availability import start_problem
+from autotune.targets.profile import PLUGIN, profiles
 from autotune.targets.target import Target
 
 _LIMIT = 120.0
@@ -39,6 +40,8 @@ class Targets(BaseModel):
     runtime: str
     processor: str
     targets: tuple[TargetStatus, ...]
+    accelerators: tuple[str, ...] = ()
+    conflict: str = ""
 
 
 def list_targets(runner: str | None = None) -> Targets:
@@ -51,23 +54,39 @@ def list_targets(runner: str | None = None) -> Targets:
         scratch_folder() as folder,
         WorkerClient(folder, Clock(), _LIMIT, runner) as worker,
     ):
-        runtime = worker.describe(plugins, environment)
-    found = sorted((_status(name, runtime) for name in profiles()), key=lambda t: not t.installed)
-    return Targets(runtime=runtime.version, processor=runtime.processor, targets=tuple(found))
+        runtime = worker.describe(plugins, environment, devices=True)
+    found = [_status(name, runtime, runner) for name in profiles() if name != PLUGIN]
+    return Targets(
+        runtime=runtime.version,
+        processor=runtime.processor,
+        targets=tuple(sorted(found, key=lambda target: not target.installed)),
+        accelerators=runtime.accelerators,
+        conflict=runtime.conflict,
+    )
 
 
-def _status(name: str, runtime: Runtime) -> TargetStatus:
-    target = Target.named(name, {}, None)
+def _status(name: str, runtime: Runtime, runner: str | None) -> TargetStatus:
+    target = Target.named(name, {}, None).found(runtime)
     profile = target.profile
-    installed = profile.provider in runtime.providers
+    listed, problem = (
+        profile.provider in runtime.providers,
+        runtime.problems.get(profile.plugin, ""),
+    )
+    if listed and profile.may_not_start:
+        # A process of its own, since a provider that fails to load can take it down.
+        with scratch_folder() as folder, WorkerClient(folder, Clock(), _LIMIT, runner) as worker:
+            if problem := start_problem(target, worker):
+                listed, problem = False, f"installed, and does not start: {problem}"
+    elif not listed and profile.plugin in runtime.plugins:
+        problem = "its plugin is installed, and finds no device"
     return TargetStatus(
         name=name,
         provider=profile.provider,
         about=profile.about,
-        installed=installed,
+        installed=listed,
         devices=tuple(str(d) for d in runtime.devices if d.provider == profile.provider),
-        emulator=target.found(runtime).emulator if installed else "",
-        problem=runtime.problems.get(profile.plugin, ""),
+        emulator=target.emulator if listed else "",
+        problem=problem,
         install=profile.install,
         tested=profile.tested,
     )
