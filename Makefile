@@ -4,7 +4,7 @@ READY := .venv/.ready
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: bytecode demo test test-slow test-example lint docs providers wheel-check
+.PHONY: bytecode demo lowest test test-slow test-windows test-example lint docs providers wheel-check
 
 demo: $(READY)
 	$(BIN)/python benchmarks/suite.py models magika
@@ -20,6 +20,14 @@ test: bytecode
 test-slow: bytecode
 	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
+# Windows' Python under Wine. With WINDOWS_TESTS=tests/windows it is only the short part.
+WINDOWS_TESTS ?= tests
+test-windows: .venv-windows/.ready
+	bash .ci/wine-python -m pytest -q -n 2 -m "not slow" $(WINDOWS_TESTS)
+
+.venv-windows/.ready: $(READY) .ci/windows-python tests/windows/host_compiler.py
+	bash .ci/windows-python
+
 # The example plugin is installed apart, so that no other test or study sees it.
 test-example: $(READY)
 	$(BIN)/python -m pip install -q --no-deps --upgrade --target .venv/example examples/diagonal-plugin/
@@ -34,7 +42,7 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/python docs/knobs.py
 
-# What the tests of other targets need. OpenVINO is a whole runtime, so it lives apart.
+# What the tests of other targets need. OpenVINO's and the GPU's are whole runtimes, so they live apart.
 # The runtime's C header is not in its wheel; without micromamba or npm, their tests are skipped.
 providers: $(READY)
 	$(BIN)/python -m pip install -q 'torch==2.13.0'
@@ -43,11 +51,18 @@ providers: $(READY)
 	    npm install --silent --ignore-scripts --prefix .venv/node onnxruntime-node
 	test -x .venv-openvino/bin/python || $(PYTHON) -m venv .venv-openvino
 	.venv-openvino/bin/python -m pip install -q 'onnxruntime-openvino>=1.24'
+	test -x .venv-gpu/bin/python || $(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install -q onnxruntime-gpu
+	test -d .venv/winml || $(BIN)/python -m pip install -q --no-deps --target .venv/winml \
+	    --ignore-requires-python 'winml-cli==0.4.0' colorama
 	test -d .venv/headers || ! command -v micromamba > /dev/null || \
 	    micromamba create -y -q -p $(CURDIR)/.venv/headers -c conda-forge --no-deps 'onnxruntime-cpp>=1.24=*cpu*'
 
 wheel-check: $(READY)
 	bash .ci/wheel-check $(BIN)/python
+
+lowest: $(READY)
+	bash .ci/lowest $(BIN)/python
 
 $(READY): pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -17,6 +17,7 @@ import pytest
 QNN = {"ep": "qnn", "ep_option": {"soc_model": 60}}
 WEBGPU = {"ep": "webgpu"}
 _OPENVINO = Path(__file__).parent.parent / ".venv-openvino" / "bin" / "python"
+_GPU = Path(__file__).parent.parent / ".venv-gpu" / "bin" / "python"
 
 
 def need(present, what):
@@ -34,12 +35,21 @@ def need_target(settings):
     return settings
 
 
-def openvino_runner():
-    """OpenVINO has telemetry, so it runs without a network wherever that is permitted."""
-    need(_OPENVINO.exists(), "the OpenVINO environment")
+def without_network():
+    """Other makers' packages may have telemetry, so they get no network where that is permitted."""
     apart = ["unshare", "-rn"]
-    able = shutil.which("unshare") and not subprocess.call([*apart, "true"])
-    return shlex.join([*(apart if able else []), str(_OPENVINO)])
+    return apart if shutil.which("unshare") and not subprocess.call([*apart, "true"]) else []
+
+
+def openvino_runner():
+    need(_OPENVINO.exists(), "the OpenVINO environment")
+    return shlex.join([*without_network(), str(_OPENVINO)])
+
+
+def gpu_python():
+    """A Python with the real onnxruntime-gpu, and without CUDA's libraries."""
+    need(_GPU.exists(), "the onnxruntime-gpu environment")
+    return _GPU
 
 
 @contextlib.contextmanager

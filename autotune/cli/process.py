@@ -21,7 +21,7 @@ _CLEANUP_SECONDS = 5.0
 
 
 def stop_on_signals() -> None:
-    """Give SIGTERM and SIGHUP the same clean stop as Ctrl-C."""
+    """Give SIGTERM, SIGHUP and Ctrl-Break the same clean stop as Ctrl-C."""
     stopped = -math.inf
 
     def stop(number: int, _: object) -> None:
@@ -33,7 +33,9 @@ def stop_on_signals() -> None:
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
-    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+    if sys.platform == "win32":
+        signal.signal(signal.SIGBREAK, stop)
+    elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, stop)
 
 

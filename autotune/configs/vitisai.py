@@ -52,6 +52,7 @@ _CONSENT = {
         "changes what the deployment must do with inputs or outputs",
     ),
     "enable_f32_to_bf16_conversion": "rounds float32 to bfloat16",
+    "enable_f32_to_f16_conversion": "rounds float32 to float16",
     "enable_f16_to_bf16_conversion": "rounds float16 to bfloat16",
 }
 _AGAINST_OFFLOAD = (
@@ -78,6 +79,7 @@ class _Options(Table):
     group_args: Any = None
     custom_ops: dict[str, _CustomOp] = Field(default_factory=dict)
     enable_f16_to_bf16_conversion: bool = False
+    enable_f32_to_f16_conversion: bool = False
     experiment_features: list[str] = Field(default_factory=list)
     logging_level: str = ""
     log_level: str = ""

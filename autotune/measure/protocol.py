@@ -11,18 +11,20 @@ import ctypes
 import json
 import math
 import os
-import queue
+import select
 import shutil
 import sys
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
 
 import numpy as np
 
 Message = tuple[dict[str, Any], dict[str, Any]]
 BOUND_TO_PARENT = "AUTOTUNE_BOUND_TO_PARENT"
+_WATCH_STEP = 0.5
 
 
 def write_message(stream: IO[bytes], header: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -62,27 +64,44 @@ def serve(
         with contextlib.suppress(OSError):  # When memory runs out, the system kills this first.
             Path("/proc/self/oom_score_adj").write_text("1000")
     incoming, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    # On Windows, a library that looks at standard input as it loads waits for any pending read.
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    os.dup2(2, 1)  # Whatever a library prints must not reach the protocol.
-    requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Nothing else may read the protocol,
+    os.dup2(2, 1)  # and whatever a library prints must not reach it.
 
-    def listen() -> None:
-        # A thread, so that a child stuck inside native code still ends with its parent.
-        try:
-            while True:
-                requests.put(read_message(incoming))
-        finally:
-            if scratch:
-                shutil.rmtree(scratch, ignore_errors=True)
-            os._exit(0)
+    def end() -> NoReturn:
+        if scratch:
+            with contextlib.suppress(OSError):  # Windows keeps a working folder.
+                os.chdir(scratch.parent)
+            shutil.rmtree(scratch, ignore_errors=True)
+        os._exit(0)
 
-    threading.Thread(target=listen, daemon=True).start()
+    def watch() -> None:
+        _wait_until_closed(incoming.fileno())
+        end()
+
+    # A thread, so that a child stuck inside native code still ends with its parent.
+    threading.Thread(target=watch, daemon=True).start()
     while True:
-        request = requests.get()
+        try:
+            request = read_message(incoming)
+        except (EOFError, OSError):
+            end()
         try:
             reply = handle(*request)
         except Exception as error:  # noqa: BLE001 - the parent decides what a failure means
             sys.excepthook(type(error), error, error.__traceback__)
             reply = {"error": str(error) or type(error).__name__, "kind": type(error).__name__}, {}
         write_message(replies, *reply)
+
+
+def _wait_until_closed(pipe: int) -> None:
+    """Wait without reading: on Windows, a pending read holds locks that libraries wait for."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(pipe))
+        while ctypes.windll.kernel32.PeekNamedPipe(handle, None, 0, None, None, None):
+            time.sleep(_WATCH_STEP)
+    else:
+        poll = select.poll()
+        poll.register(pipe, select.POLLHUP | getattr(select, "POLLRDHUP", 0))
+        poll.poll()

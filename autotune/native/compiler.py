@@ -83,7 +83,21 @@ def compile_library(source: str, machine: Machine) -> bytes:
         _run_cached(folder, kernels)
         for command in others:
             run_compiler(folder, *command)
-        return (folder / library).read_bytes()
+        data = (folder / library).read_bytes()
+    return _without_timestamp(data) if machine.system == "win32" else data
+
+
+def _without_timestamp(dll: bytes) -> bytes:
+    """Zero the time of linking in a DLL's header, since a replay has to give the same bytes."""
+    start = int.from_bytes(dll[0x3C:0x40], "little") + 8
+    return dll[:start] + bytes(4) + dll[start + 4 :]
+
+
+def compile_shared(machine: Machine) -> None:
+    """Put the kernels into the cache. This raises `CompileError` if the compiler does not work."""
+    with tempfile.TemporaryDirectory() as name:
+        copy_sources(Path(name))
+        _run_cached(Path(name), build_commands(machine, "")[0])
 
 
 def _run_cached(folder: Path, command: Sequence[str]) -> None:

@@ -26,6 +26,28 @@ def vitisai(**options):
     }
 
 
+def ryzen_int8(with_targets):
+    """A file in the form that Ryzen AI installs: many passes, and later ones with many targets."""
+    compiler = {"subPass": [{"name": "fold"}], "xcompilerAttrs": {"opt_level": {"uintValue": 2}}}
+    passes = [
+        {"name": "init", "plugin": "vaip-pass_init"},
+        {"name": "fuse_top", "plugin": "vaip-pass_py_ext", "disabled": True, "pyExt": {}},
+        {"name": "fuse_DPU", "plugin": "vaip-pass_level1_dpu", "passDpuParam": compiler},
+    ]
+    if not with_targets:
+        return {"passes": passes}
+    return {
+        "passes": [*passes, vitisai()["passes"][1]],
+        "mepTable": [{"modelName": "mine", "target": "vision"}],
+        "target": "vision",
+        "targets": [
+            {"name": "vision", "xclbin": "4x4.xclbin", "pass": ["init", "fuse_DPU"]},
+            {"name": "unused", "pass": ["init", "not_in_this_file"]},
+            *vitisai()["targets"],
+        ],
+    }
+
+
 def read(folder, document):
     path = folder / "config.json"
     path.write_bytes(document if isinstance(document, bytes) else json.dumps(document).encode())

@@ -2,14 +2,16 @@ import json
 
 import pytest
 
-from autotune.configs.exchange import check_document, write_config
-from autotune.errors import InputError
+from autotune.configs.exchange import write_config
+from autotune.plugins.contracts.target import own_knobs
+from autotune.space.assemble import wanted
 from autotune.space.catalog import read_catalog
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
+from autotune.study.launch import check_settings
 from autotune.targets.document import lookup
 from autotune.targets.target import Target
-from tests.configs.samples import read, spec_of, vitisai
+from tests.configs.samples import read, ryzen_int8, spec_of, vitisai
 
 OPTIONS = "passes.vaiml_partition.vaiml_config"
 
@@ -69,12 +71,44 @@ def test_custom_ops_are_found_beside_the_file(tmp_path):
     assert ["board.yaml" in notice for notice in config.notices] == [True]
 
 
-def test_the_target_needs_a_device(tmp_path):
-    with pytest.raises(InputError, match=r"device.*--config"):
-        check_document(Target.named("vitisai", {}, None))
-    check_document(Target.of(spec_of(read(tmp_path, vitisai()))))
-    check_document(Target.named("vitisai", {"config_file": "on-the-board.json"}, None))
-    check_document(Target.named("cpu", {}, None))
+def searched(spec):
+    """Name the provider's own knobs that the settings leave to the search."""
+    catalog = read_catalog("vitisai")
+    return {knob.name for knob in own_knobs("vitisai") if wanted(knob, catalog, spec)}
+
+
+def test_ryzen_ais_bf16_file_names_no_device_and_is_searched(tmp_path):
+    document = vitisai(optimize_level=4, enable_f32_to_bf16_conversion=True)
+    del lookup(document, OPTIONS)["device"]
+    spec = spec_of(config := read(tmp_path, document))
+    check_settings(spec)
+    assert Target.of(spec).plan().documents == {"config_file": document}
+    assert "Versal part needs one" in config.notices[-1]
+    assert {"data_storage", "threshold_gops_percent"} <= searched(spec)
+    assert not {"optimize_level", "int8_opt_level"} & searched(spec)
+
+
+@pytest.mark.parametrize("with_targets", [False, True])
+def test_ryzen_ais_int8_file_is_kept_whole_and_the_options_are_searched(tmp_path, with_targets):
+    spec = spec_of(read(tmp_path, ryzen_int8(with_targets)))
+    check_settings(spec)
+    assert Target.of(spec).plan().documents == {"config_file": ryzen_int8(with_targets)}
+    assert searched(spec) == {"int8_opt_level"}
+    assert write_config(spec, Recipe(), Target.of(spec).plan()).document == ryzen_int8(with_targets)
+
+
+def test_a_release_file_is_tuned_where_its_target_runs_the_bf16_compiler(tmp_path):
+    document = ryzen_int8(with_targets=True) | {"target": "VAIML"}
+    assert "optimize_level" in searched(spec_of(read(tmp_path, document)))
+
+
+def test_the_int8_flow_with_target_and_xclbin_gets_no_file():
+    options = {"target": "X1", "xclbin": "4x4.xclbin"}
+    spec = Spec.parse({"model": "m.onnx", "ep": "vitisai", "ep_option": options})
+    check_settings(spec)
+    plan = Target.of(spec).plan()
+    assert (plan.provider_options, plan.documents) == (options, {})
+    assert searched(spec) == {"int8_opt_level"}
 
 
 def test_the_champion_reads_back(tmp_path):

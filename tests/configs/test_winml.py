@@ -1,18 +1,42 @@
 import copy
 import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from autotune.configs import winml_knobs
 from autotune.configs.exchange import write_config
+from autotune.configs.winml_schema import PROVIDERS
 from autotune.space.catalog import read_catalog
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.targets.plan import Setting
 from autotune.targets.target import Target
+from autotune.transforms.quantization.scheme import Scheme
 from tests.configs.samples import WINML, read, spec_of
+from tests.providers import need, without_network
 
 KNOBS = {knob.name: knob for target in ("cpu", "qnn") for knob in read_catalog(target).knobs}
+AS_WINML_RUNS_QNN = {
+    "backend_type": "htp",
+    "htp_performance_mode": "burst",
+    "htp_graph_finalization_optimization_mode": "3",
+}
+WINML_PACKAGE = Path(__file__).parents[2] / ".venv" / "winml"
+WINML_JUDGE = """
+import json, sys
+from winml.modelkit.config import WinMLBuildConfig
+from winml.modelkit.utils.constants import EP_ALIASES
+
+configs = [WinMLBuildConfig.from_dict(each) for each in json.load(sys.stdin)]
+for config in configs:
+    config.validate()
+    assert config.compile.ep_config.provider in EP_ALIASES
+print(json.dumps([config.to_dict() for config in configs]))
+"""
 
 
 def export(spec, knobs, session=(), **fields):
@@ -24,7 +48,7 @@ def test_a_build_config_becomes_settings(tmp_path):
     config = read(tmp_path, WINML)
     spec = spec_of(config)
     assert (config.format, config.search, config.document) == ("winml", True, WINML)
-    assert (spec.ep, spec.ep_option, spec.context) == ("qnn", {"backend_type": "htp"}, "external")
+    assert (spec.ep, spec.ep_option, spec.context) == ("qnn", AS_WINML_RUNS_QNN, "external")
     assert (spec.batch_size, spec.freeze_shapes, spec.quality) == (1, True, "close")
     assert spec.set == {
         "optimizer.GeluFusionL1": True,
@@ -143,7 +167,7 @@ def test_the_champion_is_written_over_the_users_file(tmp_path):
     again = read(tmp_path, written.document)
     spec = spec_of(again)
     assert not again.search
-    assert spec.ep_option == {"backend_type": "htp", "htp_performance_mode": "burst"}
+    assert spec.ep_option == AS_WINML_RUNS_QNN
     assert spec.exclude == ("/head/Gemm",)
     for name in ("quantize.activation_type", "fuse_norm", "optimizer.ConstantFolding"):
         assert spec.set[name] == knobs[name]
@@ -184,7 +208,57 @@ def test_a_backend_path_takes_the_place_of_the_default_backend(tmp_path):
 
 @pytest.mark.parametrize(("shape", "fixed"), [([1, 8], {"x": [1, 8]}), ([1, None], None)])
 def test_frozen_shapes_are_written_only_if_no_axis_stays_free(tmp_path, shape, fixed):
-    spec = spec_of(read(tmp_path, {"optim": {}}), freeze_shapes=True)
+    spec = spec_of(read(tmp_path, {"loader": {"task": "fill-mask"}}), freeze_shapes=True)
     written = export(spec, {"freeze_shapes": True}, transforms={"freeze_shapes": {"x": shape}})
     assert read(tmp_path, written.document).settings.get("shape") == fixed
     assert bool(written.unexpressed) == (fixed is None)
+
+
+@pytest.mark.parametrize("name", ["nvtensorrtrtx", "nv_tensorrt_rtx", "cuda"])
+def test_winmls_names_of_nvidias_providers_are_read_and_written(tmp_path, name):
+    config = read(tmp_path, {"compile": {"execution_provider": name, "compiler": "ort_session"}})
+    assert config.notices == ()
+    written = export(spec_of(config), {}).document["compile"]
+    assert written["execution_provider"] == name.replace("_", "")
+
+
+@pytest.mark.parametrize(
+    ("quant", "activations", "weights"),
+    [
+        ({"weight_symmetric": True}, False, True),
+        ({"activation_symmetric": True}, True, False),
+        ({"weight_type": "int8", "weight_symmetric": False}, False, False),
+        ({"symmetric": True, "activation_symmetric": False}, False, True),
+    ],
+)
+def test_each_side_has_its_own_symmetry(tmp_path, quant, activations, weights):
+    spec = spec_of(read(tmp_path, {"quant": quant | {"calibration_samples": 7}}))
+    scheme = Scheme.of({name.removeprefix("quantize."): v for name, v in spec.set.items()})
+    assert (scheme.symmetric, scheme.symmetric_weights) == (activations, weights)
+    written = export(spec, spec.set).document["quant"]
+    assert (written["activation_symmetric"], written["weight_symmetric"]) == (activations, weights)
+    assert written["samples"] == 7
+
+
+def test_winmls_own_classes_load_and_validate_every_export(tmp_path):
+    need((WINML_PACKAGE / "winml").is_dir(), "winml-cli")
+    named = WINML | {"quant": WINML["quant"] | {"model_name": "microsoft/resnet-50"}}
+    static = {"quantize": "static_qdq", "quantize.activation_type": "uint16"}
+    cases = [(file, {}, static) for file in (WINML, named, {"quant": {"mode": "QDQ"}})]
+    cases += [(WINML, {}, {"quantize": mode}) for mode in ("dynamic", "weight_only", "float16")]
+    cases += [({"compile": {}}, {"ep": name, "ep_option": {}}, {}) for name in PROVIDERS]
+    written = [export(spec_of(read(tmp_path, f), **flags), k).document for f, flags, k in cases]
+    done = subprocess.run(
+        [*without_network(), sys.executable, "-c", WINML_JUDGE],
+        input=json.dumps(written),
+        env=os.environ | {"PYTHONPATH": str(WINML_PACKAGE)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    for ours, theirs in zip(written, json.loads(done.stdout), strict=True):
+        for key in ("execution_provider", "provider_options", "device", "enable_ep_context"):
+            assert theirs["compile"][key] == ours["compile"][key]
+        for key in (ours["quant"] or {}).keys() & {*winml_knobs.QUANT, "weight_symmetric"}:
+            assert theirs["quant"].get(key, ours["quant"][key]) == ours["quant"][key]
+    assert [bool(each["export"]) for each in written[:3]] == [False, True, False]

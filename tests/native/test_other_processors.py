@@ -5,6 +5,7 @@ import platform
 import re
 import shutil
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -168,3 +169,10 @@ def test_a_library_builds_for_other_machines(machine):
             rb"RegisterCustomOps|autotune_supported", compiler.compile_library(source, machine)
         )
     )
+
+
+def test_a_dll_does_not_hold_the_time_of_its_build():
+    source = lowered(random_net([layers.conv], 1, seed=0).proto())[1].source
+    first = compiler.compile_library.__wrapped__(source, Machine("win32", "avx_vnni"))
+    time.sleep(1)
+    assert compiler.compile_library.__wrapped__(source, Machine("win32", "avx_vnni")) == first

@@ -11,14 +11,14 @@ from autotune.targets.profile import profiles
 from autotune.targets.target import Target
 
 RUN = ("qnn", "webgpu", "openvino")
-NEVER_RUN = ("cuda", "tensorrt", "dml", "migraphx", "coreml", "vitisai")
+NEVER_RUN = ("cuda", "tensorrt", "dml", "migraphx", "coreml", "vitisai", "tensorrt_rtx", "xnnpack")
 each_target = pytest.mark.parametrize("name", [*RUN, *NEVER_RUN])
 
 
 @each_target
 class TestTargets(TargetContract):
-    def test_it_has_several_knobs(self, name):
-        assert len(own_knobs(name)) >= 4
+    def test_it_has_a_knob_for_several_of_its_options(self, name):
+        assert len(own_knobs(name)) >= min(4, len(profiles()[name].options))
 
 
 @each_target
@@ -30,7 +30,9 @@ def test_a_target_says_whether_it_was_ever_run(name):
 def test_providers_that_refuse_numbers_for_switches_get_words(name):
     for knob in own_knobs(name):
         if knob.type == "bool" and knob.provider_option:
-            assert isinstance(knob.setting(not knob.default).value, str), knob.name
+            plan = Target.named(name, {}, None).plan([knob.setting(not knob.default)])
+            assert not plan.provider_options[knob.provider_option].isdecimal(), knob.name
+    assert Target.named(name, {"switch": True}, None).plan().provider_options["switch"] == "True"
 
 
 def test_directml_gets_the_session_that_it_requires():

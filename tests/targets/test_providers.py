@@ -1,17 +1,25 @@
 """Studies on real providers: QNN's emulator, WebGPU on any adapter, and OpenVINO."""
 
 import json
+import os
 import runpy
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 import pytest
 
 import autotune
+from autotune.bundle.loader import loader_source
 from autotune.commands.inspect import inspect
 from autotune.spec import Spec
+from autotune.targets.target import Target
 from tests.nets import WIDTH, Net, plain_mlp, rows, tensor, wide_cnn
-from tests.providers import QNN, WEBGPU, need_target, openvino_runner
+from tests.providers import QNN, WEBGPU, gpu_python, need_target, openvino_runner
 from tests.support import run, run_json, save, save_feeds
 
 pytestmark = pytest.mark.slow
@@ -130,18 +138,95 @@ def test_a_tiny_partition_can_be_kept_on_the_cpu(tmp_path):
         assert report.placement.emulator in report.summary
 
 
-def test_a_captured_graph_runs_on_bound_buffers(tmp_path):
-    model = save(plain_mlp(), tmp_path)
+def test_a_captured_graph_takes_new_feeds_and_sizes_through_load(tmp_path):
+    model = save(free_mlp(), tmp_path)
     session = [{"place": "provider_option", "key": "enableGraphCapture", "value": True}]
     recipe = {"knobs": {"graph_capture": True}, "transforms": {}, "sites": {}, "session": session}
     (tmp_path / "r.json").write_text(json.dumps(recipe))
     report = autotune.build(model, tmp_path / "r.json", out=tmp_path / "o", **need_target(WEBGPU))
     assert report.verdict in ("built", "improved")
     assert json.loads((report.bundle / "session.json").read_text())["fixed_buffers"]
-    bound, reference = loaded(report, "load_bound"), ort.InferenceSession(model)
-    for seed in range(3):
-        feed = {"x": Net(seed=seed).normal(32, WIDTH)}
-        np.testing.assert_allclose(bound(feed)[0], reference.run(None, feed)[0], atol=1e-4)
+    captured, reference = loaded(report), ort.InferenceSession(model)
+    sizes = [3, 3, 5, 3, 5, *range(6, 24), 23]
+    feeds = [{"x": Net(seed=seed).normal(size, WIDTH)} for seed, size in enumerate(sizes)]
+    with ThreadPoolExecutor(2) as pool:
+        outputs = [*pool.map(lambda feed: captured.run(["y"], feed), feeds)]
+    outputs[0] = loaded(report, "load_bound")(feeds[0])
+    for feed, (actual,) in zip(feeds, outputs, strict=True):
+        np.testing.assert_allclose(actual, reference.run(None, feed)[0], atol=1e-4)
+
+
+def test_openvino_writes_a_context_that_loads_from_the_bundle(tmp_path):
+    recipe = {"knobs": {}, "transforms": {}, "sites": {}, "session": []}
+    (tmp_path / "r.json").write_text(json.dumps(recipe))
+    settings = {"ep": "openvino", "runner": openvino_runner(), "threads": 1, "quiet": True}
+    model = save(plain_mlp(), tmp_path)
+    report = autotune.build(model, tmp_path / "r.json", out=tmp_path / "o", **settings)
+    assert report.context == "embedded"
+    assert b"EPContext" in (report.bundle / "champion.onnx").read_bytes()
+    assert report.costs.after.load_seconds is None  # It was loaded beside a warm cache.
+
+
+def test_any_providers_library_is_registered_and_never_loaded_on_a_bundles_word(tmp_path):
+    need_target(QNN)
+    import onnxruntime_qnn
+
+    # Under this name no catalog knows it.
+    folder = shutil.copytree(
+        Path(onnxruntime_qnn.__file__).parent, tmp_path / "lib", copy_function=os.symlink
+    )
+    library = folder / "libacme.so"
+    shutil.copyfile(onnxruntime_qnn.get_library_path(), library)
+    given = ["--ep-library", library, "--ep-option", "backend_type=htp"]
+    given += ["--objective", "offload", "--quality", "close", "--trials", 1, "--space", "flags"]
+    model = save(plain_mlp(), tmp_path)
+    done = run(
+        "tune", model, *given, "--ep-option", "soc_modle=60", "--out", tmp_path / "o", status=2
+    )
+    assert "has no option 'soc_modle'" in done.stderr
+    report = run_json("tune", model, *given, "--ep-option", "soc_model=60", "--out", tmp_path / "o")
+    assert (report["placement"]["target"], report["placement"]["offload"]) == ("plugin", 1)
+    assert any("does not know the option 'soc_model'" in notice for notice in report["notices"])
+    assert "--ep-library" in run("replay", tmp_path / "o", status=2).stderr
+    command = [sys.executable, "-c", "from load import load; print(load().get_providers())"]
+    assert "libacme" in subprocess.check_output(command, cwd=tmp_path / "o/bundle", text=True)
+
+
+def test_a_file_that_is_no_provider_is_refused(tmp_path):
+    (tmp_path / "lib.so").write_text("text")
+    words = ["--ep-library", tmp_path / "lib.so", "--out", tmp_path / "o"]
+    assert "cannot register" in run("tune", save(plain_mlp(), tmp_path), *words, status=2).stderr
+    assert not (tmp_path / "o").exists()
+
+
+def test_the_real_gpu_wheel_without_its_libraries_is_a_clear_error(tmp_path):
+    python, model = gpu_python(), save(plain_mlp(), tmp_path)
+    listed = {t["name"]: t for t in run_json("targets", "--runner", python)["targets"]}
+    if listed["cuda"]["installed"]:
+        pytest.skip("CUDA works on this machine")
+    assert "does not start" in listed["cuda"]["problem"]
+    done = run("tune", model, "--ep", "cuda", "--runner", python, "--out", tmp_path / "o", status=2)
+    assert "cannot load libcu" in done.stderr and "nstall" in done.stderr.partition("libcu")[2]
+
+    shutil.copy(model, tmp_path / "champion.onnx")
+    plan = Target.named("cuda", {}, None).plan().data() | {"libraries": []}
+    (tmp_path / "session.json").write_text(json.dumps(plan))
+    (tmp_path / "load.py").write_text(loader_source())
+    command = [python, "-c", "from load import load; load()"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode and "CUDAExecutionProvider did not start" in done.stderr
+
+
+def test_two_runtimes_in_one_environment_are_named_with_the_repair(tmp_path, monkeypatch):
+    (record,) = gpu_python().parents[1].glob("lib/*/site-packages/onnxruntime_gpu-*.dist-info")
+    shutil.copytree(record, tmp_path / "site" / record.name)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    done = run(
+        "tune", save(plain_mlp(), tmp_path), "--ep", "cuda", "--out", tmp_path / "o", status=2
+    )
+    for said in (done.stderr, run("targets").stdout):
+        assert "pip uninstall -y onnxruntime onnxruntime-gpu`" in said
+        assert "pip install onnxruntime-gpu`" in said
 
 
 def test_a_latency_study_runs_on_openvino_through_a_runner(tmp_path):

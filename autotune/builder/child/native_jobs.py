@@ -8,7 +8,7 @@ from pathlib import Path
 from autotune.builder.child.build_jobs import pipeline_of
 from autotune.model.case import Case
 from autotune.model.facts import ModelFile
-from autotune.native.compiler import write_library
+from autotune.native.compiler import compile_shared, write_library
 from autotune.native.layer import Layer
 from autotune.native.machine import Machine
 from autotune.native.settings import NATIVE
@@ -32,6 +32,11 @@ def native_layers(source: ModelFile, transforms: Arguments) -> NativeLayers:
     if not isinstance(found, Native):
         return NativeLayers(declined=found.declined)
     return NativeLayers(dict(found.layers), found.unrounded)
+
+
+def compile_kernels(machine: Machine) -> None:
+    """Compile what all models' libraries share, into the cache."""
+    compile_shared(machine)
 
 
 def build_native_case(case: Case, machine: Machine, destination: Path) -> ModelFile:

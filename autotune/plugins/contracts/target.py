@@ -22,6 +22,11 @@ def own_knobs(name: str) -> list[Knob]:
     return [knob for knob in read_catalog(name).knobs if knob.name in own]
 
 
+def session_knobs(name: str) -> list[Knob]:
+    """Leave out those that change the graph, or whose values come from the feeds."""
+    return [k for k in own_knobs(name) if k.stage == "session" and not k.shape_profile]
+
+
 def others(knob: Knob) -> list[Value]:
     return [value for value in knob.choices if value != knob.default]
 
@@ -66,12 +71,14 @@ class TargetContract:
 
     def test_every_value_changes_the_plan_in_a_way_of_its_own(self, name: str) -> None:
         target = Target.named(name, {}, None)
-        plans = [target.plan([k.setting(value)]) for k in own_knobs(name) for value in others(k)]
+        plans = [
+            target.plan([k.setting(value)]) for k in session_knobs(name) for value in others(k)
+        ]
         texts = [json.dumps(plan.data()) for plan in [target.plan(), *plans]]
         assert len(set(texts)) == len(texts)
 
     def test_knobs_that_write_to_one_place_exclude_each_other(self, name: str) -> None:
-        for first, second in itertools.combinations(own_knobs(name), 2):
+        for first, second in itertools.combinations(session_knobs(name), 2):
             if first.setting(others(first)[0]).key == second.setting(others(second)[0]).key:
                 assert not any(second.active({first.name: value}) for value in others(first))
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from autotune.builder.cache import BuildCache
-from autotune.builder.child.native_jobs import native_layers
+from autotune.builder.child.native_jobs import compile_kernels, native_layers
 from autotune.builder.processes import Processes
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.kernels.cache import Cache, Host
@@ -47,7 +47,8 @@ def survey_native(builds: BuildCache, transforms: Arguments) -> Finding:
     if "system" not in transforms[NATIVE]:
         return Finding(False, "it needs a processor with AVX2 or NEON")
     found = builds.processes.run(native_layers, builds.model.file, transforms)
-    count = len(found.layers)
+    if count := len(found.layers):  # Or every trial would find out that the compiler fails.
+        builds.processes.run(compile_kernels, NativeSettings(**transforms[NATIVE]).machine)
     return Finding(count > 0, found.declined or f"{count} site{'s' * (count > 1)}")
 
 
