@@ -11,7 +11,7 @@ from optuna.samplers import BaseSampler
 
 from autotune.bundle.contents import BUNDLE, PAGE, REPORT, json_bytes, read
 from autotune.choice.confirm import against_baseline
-from autotune.choice.plan import PLAN, Plan, is_choice
+from autotune.choice.plan import DATABASE, PLAN, Plan, is_choice
 from autotune.disk import write_whole
 from autotune.errors import InputError, Interrupted, Unavailable, quoted, resume_command
 from autotune.measure.clock import Clock
@@ -52,6 +52,10 @@ def tune_targets(
         folders.require_unused(folder / name)
         check_settings(plan.spec(spec, folder, name))
     folders.require_unused(folder)
+    if (folder / DATABASE).exists():
+        raise InputError(
+            f"{folder / DATABASE} exists and could be overwritten. Choose another --out."
+        )
     studies = _Studies(plan, folder, Clock(spec.budget, started), progress, sampler)
     with folders.tentative(folder), folders.hold(folder):
         plan.write(folder)
@@ -59,7 +63,8 @@ def tune_targets(
             return studies.run(spec, {}, absolute)
         finally:
             if not holds_study(folder / plan.baseline):  # The corrected command can use the folder.
-                (folder / PLAN).unlink()
+                for name in (PLAN, DATABASE, f".{DATABASE}-lock"):
+                    (folder / name).unlink(missing_ok=True)
 
 
 def resume_targets(

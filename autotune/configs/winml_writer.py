@@ -148,6 +148,7 @@ class _Writer:
             self.lost.append(f"the provider {target}, with its options")
             return
         if target == "cpu" and not (section or plan.provider_options):
+            self.document |= {"compile": None} if "compile" in self.document else {}
             return
         # winml's code reads only the flat form.
         nested = section.pop("ep_config", None) or {}

@@ -127,7 +127,7 @@ class TargetEvaluator:
     def compile(self, finalist: Finalist) -> Finalist:
         """A provider that cannot store its work still runs the model, and compiles at each load."""
         processes, context = self.builds.processes, self.spec.context
-        if not processes.target.profile.context or context == "off":
+        if not processes.target.stores_context or context == "off":
             return finalist
         if "size" in self.spec.aims:
             return replace(finalist, uncompiled="the size that was searched is the plain model's")

@@ -95,6 +95,11 @@ class Target:
         return max(chosen, key=lambda kind: len(self.profile.devices[kind]), default="")
 
     @property
+    def stores_context(self) -> bool:
+        """Whether a champion is compiled ahead. For a CPU device it stays a portable model."""
+        return self.profile.context and (self.device != "cpu" or not self.profile.built_in)
+
+    @property
     def uses_caches(self) -> bool:
         """Whether its sessions get cache folders. OpenVINO's plugin has no option for one."""
         cache, profile = self.profile.cache, self.profile

@@ -156,28 +156,13 @@ def test_a_captured_graph_takes_new_feeds_and_sizes_through_load(tmp_path):
         np.testing.assert_allclose(actual, reference.run(None, feed)[0], atol=1e-4)
 
 
-def test_openvino_writes_a_context_that_loads_from_the_bundle(tmp_path):
-    recipe = {"knobs": {}, "transforms": {}, "sites": {}, "session": []}
-    (tmp_path / "r.json").write_text(json.dumps(recipe))
-    settings = {"ep": "openvino", "runner": openvino_runner(), "threads": 1, "quiet": True}
-    model = save(plain_mlp(), tmp_path)
-    report = autotune.build(model, tmp_path / "r.json", out=tmp_path / "o", **settings)
-    assert report.context == "embedded"
-    assert b"EPContext" in (report.bundle / "champion.onnx").read_bytes()
-    assert report.costs.after.load_seconds is None  # It was loaded beside a warm cache.
-
-
 def test_any_providers_library_is_registered_and_never_loaded_on_a_bundles_word(tmp_path):
     need_target(QNN)
     import onnxruntime_qnn
 
-    # Under this name no catalog knows it.
-    folder = shutil.copytree(
-        Path(onnxruntime_qnn.__file__).parent, tmp_path / "lib", copy_function=os.symlink
-    )
-    library = folder / "libacme.so"
-    shutil.copyfile(onnxruntime_qnn.get_library_path(), library)
-    given = ["--ep-library", library, "--ep-option", "backend_type=htp"]
+    # The target `plugin` knows nothing of QNN's catalog.
+    library = onnxruntime_qnn.get_library_path()
+    given = ["--ep", "plugin", "--ep-library", library, "--ep-option", "backend_type=htp"]
     given += ["--objective", "offload", "--quality", "close", "--trials", 1, "--space", "flags"]
     model = save(plain_mlp(), tmp_path)
     done = run(
@@ -189,7 +174,9 @@ def test_any_providers_library_is_registered_and_never_loaded_on_a_bundles_word(
     assert any("does not know the option 'soc_model'" in notice for notice in report["notices"])
     assert "--ep-library" in run("replay", tmp_path / "o", status=2).stderr
     command = [sys.executable, "-c", "from load import load; print(load().get_providers())"]
-    assert "libacme" in subprocess.check_output(command, cwd=tmp_path / "o/bundle", text=True)
+    assert Path(library).stem in subprocess.check_output(
+        command, cwd=tmp_path / "o/bundle", text=True
+    )
 
 
 def test_a_file_that_is_no_provider_is_refused(tmp_path):
@@ -246,6 +233,8 @@ def test_a_latency_study_runs_on_openvino_through_a_runner(tmp_path):
     assert (report.placement.offload, report.placement.emulator) == (1, "")
     assert report.speedup.estimate >= 1
     assert any(row.gains for row in report.history)
+    assert any(Path(os.environ["AUTOTUNE_CACHE_DIR"]).glob("compiled/*/*.blob"))
+    assert report.costs.before.load_seconds is None  # It was loaded beside a warm cache.
 
 
 def test_a_missing_provider_is_an_error_that_says_how_to_get_it(tmp_path):

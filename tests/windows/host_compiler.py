@@ -4,9 +4,11 @@ It runs the same command with Linux's build of the compiler. Wine starts a Linux
 wait for it, so a shell leaves the exit status in a file.
 """
 
+import _winapi
 import ctypes
 import os
 import shlex
+import subprocess
 import sys
 import tempfile
 import time
@@ -28,7 +30,10 @@ if __name__ == "__main__":
         script = f"cd {here}; {command} > {there}/log 2>&1; echo $? > {there}/draft\n"
         script += f"cd /; /bin/mv {there}/draft {there}/status"
         Path(name, "run").write_bytes(script.encode())
-        os.spawnv(os.P_DETACH, r"Z:\bin\sh", ["sh", f'"{on_linux(Path(name, "run"))}"'])
+        shell = subprocess.list2cmdline([r"Z:\bin\sh", on_linux(Path(name, "run"))])
+        _winapi.CreateProcess(
+            r"Z:\bin\sh", shell, None, None, False, 0, None, None, subprocess.STARTUPINFO()
+        )
         while not Path(name, "status").exists():
             time.sleep(0.02)
         sys.stderr.write(Path(name, "log").read_text())
