@@ -248,7 +248,9 @@ def test_winmls_own_classes_load_and_validate_every_export(tmp_path):
         (file, {}, static) for file in (WINML, named, {"quant": {"mode": "QDQ"}, "compile": {}})
     ]
     cases += [(WINML, {}, {"quantize": mode}) for mode in ("dynamic", "weight_only", "float16")]
-    cases += [({"compile": {"validate": True}}, {"ep": name, "ep_option": {}}, {}) for name in PROVIDERS]
+    cases += [
+        ({"compile": {"validate": True}}, {"ep": name, "ep_option": {}}, {}) for name in PROVIDERS
+    ]
     written = [export(spec_of(read(tmp_path, f), **flags), k).document for f, flags, k in cases]
     done = subprocess.run(
         [*without_network(), sys.executable, "-c", WINML_JUDGE],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def open_graph(
 ) -> Any:
     """Open a session on a graph in memory, with any noise held fixed so that runs compare."""
     options, model = session_options(threads), model.clone()
-    options.enable_profiling = profile
+    # Older runtimes name a profile by the second in which it began.
+    options.enable_profiling, options.profile_file_prefix = profile, uuid.uuid4().hex
     if not optimized:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         # In the graph's own order, a value is freed as soon as the nodes next to it have read it.
