@@ -23,7 +23,7 @@ test-slow: bytecode
 # Windows' Python under Wine. With WINDOWS_TESTS=tests/windows it is only the short part.
 WINDOWS_TESTS ?= tests
 test-windows: .venv-windows/.ready
-	bash .ci/wine-python -m pytest -q -n 2 -m "not slow" $(WINDOWS_TESTS)
+	bash .ci/wine-python -m pytest -q -n 2 --dist loadfile -m "not slow" $(WINDOWS_TESTS)
 
 .venv-windows/.ready: $(READY) .ci/windows-python tests/windows/host_compiler.py
 	bash .ci/windows-python

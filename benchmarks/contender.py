@@ -2,8 +2,8 @@
 
 Usage: python contender.py KIND PATH THREADS FEEDS
 
-KIND is onnx, reference, bundle or openvino. A line holds a feed's number, to time it, or the name
-of a file, to save the outputs of every feed in. It shares no code with the product.
+KIND is onnx, reference, bundle, openvino or tvm. A line holds a feed's number, to time it, or the
+name of a file, to save the outputs of every feed in. It shares no code with the product.
 """
 
 from __future__ import annotations
@@ -50,10 +50,22 @@ def open_openvino(model: Path, threads: int) -> Run:
     return lambda feed: list(request.infer(feed, share_inputs=True).to_tuple())
 
 
+def open_tvm(library: Path, threads: int) -> Run:
+    """Load what tvm_search.py compiled."""
+    if threads:
+        os.environ["TVM_NUM_THREADS"] = str(threads)
+    import tvm
+
+    main = tvm.relax.VirtualMachine(tvm.runtime.load_module(str(library)), tvm.cpu())["main"]
+    return lambda feed: [main(*map(tvm.runtime.tensor, feed.values())).numpy()]
+
+
 def load(kind: str, path: Path, threads: int) -> Run:
     """Return a function from a feed to its outputs."""
     if kind == "openvino":
         return open_openvino(path, threads)
+    if kind == "tvm":
+        return open_tvm(path, threads)
     if kind == "bundle":
         return partial(runpy.run_path(str(path / "load.py"))["load"]().run, None)
     return partial(open_session(path, threads, optimize=kind != "reference").run, None)
@@ -67,7 +79,7 @@ def timed(run: Run, feed: dict[str, Any], threads: int) -> float:
         run(feed)
         runs.append(time.perf_counter() - start)
     # Threads spin for a while after a run, and would slow the next contender.
-    for _ in range(50 * (threads > 1)):
+    for _ in range(50 * (threads != 1)):
         before = time.process_time()
         time.sleep(_IDLE_STEP)
         if time.process_time() - before < _IDLE_STEP / 10:

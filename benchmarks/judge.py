@@ -19,7 +19,8 @@ from typing import Any
 import numpy as np
 
 LIMITS = {"strict": 1e-3, "close": 5e-2}
-ROUNDS = 16
+# One for each unseen feed.
+ROUNDS = 32
 # A contender that is this far over every limit has no claim to speed, and gets fewer rounds.
 _HOPELESS, _HOPELESS_ROUNDS = 0.1, 4
 Outputs = Sequence[Sequence[Any]]
@@ -36,14 +37,13 @@ class Entry:
 
 @dataclass(frozen=True)
 class Score:
-    """A contender's median `speedup`, and its gain in `total` time.
+    """A contender's `speedup`, which is total time over total time.
 
     The error is infinite if its outputs are not even comparable.
     """
 
     speedup: float
     error: float
-    total: float
 
 
 class _Process:
@@ -102,7 +102,7 @@ def judge(
             outputs = (process := _Process(entry, threads, feeds, stack)).outputs()
             return process, worst_error(outputs, references) if outputs else None
 
-        with ThreadPoolExecutor(max(2 // threads, 1)) as pool:
+        with ThreadPoolExecutor(2 if threads == 1 else 1) as pool:
             every = {"": default, **entries}
             loaded = dict(zip(every, pool.map(checked, every.values()), strict=True))
         errors = {name: error for name, (_, error) in loaded.items() if error is not None}
@@ -114,6 +114,6 @@ def judge(
                 pairs[name].append((seconds[""], seconds[name]))
     sides = {name: np.transpose(pairs[name]) for name in errors if name}
     return {
-        name: Score(float(np.median(before / after)), errors[name], before.sum() / after.sum())
+        name: Score(float(before.sum() / after.sum()), errors[name])
         for name, (before, after) in sides.items()
     }

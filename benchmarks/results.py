@@ -1,89 +1,150 @@
-"""From the judge's figures to the tables of docs/benchmarks.md."""
+"""The judge's stored figures, and the tables and chart made of them for docs/benchmarks.md."""
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 from judge import LIMITS
+from tools import STUDIES
 
-Row = Mapping[str, Any]
-# By model, then by contender.
-Judged = Mapping[str, Mapping[str, Row]]
-_NAMES = {
-    "strict": "**autotune** `strict`",
-    "close": "**autotune** `close`",
-    "fusion": "Transformer fusion",
-    "dynamic": "Dynamic int8",
-    "careful dynamic": "Dynamic int8, careful",
-    "static": "Static int8",
-    "careful static": "Static int8, careful",
-    "onnxslim": "onnxslim",
-    "olive strict": "Olive `strict`",
-    "olive close": "Olive `close`",
+JUDGED = Path(__file__).resolve().parent / "judged"
+PAGE = JUDGED.parents[1] / "docs" / "benchmarks.md"
+_PEERS = {
     "openvino": "OpenVINO",
+    "nncf": "NNCF int8",
+    "fusion": "Fusion",
+    "onnxslim": "onnxslim",
+    "dynamic": "Dynamic int8",
+    "careful-dynamic": "Careful dynamic int8",
+    "static": "Static int8",
+    "careful-static": "Careful static int8",
+    "olive-strict": "Olive strict",
+    "olive-close": "Olive close",
+    "tvm": "TVM",
 }
 _GENERATED = re.compile(r"(<!-- compare.py -->\n).*(<!-- end -->)", re.DOTALL)
+Row = Mapping[str, Any]
 
 
-def tables(judged: Mapping[int, Judged]) -> str:
-    """Write the summary, and then every contender's figures for each thread count."""
-    parts = [_summary(judged)]
-    for threads, models in judged.items():
-        rows = [
-            [name, *(_cell(m.get(tool)) for m in models.values())] for tool, name in _NAMES.items()
-        ]
-        title = f"### Every result, {threads} thread{'s' * (threads > 1)}"
-        parts += [title, _table(["", *models], rows)]
+@dataclass(frozen=True)
+class Judged:
+    """One run of the judge: the `tools` that had run on a model, and a row for each result."""
+
+    model: str
+    threads: int
+    processor: str
+    tools: Sequence[str]
+    rows: Mapping[str, Row]
+
+    def usable(self, tool: str, quality: str) -> float:
+        """Give a tool's speed-up. A result beyond the limit leaves the user the default session."""
+        row = self.rows.get(tool)
+        return row["speedup"] if row and row["error"] <= LIMITS[quality] else 1.0
+
+    def best_peer(self, quality: str) -> tuple[float, str]:
+        """Give the fastest peer within a limit, of which the default session is always one."""
+        peers = [(self.usable(tool, quality), name) for tool, name in _PEERS.items()]
+        return max([(1.0, "Default session"), *peers], key=lambda peer: peer[0])
+
+
+def store(model: str, threads: int, tools: Sequence[str], rows: Mapping[str, Row]) -> None:
+    """Keep a model's figures in place of its earlier ones."""
+    info = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    vnni = "VNNI" if "vnni" in info.get("flags", "") else "no VNNI"
+    processor = f"{info.get('model name')} (family {info.get('cpu family')}, {vnni})"
+    JUDGED.mkdir(exist_ok=True)
+    text = json.dumps(vars(Judged(model, threads, processor, tools, rows)), indent=1)
+    (JUDGED / f"{model}-{threads}.json").write_text(text + "\n")
+
+
+def stored() -> list[Judged]:
+    """Read every model's figures."""
+    return [Judged(**json.loads(file.read_text())) for file in sorted(JUDGED.glob("*.json"))]
+
+
+def tables(judged: Sequence[Judged]) -> str:
+    """Write a table for each kind of study that has run, and then the peers' figures."""
+    parts = [f"Measured on {' and '.join(sorted({each.processor for each in judged}))}."]
+    for threads in sorted({each.threads for each in judged}, key=lambda n: (n == 0, n)):
+        models = [each for each in judged if each.threads == threads]
+        on = {0: "threads left free", 1: "one thread"}.get(threads, f"{threads} threads")
+        for study in STUDIES:
+            if ran := [each for each in models if study in each.tools]:
+                kernels, quality = study.split("-")
+                parts += [f"### {kernels.capitalize()} kernels, `{quality}`, {on}"]
+                parts += [_study_table(ran, study, quality)]
+        parts += [f"### The peers, {on}", _peer_table(models)]
     return "\n\n".join(parts) + "\n"
 
 
-def write(page: Path, text: str) -> None:
-    """Replace the generated part of a page."""
-    page.write_text(_GENERATED.sub(lambda m: m[1] + text + m[2], page.read_text("utf-8")), "utf-8")
+def write() -> None:
+    """Replace the generated part of the page, and its chart."""
+    text = tables(judged := stored())
+    PAGE.write_text(_GENERATED.sub(lambda m: m[1] + text + m[2], PAGE.read_text("utf-8")), "utf-8")
+    _draw([each for each in judged if each.threads == 1 and STUDIES[0] in each.tools])
 
 
-def _summary(judged: Mapping[int, Judged]) -> str:
-    settings = [(quality, threads) for threads in judged for quality in LIMITS]
-    columns = [list(_column(judged[threads], quality)) for quality, threads in settings]
-    names = [*next(iter(judged.values())), "Geometric mean"]
-    header = ["", *(f"`{q}`, {n} thread{'s' * (n > 1)}" for q, n in settings)]
-    return _table(header, [*zip(names, *columns, strict=True)])
+def _study_table(models: Sequence[Judged], study: str, quality: str) -> str:
+    rows, figures = [], []
+    for each in models:
+        own, (peer, name) = each.usable(study, quality), each.best_peer(quality)
+        figures.append((own, peer, own / peer))
+        row = each.rows.get(study)
+        cells = ["no result", "", ""]
+        if row:
+            claim = f"{row['reported']:.2f}" if row["verdict"] == "improved" else row["verdict"]
+            cells = [claim, f"{row['error']:.0e}", f"{row['seconds']:.0f}"]
+        rows.append([each.model, f"{own:.2f}", *cells, name, f"{peer:.2f}", f"{own / peer:.2f}"])
+    means = [f"**{geometric_mean(column):.2f}**" for column in zip(*figures, strict=True)]
+    rows.append(["Geometric mean", means[0], "", "", "", "", *means[1:]])
+    header = ["Model", "Speed-up", "Claimed", "Error", "Seconds"]
+    return _table([*header, "Best peer", "Its speed-up", "Lead"], rows)
 
 
-def _column(models: Judged, quality: str) -> Iterator[str]:
-    """Give the lead over the best peer within the limit. The default session is always one."""
-    leads, limit = [], LIMITS[quality]
-    for rows in models.values():
-        peers = {
-            _NAMES[t]: r["speedup"]
-            for t, r in rows.items()
-            if t not in LIMITS and r["error"] <= limit
-        }
-        speed, peer = max((speed, name) for name, speed in (peers | {"default": 1.0}).items())
-        own = rows.get(quality)
-        # A result that breaks the limit cannot be used, which leaves the default session.
-        right = own["speedup"] if own and own["error"] <= limit else None
-        leads.append((right or 1) / speed)
-        shown = f"{right:.2f}" if right else "wrong"
-        yield f"**{leads[-1]:.2f}** ({shown} / {speed:.2f} {peer.split(' `')[0].split(',')[0]})"
-    yield f"**{geometric_mean(leads):.2f}**"
+def _peer_table(models: Sequence[Judged]) -> str:
+    def cell(each: Judged, tool: str) -> str:
+        if (row := each.rows.get(tool)) is None:
+            return "fails" if {tool, tool.split("-")[0]} & {*each.tools} else ""
+        broken = sum(row["error"] > limit for limit in LIMITS.values())
+        return f"{row['speedup']:.2f}{'†' * broken}"
+
+    peers = [tool for tool in _PEERS if any(cell(each, tool) for each in models)]
+    rows = ([each.model, *(cell(each, tool) for tool in peers)] for each in models)
+    return _table(["Model", *(_PEERS[tool] for tool in peers)], rows)
 
 
-def _cell(row: Row | None) -> str:
-    if row is None:
-        return "none"
-    speed = f"{row['speedup']:.2f}x"
-    if "verdict" in row:
-        speed += (
-            f" ({row['reported']:.2f})" if row["verdict"] == "improved" else f" ({row['verdict']})"
-        )
-    seconds = "" if row["seconds"] is None else f", {row['seconds']:.0f} s"
-    return f"{speed}<br>{row['error']:.1g}, {row['size']:.0%}{seconds}"
-
-
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def _draw(models: Sequence[Judged]) -> None:
+    from matplotlib import rcParams
+    from matplotlib.figure import Figure
+
+    rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "autotune", "font.size": 9})
+    models = sorted(models, key=lambda each: each.usable(STUDIES[0], "strict"))
+    figure = Figure(figsize=(7, 1 + 0.32 * len(models)), layout="constrained")
+    axes = figure.subplots()
+    for offset, label, color, speeds in (
+        (
+            0.2,
+            "autotune, native kernels",
+            "#1f66d0",
+            [m.usable(STUDIES[0], "strict") for m in models],
+        ),
+        (-0.2, "best peer", "#8d98a7", [m.best_peer("strict")[0] for m in models]),
+    ):
+        places = [index + offset for index in range(len(models))]
+        axes.bar_label(axes.barh(places, speeds, 0.4, label=label, color=color), fmt=" %.2f")
+    axes.axvline(1, color="black", linewidth=0.6)
+    axes.set_yticks(range(len(models)), [each.model for each in models])
+    axes.set_xlabel("Speed-up over a default ONNX Runtime session, one thread, error within 0.1%")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower right", frameon=False)
+    figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})

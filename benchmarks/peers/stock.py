@@ -48,7 +48,7 @@ def main(original: Path, feeds: Path, out: Path, recipe: str) -> None:
         optimizer.optimize_model(str(model), opt_level=0).save_model_to_file(str(result))
     elif recipe == "dynamic":
         quantization.quantize_dynamic(model, result)
-    elif recipe == "careful dynamic":
+    elif recipe == "careful-dynamic":
         products = ["MatMul", "Gemm", "Attention", "LSTM"]
         quantization.quantize_dynamic(prepared(model), result, products, **CAREFUL)
     elif recipe == "static":

@@ -147,9 +147,11 @@ def text_of(result):
 
 def test_the_verdict_comes_first_and_the_rest_in_order():
     assert re.findall(r'<(?:header|section) id="(\w+)"', render_page(report())) == [
-        *("verdict", "changes", "hotspots", "times", "progress", "error", "importance"),
-        *("placement", "quality", "rejected", "untried", "next", "load", "bundle"),
+        *("verdict", "quality", "load", "changes", "placement", "next", "bundle"),
+        *("hotspots", "times", "progress", "error", "importance", "rejected", "untried"),
     ]
+    assert '<details id="diagnostics">' in render_page(report())
+    assert '<details id="diagnostics" open>' in render_page(tie())
     text = text_of(report())
     assert text.startswith("improved model.onnx on cpu, 1 thread 2.50x faster")
     for words in ("5 ms → 2 ms", "2.40x to 2.60x", "1.80x", "--leave-out"):
@@ -239,6 +241,8 @@ def test_in_a_browser_it_loads_nothing_and_names_stay_text(tmp_path):
             path.write_bytes(render_page(result).encode())
             page.goto(path.as_uri())
             assert (requests.pop(), requests, complaints) == (path.as_uri(), [], [])
+            assert not page.is_visible("#hotspots")
+            page.click("#diagnostics > summary")
             assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert page.locator("img, script").count() == 0 and HOSTILE in page.title()
         for section in ("verdict", "changes", "hotspots", "placement", "quality", "rejected"):
