@@ -156,7 +156,7 @@ def mobilenet(path: Path) -> None:
 
 
 def swin(path: Path) -> None:
-    """Export Swin-tiny, whose attention works in shifted windows."""
+    """Export Swin-tiny, whose attention works in shifted windows, with the TorchScript exporter."""
     import torch
     from transformers import AutoModelForImageClassification
 
@@ -164,7 +164,7 @@ def swin(path: Path) -> None:
         "microsoft/swin-tiny-patch4-window7-224"
     )
     names = {"input_names": ["pixels"], "output_names": ["logits"]}
-    export(model, (torch.zeros(1, 3, 224, 224),), path, **names)
+    export(model, (torch.zeros(1, 3, 224, 224),), path, dynamo=False, opset_version=17, **names)
 
 
 def detr(path: Path) -> None:
