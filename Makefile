@@ -41,6 +41,7 @@ lint: $(READY)
 
 docs: $(READY)
 	$(BIN)/python docs/knobs.py
+	$(BIN)/python docs/thresholds.py
 
 # What the tests of other targets need. OpenVINO's and the GPU's are whole runtimes, so they live apart.
 # The runtime's C header is not in its wheel; without micromamba or npm, their tests are skipped.

@@ -177,7 +177,11 @@ class Settings:
         Paths, Flag("LIBRARY", "A shared library of the model's own operators. Repeatable.")
     ] = ()
 
-    ep: Annotated[str, _Read(_targets), Flag("NAME", "The target. Default: cpu.")] = "cpu"
+    ep: Annotated[
+        str,
+        _Read(_targets),
+        Flag("NAME", "The target. Default: cpu. For `tune`, also several, or auto."),
+    ] = "cpu"
     ep_library: Annotated[
         Path | None, Flag("PATH", "The library of a plugin provider, such as Windows ML's.")
     ] = None

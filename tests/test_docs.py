@@ -52,8 +52,9 @@ def unknown_words(line):
     return [flag for flag in re.findall(r"--\w[\w-]*", " ".join(words)) if flag not in known]
 
 
-def test_the_knob_reference_is_current():
-    script = runpy.run_path(str(ROOT / "docs" / "knobs.py"))
+@pytest.mark.parametrize("name", ["knobs", "thresholds"])
+def test_a_generated_page_is_current(name):
+    script = runpy.run_path(str(ROOT / "docs" / f"{name}.py"))
     assert script["PAGE"].read_text("utf-8") == script["render"](), "Run `make docs`."
 
 

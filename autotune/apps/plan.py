@@ -16,8 +16,9 @@ from autotune.bundle.contents import json_bytes, read
 from autotune.disk import write_whole
 from autotune.errors import InputError, quoted, unknown_name
 from autotune.spec import Spec, as_given
+from autotune.study.folder import PROGRAM_PLAN
 
-PLAN = "program.json"
+PLAN = PROGRAM_PLAN
 DATABASE = "studies.db"
 # Settings that speak of one model, or that a recording gives itself.
 _OF_ONE_MODEL = (

@@ -10,10 +10,10 @@ from typing import Any
 
 from optuna.samplers import BaseSampler
 
-from autotune.apps.plan import ModelStudy, Plan, is_program, share_of_budget
+from autotune.apps.plan import ModelStudy, Plan, share_of_budget
 from autotune.bundle.contents import PAGE, REPORT, json_bytes
 from autotune.disk import write_whole
-from autotune.errors import InputError, Interrupted, Unavailable, quoted, resume_command
+from autotune.errors import InputError, Interrupted, Unavailable, quoted
 from autotune.report.html.page import render_program_page
 from autotune.report.program import ProgramReport, combine
 from autotune.spec import Spec, as_given, seconds
@@ -43,17 +43,12 @@ def tune_recording(
     out = as_given(settings).get("out") or next(name for name in names if not Path(name).exists())
     folder = Path(out).absolute()
     plan = Plan.of(source, folder, settings)
-    if is_program(folder):
-        raise InputError(
-            f"{folder} holds studies already. Go on with `{resume_command(folder)}`, "
-            "or choose another --out."
-        )
+    folders.require_unused(folder)
     if folder.is_relative_to(source):
         raise InputError(f"--out {folder} is inside the recording. Choose a folder apart from it.")
     for name in plan.tuned:
         folders.require_unused(folder / name)
         check_settings(_spec(ModelStudy.of(plan, folder, name), plan.budget))
-    folders.require_unused(folder)
     with folders.hold(folder):
         plan.write(folder)
         return _tune(plan, folder, {}, started + plan.budget, progress, sampler)

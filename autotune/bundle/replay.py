@@ -50,6 +50,11 @@ class Replay(BaseModel):
 
 def find_bundle(path: Path) -> Path:
     """Accept a bundle, or the study's folder that holds it."""
+    is_own = (path / MANIFEST).is_file() or (path / BUNDLE).is_dir()
+    if not is_own and (inner := sorted(path.glob(f"*/{BUNDLE}/{MANIFEST}"))):
+        raise InputError(
+            f"{path} is a folder of studies. Name one bundle, such as {inner[0].parent}."
+        )
     for bundle in (path, path / BUNDLE):
         if any((bundle / name).is_file() for name in (MANIFEST, LOCK, REPORT)):
             return bundle.absolute()

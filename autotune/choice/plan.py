@@ -13,10 +13,11 @@ from autotune.disk import write_whole
 from autotune.errors import InputError, unknown_name
 from autotune.space.catalog import read_catalog
 from autotune.spec import Spec
+from autotune.study.folder import TARGETS_PLAN
 from autotune.targets.listing import list_targets
 from autotune.targets.profile import AUTO, library_target, profiles, target_name
 
-PLAN = "targets.json"
+PLAN = TARGETS_PLAN
 DATABASE = "studies.db"
 # These compare a provider with itself.
 _OF_ONE_TARGET = ("offload", "compile")

@@ -9,11 +9,12 @@ from typing import Any
 
 from optuna.samplers import BaseSampler
 
+from autotune.builder.processes import open_processes
 from autotune.bundle.contents import BUNDLE, PAGE, REPORT, json_bytes, read
 from autotune.choice.confirm import against_baseline
-from autotune.choice.plan import DATABASE, PLAN, Plan, is_choice
+from autotune.choice.plan import DATABASE, PLAN, Plan
 from autotune.disk import write_whole
-from autotune.errors import InputError, Interrupted, Unavailable, quoted, resume_command
+from autotune.errors import InputError, Interrupted, Unavailable, quoted
 from autotune.measure.clock import Clock
 from autotune.report.choice import NOT_TIMED, ChoiceReport, Standing, choose, own_standing
 from autotune.report.html.page import render_choice_page
@@ -25,6 +26,7 @@ from autotune.study import state
 from autotune.study.launch import check_settings, resume_study, start
 from autotune.study.progress import Progress, duration_text
 from autotune.study.published import published
+from autotune.targets.target import Target
 
 _RESUMABLE = ("budget", "trials", "runner", "leave_out", "memory_limit", "sampler")
 # Of the budget, for the confirmation against the one baseline.
@@ -42,16 +44,14 @@ def tune_targets(
 ) -> ChoiceReport:
     """Tune a model on each of the targets that `spec.ep` stands for, and choose one."""
     folder = folders.choose(spec)
-    if is_choice(folder):
-        raise InputError(
-            f"{folder} holds studies already. Go on with `{resume_command(folder)}`, "
-            "or choose another --out."
-        )
+    folders.require_unused(folder)
     plan = Plan.of(spec)
     for name in plan.tuned:
         folders.require_unused(folder / name)
-        check_settings(plan.spec(spec, folder, name))
-    folders.require_unused(folder)
+        check_settings(own := plan.spec(spec, folder, name))
+        if own.ep_library:  # Starting its processes checks the library.
+            with open_processes(Target.of(own)):
+                pass
     if (folder / DATABASE).exists():
         raise InputError(
             f"{folder / DATABASE} exists and could be overwritten. Choose another --out."
@@ -129,6 +129,10 @@ class _Studies:
                 if budget >= _LEAST_SECONDS or not holds_study(folder / plan.baseline):
                     self._study(name, common, {**changes, "budget": max(budget, 1)}, absolute)
             report = self._compare(common.objective[0])
+            if self._can_use_the_reserve(report):
+                rest = {**changes, "budget": round(self._clock.left, 1)}
+                self._study(plan.baseline, common, rest, absolute)
+                report = self._compare(common.objective[0])
         except KeyboardInterrupt:
             if holds_study(folder / plan.baseline):
                 raise Interrupted(folder) from None
@@ -138,6 +142,13 @@ class _Studies:
         return report.model_copy(
             update={"folder": folder, "bundle": folder / report.target / BUNDLE}
         )
+
+    def _can_use_the_reserve(self, report: ChoiceReport) -> bool:
+        """Tell whether no other target needs time, while the first one's study lacks an answer."""
+        others = [each for name, each in report.standings.items() if name != report.baseline]
+        if any(each.gain or each == NOT_TIMED for each in others):
+            return False
+        return report.verdict == "unconfirmed" and self._clock.left >= _LEAST_SECONDS
 
     def _study(
         self, name: str, common: Spec, changes: Mapping[str, Any], absolute: Sequence[str]
@@ -170,11 +181,12 @@ class _Studies:
                 standings[name] = Standing(reason=own.summary.removesuffix("."))
             elif own.placement.emulator:
                 standings[name] = Standing(reason=f"it runs on {own.placement.emulator} here")
+            elif breach := _breach(folder / name):
+                standings[name] = Standing(reason=f"it fails its final check: {breach}", wrong=True)
             elif name == plan.baseline:
                 standings[name] = own_standing(own)
-            elif (breach := _breach(folder / name)) is not None:
-                standings[name] = Standing(reason=breach) if breach else NOT_TIMED
-                others |= {} if breach else {name: _stored_spec(folder / name)}
+            elif breach is not None:
+                others[name] = _stored_spec(folder / name)
         if others:
             self._progress.begin("The champions against one baseline")
             baseline = _stored_spec(folder / plan.baseline)

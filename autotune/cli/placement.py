@@ -38,7 +38,7 @@ def targets(settings: options.Given, json: options.Json = False) -> None:
         for t in found.targets
         if not t.installed
     ]
-    print_table("Not installed", rest, ("target", "for", "in autotune's tests", "to get it"))
+    print_table("Not available", rest, ("target", "for", "in autotune's tests", "to get it"))
 
 
 def placement_rows(placement: Placement, shown: int = 5) -> Iterator[tuple[str, str]]:

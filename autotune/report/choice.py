@@ -21,9 +21,10 @@ class Standing(BaseModel):
     gain: Interval | None = None
     process_pairs: int = 0
     reason: str = ""
+    wrong: bool = False
 
     def __str__(self) -> str:
-        return str(self.gain) if self.gain else self.reason
+        return self.reason or str(self.gain)
 
 
 class ChoiceReport(BaseModel):
@@ -54,6 +55,8 @@ NOT_TIMED = Standing(reason="there was no time to confirm it against the baselin
 def own_standing(report: Report) -> Standing:
     """Take the figure of the baseline's own target from its study."""
     gain, confirmation = report.objective, report.confirmation
+    if report.verdict == "unconfirmed":
+        return Standing(gain=NO_CHANGE, reason="the original, since no gain is confirmed yet")
     if gain.estimate is None or gain.low is None or gain.high is None:
         return Standing(reason=report.summary.removesuffix("."))
     pairs = confirmation.process_pairs if confirmation and report.changes else 0
@@ -68,15 +71,17 @@ def choose(
     gains = {name: each.gain for name, each in standings.items() if each.gain}
     mine = gains.pop(baseline, None)
     bar = MIN_GAIN * mine.estimate if mine else 0
-    ahead = [n for n, gain in gains.items() if gain.low > MIN_GAIN and gain.estimate > bar]
-    if own and own.verdict == "failed":  # Then any that is right is better.
-        ahead = [*gains]
+    verdict: Verdict = own.verdict if own else "unconfirmed"
+    if standings[baseline].wrong:
+        verdict = "failed"
+    # Where the baseline is wrong, a target has only to beat what is right on the first one.
+    least = bar if verdict in ("corrected", "failed") else MIN_GAIN
+    ahead = [n for n, gain in gains.items() if gain.low > least and gain.estimate > bar]
     target = max(ahead, key=lambda name: gains[name].estimate, default=baseline)
     gain = gains.get(target, mine)
     unfinished = NOT_TIMED in standings.values() or "unconfirmed" in (
         r.verdict for r in reports.values()
     )
-    verdict: Verdict = own.verdict if own else "unconfirmed"
     if ahead:
         verdict = "improved" if gains[target].low > MIN_GAIN else "corrected"
     elif verdict == "tie" and unfinished:

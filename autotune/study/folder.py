@@ -17,6 +17,8 @@ from autotune.store.address import holds_study
 
 SCRATCH = ".autotune-scratch"
 LOCK = ".autotune-lock"
+# What marks a folder with a study for each of a program's models, or for each of several targets.
+PROGRAM_PLAN, TARGETS_PLAN = "program.json", "targets.json"
 
 
 def choose(spec: Spec) -> Path:
@@ -30,9 +32,11 @@ def choose(spec: Spec) -> Path:
 
 def require_unused(folder: Path) -> None:
     """Refuse a folder in which a new study would overwrite something."""
-    if holds_study(folder):
+    several = any((folder / name).is_file() for name in (PROGRAM_PLAN, TARGETS_PLAN))
+    if several or holds_study(folder):
+        held = "studies" if several else "a study"
         raise InputError(
-            f"{folder} holds a study already. Go on with `{resume_command(folder)}`, "
+            f"{folder} holds {held} already. Go on with `{resume_command(folder)}`, "
             "or choose another --out."
         )
     if taken := sorted(folder.glob(f"{BUNDLE}*")):

@@ -71,6 +71,8 @@ def notices(target: Target, runtime: Runtime) -> Iterator[str]:
     """Say what the user should know of a target that `checked` has passed."""
     if runtime.conflict:
         yield runtime.conflict
+    if target.threads == 1 and target.profile.one_thread_notice:
+        yield target.profile.one_thread_notice
     for option in target.unknown_options:
         yield (
             f"autotune does not know the option '{option}'. The provider's library has that name, "

@@ -119,6 +119,7 @@ class Profile(_Table):
     replaces: dict[str, str] = {}
     session_options: dict[str, Value] = {}
     threads_option: str = ""
+    one_thread_notice: str = ""
     document_option: str = ""
     document: dict[str, Any] = {}
     # Options that have no effect while the file runs a pass, each with the path of that pass.

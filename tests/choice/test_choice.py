@@ -36,6 +36,9 @@ def standing(estimate, low):
         ("tie", standing(1, 1), NOT_TIMED, ("unconfirmed", "cpu")),
         ("improved", standing(1.5, 1.4), standing(1.51, 1.45), ("improved", "cpu")),
         ("improved", standing(1.5, 1.4), standing(2, 1.8), ("improved", "other")),
+        ("corrected", standing(0.6, 0.55), standing(0.95, 0.9), ("corrected", "other")),
+        ("corrected", standing(0.9, 0.85), standing(0.8, 0.7), ("corrected", "cpu")),
+        ("tie", Standing(reason="off", wrong=True), standing(0.8, 0.7), ("corrected", "other")),
         ("failed", Standing(reason="wrong"), standing(0.8, 0.7), ("corrected", "other")),
     ],
 )
@@ -55,6 +58,9 @@ def test_only_tune_takes_several_and_all_have_to_be_there(tmp_path):
         autotune.tune(model, ep=["cpu", "migraphx"], out=tmp_path / "out")
     with pytest.raises(InputError, match="absent"):
         autotune.tune(model, ep="auto", inputs=tmp_path / "absent", out=tmp_path / "out")
+    with pytest.raises(InputError, match="absent"):
+        library = tmp_path / "absent/libonnxruntime_providers_qnn.so"
+        autotune.tune(model, ep=["cpu", "qnn"], ep_library=library, out=tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -89,3 +95,5 @@ def test_the_cpu_and_openvino_are_held_against_one_baseline_across_an_interrupti
     assert f"Use {report['target']}" in run("status", out).stdout
     assert "./openvino/bundle/report.html" in (out / "report.html").read_text()
     assert "holds studies already" in run("tune", model, *given, "--out", out, status=2).stderr
+    assert "holds studies already" in run("tune", model, "--out", out, status=2).stderr
+    assert str(out / "cpu/bundle") in run("replay", out, status=2).stderr
