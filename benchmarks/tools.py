@@ -33,7 +33,8 @@ ENVIRONMENTS = {
         RUNTIME,
     ],
     "openvino": ["openvino", "nncf"],
-    "tvm": ["apache-tvm", "onnx", "xgboost-cpu", "psutil", "cloudpickle", "tornado"],
+    # TVM 0.27 crashes with later versions of its FFI package.
+    "tvm": ["apache-tvm==0.27.*", "apache-tvm-ffi<0.1.15", "onnx", "xgboost-cpu", "psutil", "cloudpickle", "tornado"],
 }
 STOCK = ("fusion", "dynamic", "careful-dynamic", "static", "careful-static")
 PEERS = (*STOCK, "onnxslim", "openvino", "nncf", "olive", "tvm")
