@@ -6,18 +6,22 @@ import os
 import platform
 import re
 import shutil
+import sys
 import tempfile
+import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import platformdirs
 from filelock import FileLock
 
 from autotune.errors import require_utf8
 
+T = TypeVar("T")
+_SHARING_TRIES, _SHARING_PAUSE = (40 if sys.platform == "win32" else 0), 0.05
 _LAST_BYTES = 1 << 20
 _FULL = re.compile("no space left|not enough space|quota exceeded|disk is full", re.IGNORECASE)
 
@@ -57,8 +61,24 @@ def unnamed_file() -> IO[bytes]:
         return tempfile.TemporaryFile()
 
 
-def _remove(folder: Path) -> None:
+def when_released(action: Callable[[], T]) -> T:
+    """Act on a file. Windows refuses that while another process reads or replaces it, so wait."""
+    for _ in range(_SHARING_TRIES):
+        with suppress(PermissionError):
+            return action()
+        time.sleep(_SHARING_PAUSE)
+    return action()
+
+
+def remove_folder(folder: Path) -> None:
+    """Remove as much as can be of a folder, in which a killed process may still hold a file."""
+    with suppress(OSError):
+        when_released(lambda: shutil.rmtree(folder))
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def _remove(folder: Path) -> None:
+    remove_folder(folder)
     with suppress(OSError):
         folder.with_suffix(".lock").unlink()
 
@@ -69,7 +89,7 @@ def write_whole(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         draft.write_bytes(data)
-        draft.replace(path)
+        when_released(lambda: draft.replace(path))
     finally:
         draft.unlink(missing_ok=True)
 

@@ -34,7 +34,15 @@ ENVIRONMENTS = {
     ],
     "openvino": ["openvino", "nncf"],
     # TVM 0.27 crashes with later versions of its FFI package.
-    "tvm": ["apache-tvm==0.27.*", "apache-tvm-ffi<0.1.15", "onnx", "xgboost-cpu", "psutil", "cloudpickle", "tornado"],
+    "tvm": [
+        "apache-tvm==0.27.*",
+        "apache-tvm-ffi<0.1.15",
+        "onnx",
+        "xgboost-cpu",
+        "psutil",
+        "cloudpickle",
+        "tornado",
+    ],
 }
 STOCK = ("fusion", "dynamic", "careful-dynamic", "static", "careful-static")
 PEERS = (*STOCK, "onnxslim", "openvino", "nncf", "olive", "tvm")

@@ -8,7 +8,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tests.nets import FLOAT, INT64, ROWS, WIDTH, Net, plain_mlp, rows, tensor
-from tests.support import save
+from tests.support import link, save
 
 BOOL = TensorProto.BOOL
 KINDS = {}
@@ -118,16 +118,14 @@ def links_of_a_hubs_cache(folder):
     outside(plain_mlp(), folder / "blobs")
     (folder / "snapshot").mkdir()
     for name, blob in (("model.onnx", "1a"), ("weights.bin", "2b")):
-        (folder / "snapshot" / name).symlink_to(
-            (folder / "blobs" / name).rename(folder / "blobs" / blob)
-        )
+        link(folder / "snapshot" / name, (folder / "blobs" / name).rename(folder / "blobs" / blob))
     (folder / "backup").hardlink_to(folder / "blobs" / "2b")
     return folder / "snapshot" / "model.onnx"
 
 
 @kind
 def link_to_a_model_with_its_weights(folder):
-    (folder / "latest.onnx").symlink_to(outside(plain_mlp(), folder / "v1"))
+    link(folder / "latest.onnx", outside(plain_mlp(), folder / "v1"))
     return folder / "latest.onnx"
 
 

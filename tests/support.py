@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import optuna
+import pytest
 
 from autotune.evaluate.setup import make_evaluator
 from autotune.study.prepare.baseline import read_inputs
@@ -33,6 +34,12 @@ def save(model, folder):
     folder.mkdir(parents=True, exist_ok=True)
     onnx.save(model, folder / "model.onnx")
     return folder / "model.onnx"
+
+
+def link(path, target):
+    path.symlink_to(target)
+    if not path.is_symlink():
+        pytest.skip("Wine makes no symbolic links")
 
 
 def save_feeds(feeds, folder):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import ParamSpec, TypeVar
 
 from autotune.builder.client import Builder
-from autotune.disk import scratch_folder
+from autotune.disk import remove_folder, scratch_folder
 from autotune.measure import machine
 from autotune.measure.child import HUGE_PAGES
 from autotune.measure.client import WorkerClient
@@ -95,7 +95,7 @@ def open_processes(
         scratch = scratch or stack.enter_context(scratch_folder()) / "scratch"
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(parents=True)
-        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        stack.callback(remove_folder, scratch)
         builder = stack.enter_context(start_builder(scratch, target, clock))
         memory = target.memory_limit
         with WorkerClient(scratch, clock, clock.timeout, target.runner, memory=memory) as worker:

@@ -97,9 +97,9 @@ def inspect(spec: Spec, *, quick: bool = False) -> Inspection:
     check_names(catalog, spec)
     with open_processes(target) as processes:
         processes.builder.ready()
-        start = time.monotonic()
+        start = time.perf_counter()
         model = processes.run(read_facts, spec.model)
-        read = time.monotonic() - start
+        read = time.perf_counter() - start
         found = Inspection(
             model=spec.model,
             size=model.file.size,
@@ -158,10 +158,10 @@ def _measure(builds: BuildCache, read: float, found: Inspection) -> None:
     found.placement = _place(builds, default, found)
     if processes.target.emulated:
         return
-    plan, start = default.plan.data(), time.monotonic()
+    plan, start = default.plan.data(), time.perf_counter()
     with processes.worker() as worker:
         worker.open(model.file, plan | {"options": plan["options"] | {"enable_profiling": True}})
-        found.load_seconds = load = time.monotonic() - start
+        found.load_seconds = load = time.perf_counter() - start
         runs = _SLOW_RUNS if worker.keep(0, feed, 1)[0] > _SLOW_RUN_SECONDS else _PROFILED_RUNS
         worker.block(0, runs - 1, 0)
         events = [node for run in worker.end_profile() for node in run.nodes]

@@ -263,9 +263,9 @@ class TargetEvaluator:
         hasty = self.searches and not rules.placer.own_rounding
         hopeless = _HOPELESS * limits.error if hasty else math.inf
         try:
-            start = time.monotonic()
+            start = time.perf_counter()
             errors = self.checker.search(candidate, worker, hopeless, drift=drift)
-            feed_seconds = (time.monotonic() - start) / (errors.feeds + STEPS * drift)
+            feed_seconds = (time.perf_counter() - start) / (errors.feeds + STEPS * drift)
             placement = rules.placer.timed(candidate, worker)
         except ChildError as error:
             return _failed_on_target(error, worker, fingerprint)

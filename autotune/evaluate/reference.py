@@ -149,9 +149,9 @@ class Reference:
 
     def _observe(self, worker: WorkerClient) -> None:
         self.open(worker)
-        feeds, start = self.feeds.search, time.monotonic()
+        feeds, start = self.feeds.search, time.perf_counter()
         self.outputs = [self.run(worker, feed) for feed in feeds]
-        self.seconds_a_feed = (time.monotonic() - start) / len(feeds)
+        self.seconds_a_feed = (time.perf_counter() - start) / len(feeds)
         # Noise may be scaled to nothing on one feed, or lie in a branch that it does not take.
         unheld = self._model.operators.keys() & set(DRAWS) and self.file == self._model.file
         random = dict.fromkeys(self._model.sampled_outputs)

@@ -104,13 +104,13 @@ class PairedTiming(Timing):
         super().__init__(loader, opponent, worker, objectives, workload.draws(1)[0])
         self._reference = reference
         self._placer = placer
-        slots, start = workload.slots(self._warm_seconds), time.monotonic()
+        slots, start = workload.slots(self._warm_seconds), time.perf_counter()
         for index, slot in enumerate(slots):
             self._standing.block(index, slot.runs, slot.warm_up)
         self._timer = replace(
             self._timer,
             slots=slots,
-            round_seconds=4 * (time.monotonic() - start) / len(slots),
+            round_seconds=4 * (time.perf_counter() - start) / len(slots),
             min_runs=max(objective.min_runs for objective in objectives),
             bursts=any(objective.metric == "throughput" for objective in objectives),
             lock=loader.processes.timing_lock.take,

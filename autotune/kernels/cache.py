@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 from filelock import FileLock, Timeout
 from pydantic import Field, TypeAdapter, ValidationError
 
-from autotune.disk import cache_folder
+from autotune.disk import cache_folder, when_released
 from autotune.errors import InputError
 from autotune.kernels.crossover import Crossover
 from autotune.kernels.schema import ABI, MIN_SIZE, schema
@@ -152,7 +152,7 @@ class Cache:
         """Read what can be used. A problem gives a diagnostic, never an error."""
         ignored = f"The kernel cache {self.path} is not used, so portable defaults apply"
         try:
-            document = json.loads(self.path.read_text("utf-8-sig"))
+            document = json.loads(when_released(lambda: self.path.read_text("utf-8-sig")))
             if document["version"] > FORMAT:
                 why = f"{ignored}: it is from a newer autotune."
                 return Contents(self.path, "newer", diagnostics=(why,))
@@ -197,7 +197,7 @@ class Cache:
                 json.dump({"version": FORMAT, "profiles": entries}, file, indent=1)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(self.path)
+            when_released(lambda: draft.replace(self.path))
         return notes
 
     def remove(self) -> bool:

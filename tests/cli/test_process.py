@@ -19,7 +19,7 @@ from tests.support import COMMAND, one_hot_feeds, one_hot_model, save, save_feed
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="POSIX signals, pipes and names")
 
-LATIN = os.fsdecode(b"caf\xe9")
+LATIN = b"caf\xe9".decode(errors="surrogateescape")
 
 
 @pytest.fixture

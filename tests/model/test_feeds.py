@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import onnx
 import pytest
@@ -123,6 +125,7 @@ def test_external_weights_are_part_of_the_model(tmp_path):
     with (tmp_path / "w.bin").open("r+b") as file:
         file.write(b"\1\2\3")
     assert census(path).file.sha256 != before.sha256
+    gc.collect()  # Windows keeps a file that is still mapped.
     (tmp_path / "w.bin").unlink()
     with pytest.raises(InputError, match=r"w\.bin, which is missing"):
         census(path)

@@ -14,7 +14,7 @@ from autotune.model.gather import load_feeds
 from autotune.spec import Spec
 from tests.kinds import outside, tied_table_indexed_inside_a_function
 from tests.nets import INT64, Net, plain_mlp, tensor
-from tests.support import save
+from tests.support import link, save
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:1\nsize 2\n"
 
@@ -50,7 +50,7 @@ def test_other_files(tmp_path, contents, message):
         (lambda file: file.unlink(), "weights.bin, which is missing"),
         (lambda file: file.write_bytes(file.read_bytes()[:-9]), "weights.bin is truncated"),
         (lambda file: file.write_bytes(POINTER), "weights.bin is a Git LFS pointer"),
-        (lambda file: file.symlink_to(file.rename(file.parent.parent / "w")), "outside its own"),
+        (lambda file: link(file, file.rename(file.parent.parent / "w")), "outside its own"),
     ],
 )
 def test_harmed_weights(tmp_path, harm, message):

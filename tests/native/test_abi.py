@@ -1,6 +1,7 @@
 """The library's own declarations of the runtime's C API, against the runtime's header."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ _Static_assert(!INPUT_OUTPUT_REQUIRED && !OrtMemTypeDefault, "defaults");
 @pytest.mark.skipif(
     not HEADERS.is_dir(), reason="`make providers` fetches the header with micromamba"
 )
+@pytest.mark.skipif(sys.platform == "win32", reason="the header is in a Linux package")
 def test_every_declaration_matches_the_header(tmp_path):
     own = (compiler.SOURCES / "runtime.h").read_text()
     fields = re.findall(r"\*((?:Get|Create|Kernel)\w+)", own.partition("struct Operator {")[2])

@@ -54,7 +54,7 @@ HARMS = {
     "zeroed page": lambda data: data[:-PAGE] + bytes(PAGE),
     "digit of a finalist": lambda data: data.replace(b"3.25", b"9.25"),
     "digit of a recipe": lambda data: data.replace(b'{"knob": 1}', b'{"knob": 7}'),
-    "trial's text": lambda data: data.replace(b"line line", b"line l\xffne", 1),
+    "trial's text": lambda data: data.replace(b"line line", b"line l\xffne"),
     "setting": lambda data: data.replace(b'"threads"', b'"thr\xffads"'),
 }
 

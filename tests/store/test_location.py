@@ -1,13 +1,13 @@
 """A study that was moved or copied, alone or with its project."""
 
 import os
-import shlex
 import shutil
 from pathlib import Path
 
 import pytest
 
 from autotune.commands.status import status
+from autotune.measure.runner import runner_command
 from autotune.model.census import census
 from autotune.store.address import Address
 from autotune.store.store import ABSOLUTE, SPEC, Store
@@ -56,7 +56,7 @@ def projects(folder):
     """Name the projects that a study's paths lie in."""
     with Store.open(folder, read_only=True) as store:
         spec = store.spec
-    program, *options = shlex.split(spec.runner)
+    program, *options, _ = runner_command(spec.runner)
     assert (options, spec.space[0], spec.evaluator[-6:]) == (["-X", "utf8"], "flags", ":score")
     files = [spec.model, spec.inputs, spec.evaluator, *spec.custom_ops, spec.space[1]]
     files += [spec.load_calibration, spec.save_calibration.parent, Path(program).parent]

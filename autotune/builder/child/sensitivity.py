@@ -78,9 +78,9 @@ class SensitivityProbe:
             return self._useless, len(self._useless), 0
         # Range calibration did not see the last feeds, so they come first.
         feeds = [Feed(str(index), each) for index, each in enumerate(arrays)][::-1]
-        start = time.monotonic()
+        start = time.perf_counter()
         together, hardest = self._together(feeds, rules, limits, _part(end, _TOGETHER_SHARE))
-        run_seconds = (time.monotonic() - start) / (2 * len(hardest))
+        run_seconds = (time.perf_counter() - start) / (2 * len(hardest))
         errors = together.errors()
         fits = not _breach(errors, limits)
         # Where all groups fit, the ranking only offers safer steps, and one feed will do.
