@@ -18,6 +18,10 @@ MIN_DEPTH = 16
 # The relative error of one product in blocks of 128, on normally distributed numbers.
 _ERRORS = {"float": 1.4e-7, "w16": 2e-5, "int16": 1e-4, "w8": 6e-3, "int8": 1.2e-2, "w4": 0.11}
 _USUAL_BLOCK = 128
+# With a smaller depth or fewer columns, 16 bits are usually no faster than float.
+_WORTH_ROUNDING = 32
+# The time for each column that a tile loses by being a vector narrower than the widest.
+_NARROWING = 0.06
 # How much a Toom-Cook transform of so many points amplifies that, along each axis.
 _AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0, 12: 23.0, 14: 59.0}
 # An error up to this is that of any order of float arithmetic.
@@ -104,13 +108,12 @@ def usual_schedule(layer: Layer, isa: InstructionSet, threads: int, *, rounds: b
     """Give the schedule of a layer that was not timed. With `rounds` it may be in 16 bits."""
     if not layer.multiplies:
         return Schedule()
-    columns = layer.filters // layer.groups or math.inf
-    vectors = min(2 if isa.registers == 16 else isa.widest, -(-columns // isa.lanes))
-    schedule = Schedule(vectors=int(vectors) if layer.has_weights else 2, parts=threads)
+    schedule = Schedule(vectors=_usual_width(layer, isa) if layer.has_weights else 2, parts=threads)
     integers = rounds and "int16" in isa.integers
     if layer.kind == "attention":
         return replace(schedule, format="int16" if integers else "float", rows=24)
-    if integers and layer.channels // layer.groups * layer.taps >= MIN_DEPTH:
+    depth = layer.channels // layer.groups * layer.taps
+    if integers and min(depth, layer.filters // layer.groups) >= _WORTH_ROUNDING:
         schedule = replace(schedule, format="int16")
     points = transforms_of(layer)
     points = [
@@ -124,3 +127,13 @@ def usual_schedule(layer: Layer, isa: InstructionSet, threads: int, *, rounds: b
     transform = points[min(1, len(points) - 1)] if small else points[0]
     format = schedule.format if transform == POINTS[0] else "float"
     return replace(schedule, format=format, transform=transform, rows=48)
+
+
+def _usual_width(layer: Layer, isa: InstructionSet) -> int:
+    """Give the widest tile that does not leave many columns of the last panel empty."""
+    needed = math.ceil(layer.filters / layer.groups / isa.lanes)
+    widest = min(2 if isa.registers == 16 else isa.widest, needed)
+    return min(
+        range(min(2, widest), widest + 1),
+        key=lambda width: math.ceil(needed / width) * width * (1 + _NARROWING * (widest - width)),
+    )

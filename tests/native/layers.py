@@ -145,6 +145,19 @@ def depthwise(net):
     return _followed(net, y, channels, *[1] * count)
 
 
+def sliding_depthwise(net):
+    count, channels = net.between(1, 3), net.between(16, 50)
+    kernel = [*(net.pick(1, 2, 3) for _ in range(count - 1)), net.pick(3, 5, 7)]
+    given = {
+        "strides": [net.pick(1, 2) for _ in kernel],
+        "pads": [net.between(0, k - 1) for k in kernel * 2],
+    }
+    sizes = [*(net.axis(k, 3) for k in kernel[:-1]), net.axis(kernel[-1] + 4, 24)]
+    x, w = net.input(net.axis(1, 1), channels, *sizes), net.random(channels, 1, *kernel)
+    y = net.op("Conv", x, w, net.random(channels), group=channels, **given)
+    return _followed(net, y, channels, *[1] * count)
+
+
 def conv_transpose(net):
     count, groups = net.between(1, 3), net.pick(1, 1, 2)
     channels, filters = (max(_width(net) // count, 1) for _ in range(2))
@@ -266,6 +279,7 @@ FAMILIES = {
     conv: "conv",
     toom_cook: "conv",
     depthwise: "depthwise",
+    sliding_depthwise: "depthwise",
     conv_transpose: "conv_transpose",
     pool: "max_pool",
     upsample: "upsample",

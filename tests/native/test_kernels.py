@@ -221,6 +221,17 @@ def test_neighbours_share_a_layout_and_a_layer_takes_in_what_follows_it():
     assert serialized(model) == serialized(lowered(proto)[0])
 
 
+def test_a_gate_before_a_convolution_is_native_too():
+    def build(net):
+        x = net.op("Conv", net.input(1, 3, 8, 8), net.random(16, 3, 3, 3))
+        gated = net.op("Mul", x, net.op("GlobalAveragePool", x))
+        return net.op("Conv", gated, net.random(8, 16, 1, 1))
+
+    model, _ = lowered(one_layer(build).proto())
+    kinds = [node.op_type.partition("_")[0].removeprefix("Native") for node in model.graph]
+    assert kinds == ["Transpose", "Conv", "ReduceMean", "Elementwise", "Conv", "Transpose"]
+
+
 def test_what_is_rounded_to_whole_numbers_is_computed_in_float():
     def build(net):
         x = net.input(4, 64)

@@ -124,6 +124,8 @@ typedef struct {
   // The input, rounded group by group if the format asks for that.
   Pixels pixels;
   Index group_bytes, pixel_count, chunk, gathered_stride;
+  // The lines of a window if they are read in place, and else 0.
+  Index lines;
 } DirectJob;
 
 static void round_pixels(const void *shared, Index index, void *scratch UNUSED) {
@@ -152,6 +154,36 @@ static void point_to_windows(const DirectJob *d, const Geometry *geometry, const
   FOR(m, count) table[m] = rows + m * step;
 }
 
+// In float, each line of a window is read where it lies, as one long tap. Only those that reach into
+// the padding are copied, to `memory`.
+static void point_to_lines(const DirectJob *d, const Geometry *geometry, Index first, Index count,
+                           float *memory, const char **table) {
+  const Axis last = geometry->axes[2];
+  const Index channels = d->direct.channels;
+  const float *x = (const float *)d->pixels.data;
+  for (Index done = 0; done < count;) {
+    Run run = run_at(geometry, first + done, count - done);
+    const char **to = table + done;
+    float *copies = memory + done * d->gathered_stride;
+    FOR(i, geometry->axes[0].kernel) FOR(j, geometry->axes[1].kernel) {
+      Index line = line_of(geometry, &run, i, j), at = position(&last, run.at[2], 0);
+      NO_UNROLL for (Index m = 0; m < run.length; m++, at += last.stride) {
+        if (line < 0) to[m] = d->pixels.padding;
+        else if (at >= 0 && at + last.kernel <= last.size) to[m] = (const char *)(x + (line + at) * channels);
+        else {
+          float *copy = copies + m * d->gathered_stride;
+          NO_UNROLL FOR(tap, last.kernel) NO_UNROLL FOR(c, channels)
+            copy[tap * channels + c] = inside(&last, at + tap) ? x[(line + at + tap) * channels + c] : 0;
+          to[m] = (const char *)copy;
+        }
+      }
+      to += count;
+      copies += last.kernel * channels;
+    }
+    done += run.length;
+  }
+}
+
 static void direct_task(const void *shared, Index index, void *scratch) {
   const DirectJob *d = shared;
   const Job *job = d->job;
@@ -167,12 +199,15 @@ static void direct_task(const void *shared, Index index, void *scratch) {
   const char **table = (const char **)(sums + d->split.rows * stride);
   Pixels pixels = d->pixels;
   pixels.data += group * d->group_bytes;
-  if (direct->gathers)
+  if (d->lines) point_to_lines(d, &geometry, first, rows, (float *)(table + d->lines * rows), table);
+  else if (direct->gathers)
     point_to_windows(d, &geometry, (const float *)pixels.data, first, rows, (float *)(table + rows), table);
   else point_to_pixels(&geometry, pixels, first, rows, table);
 
   Index step = direct->taps * direct->packing.panel_bytes;
-  Product product = {&direct->packing, table, rows, direct->gathers ? 1 : geometry.taps, rows,
+  Packing packing = direct->packing;
+  if (d->lines) packing.depth /= d->lines;
+  Product product = {&packing, table, rows, direct->gathers ? MAX(d->lines, 1) : geometry.taps, rows,
                      .panel_step = step, .prefetch = job->kernel->schedule.prefetch};
   const char *weights = job->kernel->packed + part * direct->part_bytes;
   Index start = range * d->split.panels, end = MIN(start + d->split.panels, direct->panels);
@@ -197,6 +232,9 @@ static Error run_direct(const Job *job) {
   d.chunk = MIN(d.split.panels, divide_up(MAX(SUMS_IN_CACHE / d.split.rows, 64), packing->width));
   d.group_bytes = rounds ? packing->row_bytes : 4 * d.direct.channels;
   d.gathered_stride = d.direct.gathers ? round_up(packing->depth + LANES, LANES) : 0;
+  const Window last = layer->windows[AXES - 1];
+  if (d.direct.gathers && packing->format == FLOAT && layer->groups == 1 && last.dilation == 1)
+    d.lines = window_size(layer) / last.kernel;
 
   Index zeros = round_up(packing->row_bytes, LINE), step = layer->groups * d.group_bytes;
   char *memory = take_scratch(zeros + (rounds ? d.pixel_count * step : 0));
@@ -206,7 +244,7 @@ static Error run_direct(const Job *job) {
   Index tasks = divide_up(d.pixel_count, rows_per_task(layer->channels));
   Error error = rounds ? run_tasks(job, round_pixels, &d, tasks, 0, size_of(x)) : NULL;
 
-  Index row_scratch = 4 * d.chunk * packing->width + 8 * d.direct.taps;
+  Index row_scratch = 4 * d.chunk * packing->width + 8 * MAX(d.direct.taps, d.lines);
   if (d.direct.gathers) row_scratch += 4 * d.gathered_stride + packing->row_bytes;
   tasks = layer->groups * d.direct.phases * d.split.blocks * d.split.ranges;
   Index work = size_of(&job->result) * divide_up(d.direct.taps * packing->depth, 32);

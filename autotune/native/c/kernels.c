@@ -1,6 +1,7 @@
 // Layers as custom operators of ONNX Runtime. This file and its headers are the same for every model.
 #include "attention.h"
 #include "broadcast.h"
+#include "depthwise.h"
 #include "toom_cook.h"
 #include "transpose.h"
 #include "window.h"
@@ -17,7 +18,7 @@ static Method method_of(const Kernel *kernel) {
   switch (kernel->layer->kind) {
     case MATMUL: return (Method){matmul_shape, run_direct, pack_direct};
     case CONV: case CONV_TRANSPOSE: return (Method){window_shape, run_direct, pack_direct};
-    case DEPTHWISE: return (Method){window_shape, run_window, pack_depthwise};
+    case DEPTHWISE: return (Method){window_shape, run_depthwise, pack_depthwise};
     case MAX_POOL: case AVERAGE_POOL: return (Method){window_shape, run_window, NULL};
     case UPSAMPLE: return (Method){window_shape, run_upsample, NULL};
     case REDUCE_SUM: case REDUCE_MEAN: case REDUCE_MAX: case REDUCE_MIN:

@@ -56,7 +56,11 @@ INLINE void store(float *to, Floats x, Index count) {
     *(Floats *)to = x;
     return;
   }
+#if defined(__AVX512F__)
+  __builtin_ia32_storeups512_mask(to, x, (uint16_t)((1u << count) - 1));
+#else
   NO_UNROLL FOR(i, count) to[i] = x[i];
+#endif
 }
 
 // These two give `x` if it is NaN, and ignore a `bound` that is.

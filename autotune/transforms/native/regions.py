@@ -45,7 +45,7 @@ class Region:
 def find_regions(
     graph: ir.Graph, described: Mapping[ir.Node, Described], skipped: Collection[ir.Node]
 ) -> Iterator[Region]:
-    """Yield every layer's region, and the runs of two or more elementwise operators."""
+    """Yield every layer's region, the runs of two or more elementwise operators, and gates."""
     places = {node: place for place, node in enumerate(graph)}
     free = {n for n in graph if n in described or (n not in skipped and _is_elementwise(n))}
     for root in reversed(places):
@@ -54,8 +54,16 @@ def find_regions(
         nodes = [root] if root in described else _grown(root, free, described, places)
         free.difference_update(nodes)
         site = next((node for node in nodes if node in described), root)
-        if len(nodes) > 1 or site in described:
+        if len(nodes) > 1 or site in described or _scales_channels(root, described):
             yield _region(sorted(nodes, key=places.__getitem__), site, described.get(site))
+
+
+def _scales_channels(node: ir.Node, described: Mapping[ir.Node, Described]) -> bool:
+    """Find a gate before a native convolution. The runtime takes its short rows one at a time."""
+    y = node.outputs[0]
+    if not any(n in described and described[n].layer.windows for n in y.consumers()):
+        return False
+    return any(x is not None and scalar(x) is None and _is_broadcast(x, y) for x in node.inputs)
 
 
 def _is_elementwise(node: ir.Node) -> bool:
