@@ -68,8 +68,12 @@ class FinalTime:
         return _MARGIN * (steps.build + steps.final_check + pairs * steps.reading) + self.publishing
 
     def least_confirmation(self, readings: int) -> float:
-        """Give the seconds to a first interval and a bundle, once there are so many readings."""
-        return _LAST_MARGIN * (MIN_PROCESS_PAIRS - readings) * self.steps.reading + self.publishing
+        """Give the seconds to a likely win and its bundle, once there are so many readings.
+
+        The very first interval is so wide that even a large gain often needs one more.
+        """
+        more = max(MIN_PROCESS_PAIRS + 1 - readings, 1)
+        return _LAST_MARGIN * more * self.steps.reading + self.publishing
 
     @property
     def safe(self) -> float:
@@ -133,6 +137,12 @@ def costs_of(evaluator: TargetEvaluator) -> Costs:
     """Take the costs from what the reference and the baseline took."""
     load, feeds = evaluator.start_seconds, evaluator.builds.feeds
     return Costs(load, load, evaluator.checker.reference.seconds_a_feed, len(feeds.weights))
+
+
+def layer_seconds(clock: Clock, wanted: float, essential: float) -> float:
+    """Limit the timing of layers, so that a trial and the `essential` steps after it still fit."""
+    room = clock.left + clock.overtime - _MARGIN * essential
+    return min(wanted, max(room, LAYER_SHARE * clock.budget))
 
 
 def needed(evaluator: TargetEvaluator, spec: Spec) -> str:

@@ -192,6 +192,9 @@ class Run:
         if spaces.needs_kernel_times(evaluator) and not (kernels and kernels.complete):
             least = budget.NATIVE_SHARE if is_native(probed.space) else budget.LAYER_SHARE
             seconds = max(start + share * clock.budget - clock.spent, least * clock.budget)
+            if not any(each.confirmed and not each.breach for each in self._finalists):
+                essential = budget.FinalTime.of(evaluator, None).essential
+                seconds = budget.layer_seconds(clock, seconds, essential)
             with clock.within(seconds):
                 kernels = spaces.calibrate_kernels(evaluator, probed, store.trials(), progress)
             store.put(state.PROBED, probed := spaces.with_kernel_times(probed, kernels))
@@ -220,7 +223,11 @@ class Run:
             self._record(finalize(study, trials, self._finalists, early=early))
             return True
         last = [finalist for finalist in self._finalists[-1:] if finalist.early == early]
-        for finalist in (each for each in last if not (each.confirmed or each.breach)):
+        for finalist in last:
+            if finalist.breach or (
+                finalist.confirmed and first_won(study.objectives, finalist.confirmation)
+            ):
+                continue
             needed = budget.FinalTime.of(study.evaluator, trials[finalist.trial])
             if self._clock.extend_to(needed.least_confirmation(len(finalist.confirmation))):
                 return self._finalize(study, early=early)

@@ -3,6 +3,7 @@ import time
 import pytest
 
 from autotune.measure.clock import Clock
+from autotune.study.budget import layer_seconds
 
 
 def test_a_budget_grows_only_by_what_is_missing_and_only_within_its_overtime():
@@ -15,3 +16,9 @@ def test_a_budget_grows_only_by_what_is_missing_and_only_within_its_overtime():
 
 def test_a_study_of_its_own_has_no_overtime():
     assert not Clock(10).extend_to(11)
+
+
+@pytest.mark.parametrize(("essential", "expected"), [(100, 330), (500, 200), (900, 80)])
+def test_timing_layers_leaves_time_for_a_result(essential, expected):
+    clock = Clock(1000, time.monotonic() - 200)
+    assert layer_seconds(clock, 330, essential) == pytest.approx(expected, abs=5)
