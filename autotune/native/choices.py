@@ -10,6 +10,7 @@ from autotune.native.schedule import (
     LOSSY_FORMATS,
     MIN_DEPTH,
     POINTS,
+    STEP_ROWS,
     Schedule,
     transforms_of,
     usual_schedule,
@@ -35,6 +36,7 @@ def algorithms(
     deep = layer.channels // layer.groups * layer.taps >= MIN_DEPTH
     formats = [*isa.integers * deep, "float", *("w16", "w8", "w4") * (deep and rows <= _FEW_ROWS)]
     formats = [format for format in formats if lossy or format not in LOSSY_FORMATS]
+    formats = [format for format in formats if format != "int16" or rows > STEP_ROWS]
     direct = replace(usual, transform=0, rows=Schedule.rows)
     found = [replace(direct, format=format) for format in formats]
     for points in transforms_of(layer):

@@ -15,6 +15,9 @@ LOSSY_FORMATS = ("w8", "w4", "int8")
 POINTS = (4, 6, 8, 10, 12, 14)
 # Below this depth, transforming or rounding a row costs more than it saves.
 MIN_DEPTH = 16
+# Up to this many rows, reading the weights takes all the time. Rounding the rows too gains nothing,
+# and a decoder's first tokens have outliers that suffer from it.
+STEP_ROWS = 4
 # The relative error of one product in blocks of 128, on normally distributed numbers.
 _ERRORS = {"float": 1.4e-7, "w16": 2e-5, "int16": 1e-4, "w8": 6e-3, "int8": 1.2e-2, "w4": 0.11}
 _USUAL_BLOCK = 128
@@ -104,12 +107,19 @@ def transforms_of(layer: Layer) -> list[int]:
     return [points for points in POINTS[: 3 if axes > 1 else None] if points > max(kernels)]
 
 
-def usual_schedule(layer: Layer, isa: InstructionSet, threads: int, *, rounds: bool) -> Schedule:
-    """Give the schedule of a layer that was not timed. With `rounds` it may be in 16 bits."""
+def usual_schedule(
+    layer: Layer, isa: InstructionSet, threads: int, *, rounds: bool, decodes: bool = False
+) -> Schedule:
+    """Give the schedule of a layer that was not timed. With `rounds` it may be in 16 bits.
+
+    In a model that `decodes` a token at a time, only weights are rounded.
+    """
     if not layer.multiplies:
         return Schedule()
     schedule = Schedule(vectors=_usual_width(layer, isa) if layer.has_weights else 2, parts=threads)
-    integers = rounds and "int16" in isa.integers
+    if rounds and decodes and layer.kind == "matmul" and layer.channels >= MIN_DEPTH:
+        return replace(schedule, format="w16")
+    integers = rounds and not decodes and "int16" in isa.integers
     if layer.kind == "attention":
         return replace(schedule, format="int16" if integers else "float", rows=24)
     depth = layer.channels // layer.groups * layer.taps

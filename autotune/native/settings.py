@@ -26,8 +26,9 @@ class Schedules(BaseModel, frozen=True):
 class NativeSettings(Schedules, frozen=True, extra="forbid"):
     """A layer with no schedule gets its usual one for so many `threads`.
 
-    That is in 16 bits unless the `margin` is whole. A kernel uses the runtime's threads from
-    `minimum_elements` of work in `minimum_tasks` tasks.
+    That is in 16 bits unless the `margin` is whole: only its weights if the model `decodes` a token
+    at a time. A kernel uses the runtime's threads from `minimum_elements` of work in
+    `minimum_tasks` tasks.
     """
 
     system: str
@@ -35,6 +36,7 @@ class NativeSettings(Schedules, frozen=True, extra="forbid"):
     threads: int = 1
     margin: int = WHOLE_MARGIN
     lossy: bool = False
+    decodes: bool = False
     minimum_elements: int = MINIMUM_ELEMENTS
     minimum_tasks: int = MINIMUM_TASKS
 

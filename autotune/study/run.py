@@ -192,10 +192,9 @@ class Run:
         if spaces.needs_kernel_times(evaluator) and not (kernels and kernels.complete):
             least = budget.NATIVE_SHARE if is_native(probed.space) else budget.LAYER_SHARE
             seconds = max(start + share * clock.budget - clock.spent, least * clock.budget)
-            if not any(each.confirmed and not each.breach for each in self._finalists):
-                essential = budget.FinalTime.of(evaluator, None).essential
-                seconds = budget.layer_seconds(clock, seconds, essential)
-            with clock.within(seconds):
+            best = best_trial(filter(promising, store.trials()))
+            essential = budget.FinalTime.of(evaluator, best).essential
+            with clock.within(budget.layer_seconds(clock, seconds, essential)):
                 kernels = spaces.calibrate_kernels(evaluator, probed, store.trials(), progress)
             store.put(state.PROBED, probed := spaces.with_kernel_times(probed, kernels))
             store.put(state.KERNEL_CALIBRATION, kernels)

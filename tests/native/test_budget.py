@@ -6,8 +6,10 @@ import pytest
 
 from autotune.kernels.native_errors import ErrorBudget
 from autotune.kernels.native_times import Task, by_label
+from autotune.native.choices import algorithms
 from autotune.native.layer import Layer
-from autotune.native.schedule import Schedule
+from autotune.native.machine import Machine
+from autotune.native.schedule import Schedule, usual_schedule
 
 FLOAT, FAST, FINE, COARSE = (
     Schedule(),
@@ -63,3 +65,12 @@ def test_a_recipe_stores_only_the_sites_that_differ_from_their_kind():
         dict.fromkeys(SITES, LAYER), dict.fromkeys(SITES, "int16") | {"layer3": "float"}
     )
     assert (stored.layers, stored.sites) == ({"matmul 512->512": "int16"}, {"layer3": "float"})
+
+
+def test_a_generators_step_rounds_only_its_weights():
+    layer, isa = Layer("matmul", 2, channels=576, filters=576), Machine("linux", "avx2").isa
+    assert usual_schedule(layer, isa, 1, rounds=True).format == "int16"
+    assert usual_schedule(layer, isa, 1, rounds=True, decodes=True).format == "w16"
+    assert usual_schedule(layer, isa, 1, rounds=False, decodes=True).format == "float"
+    assert {each.format for each in algorithms(layer, 1, isa, 1, lossy=False)} == {"float", "w16"}
+    assert "int16" in {each.format for each in algorithms(layer, 8, isa, 1, lossy=False)}

@@ -14,8 +14,11 @@ from autotune.kernels.cache import Cache, Host
 from autotune.kernels.native_tuning import tune_native
 from autotune.kernels.schema import MIN_SIZE, MIN_TASKS, NATIVE_THREADS
 from autotune.kernels.study_calibration import KernelCalibration
+from autotune.model.facts import ModelFacts
+from autotune.model.feeds import Feed
 from autotune.native.compiler import compiler_version, sources_digest
 from autotune.native.machine import Machine
+from autotune.native.schedule import STEP_ROWS
 from autotune.native.settings import NATIVE, NativeSettings
 from autotune.space.arguments import Arguments, to_stored
 from autotune.space.evidence import Finding
@@ -26,9 +29,9 @@ from autotune.study.prepare.model_cache import ModelCache
 from autotune.study.search.initial_recipes import exact_values
 
 
-def native_arguments(processes: Processes) -> dict[str, Any]:
+def native_arguments(builds: BuildCache) -> dict[str, Any]:
     """Describe the target's machine for the transform, or give nothing if it has no kernels."""
-    runtime = processes.runtime
+    processes, runtime = builds.processes, builds.processes.runtime
     if (machine := Machine.best(runtime.system, runtime.features)) is None:
         return {}
     host = Host.here(processes.target, runtime)
@@ -39,7 +42,14 @@ def native_arguments(processes: Processes) -> dict[str, Any]:
         "threads": host.threads,
         "minimum_elements": thresholds[MIN_SIZE],
         "minimum_tasks": thresholds[MIN_TASKS],
+        "decodes": decodes(builds.model, builds.feeds.typical),
     }
+
+
+def decodes(model: ModelFacts, feed: Feed) -> bool:
+    """Guess whether a feed is a step of a generator: a few tokens in, and a cache out."""
+    tokens = [array.size for name, array in feed.arrays.items() if name in model.index_limits]
+    return bool(tokens) and max(tokens) <= STEP_ROWS and len(model.outputs) > 1
 
 
 def survey_native(builds: BuildCache, transforms: Arguments) -> Finding:

@@ -173,7 +173,7 @@ def _arguments(
     if FREEZE in used:
         arguments[FREEZE] = bound_shapes(builds.model.inputs, (*feeds.search, *feeds.held_out))
     if NATIVE in used:
-        arguments[NATIVE] = native_arguments(builds.processes)
+        arguments[NATIVE] = native_arguments(builds)
     return arguments | {name: padding[name] for name in used if name and name in padding}
 
 

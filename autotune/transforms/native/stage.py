@@ -76,7 +76,13 @@ def set_schedules(model: ir.Model, found: Native, given: Settings) -> None:
         if text := _chosen(settings, node, layer):
             schedule = Schedule.parse(text).fitted(layer)
         else:
-            schedule = usual_schedule(layer, settings.machine.isa, settings.threads, rounds=rounds)
+            schedule = usual_schedule(
+                layer,
+                settings.machine.isa,
+                settings.threads,
+                rounds=rounds,
+                decodes=settings.decodes,
+            )
         numbers = [*schedule.numbers(), settings.minimum_elements, settings.minimum_tasks]
         node.attributes[SCHEDULE] = ir.AttrInt64s(SCHEDULE, numbers)
 
