@@ -278,3 +278,15 @@ def test_a_finalist_that_rounds_too_much_is_followed_by_a_larger_margin():
         trials.append(Trial(number, recipe, "", result, (gain,)))
     found = finalists_of(study, trials)
     assert [each.trial for each in found] == [0, 3]
+
+
+def test_the_only_trial_gets_a_larger_margin_if_it_fails_on_held_out_feeds():
+    margin = Knob(name="native.margin", type="choice", default="0", values=["55", "85"], config="m")
+    study = simulated(
+        0,
+        lambda k: 1.5 ** len(k),
+        held_out_error=lambda k: float(k.get("native.margin") == "55"),
+        knobs=(PICK, margin),
+    )
+    (found,) = finalists_of(study, [trial_of(study, {"pick": "1", "native.margin": "55"}, 2.2)])
+    assert (found.recipe.knobs["native.margin"], found.breach, found.confirmed) == ("85", "", True)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from statistics import median
 
+from autotune.builder.cache import Candidate
 from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import MAX_GROWTH, Finalist
 from autotune.measure.child import ChildError
@@ -67,7 +68,7 @@ def repair(study: Study[FinalEvaluator], failed: Finalist, reason: str) -> Final
     Where quantization is to blame, the search has safer trials to offer instead.
     """
     evaluator, own = study.evaluator, failed.recipe.knobs
-    if safer := _with_more_margin(study, failed):
+    if safer := with_more_margin(study, failed, evaluator.survives):
         return safer
     knobs = [k for k in study.space.free if k.name in own and not (k.lossy or k.unless)]
     graph = [knob.name for knob in knobs if knob.stage == "graph"]
@@ -85,18 +86,21 @@ def repair(study: Study[FinalEvaluator], failed: Finalist, reason: str) -> Final
     return None
 
 
-def _with_more_margin(study: Study[FinalEvaluator], failed: Finalist) -> Finalist | None:
-    """Let native kernels round less, since unusual inputs can have larger errors than feeds."""
+def with_more_margin(
+    study: Study[FinalEvaluator],
+    failed: Finalist,
+    passes: Callable[[Candidate], bool] = lambda _: True,
+) -> Finalist | None:
+    """Let native kernels round less, since other inputs can have larger errors than the feeds."""
     evaluator, own = study.evaluator, failed.recipe.knobs
     margins = (m for k in study.space.free if k.name == MARGIN in own for m in k.choices)
-    for margin in (margin for margin in margins if int(margin) > int(own[MARGIN])):
+    for margin in sorted((m for m in margins if int(m) > int(own[MARGIN])), key=int):
         recipe = study.space.recipe(own | {MARGIN: margin}, study.kernels.timings)
         with suppress(ChildError):
-            if recipe.key != failed.recipe.key and evaluator.survives(
-                built := evaluator.build(recipe)
-            ):
-                result = evaluator.check(built)
-                return _with(failed, recipe, result) if result.status == "measured" else None
+            before, built = evaluator.build(failed.recipe).fingerprint, evaluator.build(recipe)
+            is_new = built.fingerprint != before and passes(built)
+            if is_new and (result := evaluator.check(built)).status == "measured":
+                return _with(failed, recipe, result)
     return None
 
 

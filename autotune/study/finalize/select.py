@@ -19,7 +19,7 @@ from autotune.store.ranking import best_trial, promising, top_trials
 from autotune.store.records import Trial
 from autotune.study.budget import FinalTime
 from autotune.study.context import Study
-from autotune.study.finalize.ablate import ablate, repair
+from autotune.study.finalize.ablate import ablate, repair, with_more_margin
 from autotune.study.finalize.validate import confirm, rechecked, validate
 
 _RETIMED = 3
@@ -137,10 +137,14 @@ def _checked(
         if new is None:
             return
         yield (finalist := validate(study, new, others))
-        if repairs == _MAX_REPAIRS or not (
-            finalist.vetting and finalist.vetting.failed_under_stress
-        ):
+        if repairs == _MAX_REPAIRS or not (finalist.vetting and finalist.breach):
             return
+        if not finalist.vetting.failed_under_stress:
+            # A short search may have no safer trial to offer.
+            if early or new.recipe.lossy or _candidates(study, trials, [*others, finalist]):
+                return
+            new = with_more_margin(study, new)
+            continue
         study.progress.stage(f"Finding the setting of #{trial.number} that fails", study.clock.left)
         new = repair(study, new, finalist.breach)
         if new and new.breach:
