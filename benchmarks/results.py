@@ -99,7 +99,7 @@ def _study_table(models: Sequence[Judged], study: str, quality: str) -> str:
         cells = ["no result", "", ""]
         if row:
             claim = f"{row['reported']:.2f}" if row["verdict"] == "improved" else row["verdict"]
-            cells = [claim, f"{row['error']:.0e}", f"{row['seconds']:.0f}"]
+            cells = [claim, f"{row['error']:.1e}", f"{row['seconds']:.0f}"]
         rows.append([each.model, f"{own:.2f}", *cells, name, f"{peer:.2f}", f"{own / peer:.2f}"])
     means = [f"**{geometric_mean(column):.2f}**" for column in zip(*figures, strict=True)]
     rows.append(["Geometric mean", means[0], "", "", "", "", *means[1:]])

@@ -14,7 +14,7 @@ from tests.hub.test_export import RERANKER, WORDS, model_folder
 from tests.native.layers import needs_kernels
 from tests.nets import WIDTH, Net, tensor
 from tests.providers import QNN, need_target
-from tests.support import one_hot_model, run, save_feeds
+from tests.support import one_hot_model, run
 
 pytestmark = [pytest.mark.slow, needs_kernels]
 
@@ -31,7 +31,9 @@ print([session.run(None, {"ids": rng.integers(0, 2048, (1, 64))})[0].argmax() fo
 def feeds(folder, **shapes):
     rng = np.random.default_rng(0)
     drawn = [{name: rng.normal(size=s).astype("f") for name, s in shapes.items()} for _ in range(4)]
-    save_feeds(drawn, Path(folder))
+    Path(folder).mkdir()
+    for index, feed in enumerate(drawn):
+        np.savez(f"{folder}/{index:02}.npz", **feed)
 
 
 def image():
