@@ -45,7 +45,7 @@ def image():
 
 
 def text():
-    model_folder(Path("from the hub").absolute(), RERANKER)
+    model_folder(Path("from the hub").absolute(), RERANKER.replace("num_labels=1", "num_labels=2"))
     Path("texts.txt").write_text("\n".join(" ".join(WORDS[n : 2 * n]) for n in range(2, 20)))
 
 
@@ -57,7 +57,7 @@ def application():
 def generator():
     net = Net()
     cache = net.op("Concat", "past_key_values.0.key", net.dense("x"), axis=0, out="present.0.key")
-    net.dense(net.op("ReduceMean", cache, net.ints(0)), out="logits")
+    net.dense(net.op("ReduceMean", cache, axes=[0]), out="logits")
     inputs = [tensor("x", [1, WIDTH]), tensor("past_key_values.0.key", ["past", WIDTH])]
     outputs = [tensor("logits", [1, WIDTH]), tensor(cache, ["total", WIDTH])]
     onnx.save(net.model(inputs, outputs), "smollm2.onnx")

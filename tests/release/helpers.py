@@ -72,4 +72,4 @@ def optuna_study(folder, name="autotune"):
 def study_names(folder):
     with closing(sqlite3.connect(f"{folder}/study.db")) as database:
         rows = database.execute("SELECT study_name FROM studies ORDER BY study_id")
-        return [name for (name,) in rows]
+        return [name for (name,) in rows if "/" not in name]  # Those are of timed layers.
