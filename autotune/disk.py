@@ -21,7 +21,7 @@ from filelock import FileLock
 from autotune.errors import require_utf8
 
 T = TypeVar("T")
-_SHARING_TRIES, _SHARING_PAUSE = (40 if sys.platform == "win32" else 0), 0.05
+_SHARING_TRIES, _SHARING_PAUSE = (200 if sys.platform == "win32" else 0), 0.05
 _LAST_BYTES = 1 << 20
 _FULL = re.compile("no space left|not enough space|quota exceeded|disk is full", re.IGNORECASE)
 

@@ -75,6 +75,7 @@ class Child:
         self._max_bytes = self.memory or int(_MEMORY_SHARE * machine.memory())
         self._wrapped = bool(self.bootstrap) or sys.platform == "win32"
         self._family: list[psutil.Process] = []
+        self._started = time.time()
         handle, log = tempfile.mkstemp(".log", dir=self.folder)
         self._log = Path(log)
         environment = os.environ | {
@@ -178,12 +179,27 @@ class Child:
                     others = psutil.Process(self._process.pid).children(recursive=True)
                 else:  # A runner may be a script around the worker.
                     os.killpg(self._process.pid, signal.SIGKILL)
+        running = self._process.returncode is None
+        self._process.kill()
+        self._process.wait()
+        if running and sys.platform == "win32":
+            others += self._late_children()
         for process in others:
             with contextlib.suppress(psutil.Error):
                 process.kill()
-        self._process.kill()
-        self._process.wait()
         psutil.wait_procs(others, _EXIT_SECONDS)  # Until then Windows keeps their files locked.
+
+    def _late_children(self) -> list[psutil.Process]:
+        """Find one that Windows' launcher was just starting, and that would stay suspended.
+
+        An older process may name an earlier parent that had the same id.
+        """
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.ppid() == self._process.pid and process.create_time() >= self._started:
+                    found.append(process)
+        return found
 
     def _exchange(self, header: dict[str, Any], arrays: Arrays | None, into: list[Message]) -> None:
         assert self._process.stdin is not None and self._process.stdout is not None

@@ -104,7 +104,8 @@ def hub(tmp_path, monkeypatch):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+        for name in ("OFFLINE", "DOWNLOAD_TIMEOUT", "ETAG_TIMEOUT"):
+            monkeypatch.delenv(f"HF_HUB_{name}", raising=False)
         yield fetched
         server.shutdown()
 

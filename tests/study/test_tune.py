@@ -40,7 +40,7 @@ from tests.support import (
 def won(tmp_path_factory):
     folder = tmp_path_factory.mktemp("won")
     model, inputs = save(one_hot_model(), folder / "m"), save_feeds(one_hot_feeds(), folder / "in")
-    out = folder / "a b%20é?#"
+    out = folder / ("a b%20é#" if sys.platform == "win32" else "a b%20é?#")
     return autotune.tune(model, inputs=inputs, out=out, threads=1, trials=4), model
 
 

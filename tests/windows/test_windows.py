@@ -63,11 +63,12 @@ def test_a_study_survives_ctrl_c_and_is_resumed_to_its_bundle(tmp_path):
         said = process.stderr.read()
     assert (process.returncode, "autotune resume" in said) == (130, True), said
     assert not psutil.wait_procs(family, 10)[1]
-    assert not (out / ".autotune-scratch").exists()
     first = optuna_study(out).trials[0].user_attrs["result"]
 
     report = run_json("resume", out)
     assert report["verdict"] == "improved"
+    # A process that Ctrl-C met while it started can hold its log for longer than the command waits.
+    assert not (out / ".autotune-scratch").exists()
     assert optuna_study(out).trials[0].user_attrs["result"] == first
     feed = one_hot_feeds()[0]
     actual = load_champion(out / "bundle").run(None, feed)[0]
