@@ -20,6 +20,14 @@ _NO_READER = (errno.EPIPE, errno.EINVAL, errno.EIO)
 _CLEANUP_SECONDS = 5.0
 
 
+class _Stop(KeyboardInterrupt):
+    """A signal to stop.
+
+    If KeyboardInterrupt itself passes through an `exec`, as in a dataclass that is being
+    defined, CPython takes it for unhandled and ends by SIGINT, whatever the exit status.
+    """
+
+
 def stop_on_signals() -> None:
     """Give SIGTERM, SIGHUP and Ctrl-Break the same clean stop as Ctrl-C."""
     stopped = -math.inf
@@ -29,7 +37,7 @@ def stop_on_signals() -> None:
         # A closing terminal sends SIGHUP twice, and the second must not cut the cleanup short.
         if number == signal.SIGINT or time.monotonic() - stopped > _CLEANUP_SECONDS:
             stopped = time.monotonic()
-            raise KeyboardInterrupt
+            raise _Stop
 
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)

@@ -95,3 +95,17 @@ def test_a_lack_of_memory_is_a_message(capsys):
         np.empty(1 << 60, np.uint8)
     assert stop.value.exit_code == 2
     assert "ran out of memory (Unable to allocate" in capsys.readouterr().err
+
+
+def test_ctrl_c_inside_generated_code_keeps_the_exit_status(tmp_path):
+    (tmp_path / "command.py").write_text(
+        "import signal, typer\n"
+        "from autotune.cli import output, process\n"
+        "def command():\n"
+        "    with output.handled():\n"
+        "        exec('signal.raise_signal(signal.SIGINT)')\n"
+        "process.stop_on_signals()\n"
+        "typer.run(command)\n"
+    )
+    ended = subprocess.run([sys.executable, "-m", "command"], cwd=tmp_path, capture_output=True)
+    assert (ended.returncode, ended.stderr.strip()) == (130, b"Interrupted.")
