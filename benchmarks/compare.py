@@ -3,9 +3,9 @@
 Usage: python benchmarks/compare.py WORK [NAME ...] [--tools TOOL ...] [--threads N] [--jobs N]
 
 WORK gets the models, an environment for each peer, and every result. What is there already is
-not done again, so delete a result's folder to repeat it. The judge's figures for each model go to
-benchmarks/judged, from which the tables are written. Tools run without a network, and Linux's
-`unshare` sees to that.
+not done again, so delete a result's folder to repeat it. The judge's figures for each model are
+added to benchmarks/judged, from which the tables are written. Tools run without a network, and
+Linux's `unshare` sees to that.
 """
 
 from __future__ import annotations
@@ -56,19 +56,20 @@ def facts(entry: Entry) -> dict[str, Any]:
 
 
 def judge_model(tools: Tools) -> None:
-    """Have the judge measure all results for a model in one run, unless it has."""
-    entries, mark = tools.entries(), tools.work / "results" / tools.name / f"judged-{tools.threads}"
-    made = {tool: entry.path.stat().st_mtime for tool, entry in entries.items()}
-    if mark.exists() and json.loads(mark.read_text()) == made:
+    """Have the judge measure a model's new results in one run."""
+    mark = tools.work / "results" / tools.name / f"judged-{tools.threads}"
+    judged, ended = json.loads(mark.read_text()) if mark.exists() else {}, tools.finished()
+    if not (new := [tool for tool in ended if judged.get(tool) != ended[tool]]):
         return
+    entries = tools.entries(new)
     same = {tool for tool, entry in entries.items() if is_original(entry, tools.model)}
     changed = {tool: entry for tool, entry in entries.items() if tool not in same}
     default, feeds = Entry(tools.python(), "onnx", tools.model), tools.work / "unseen" / tools.name
     scores = {tool: vars(s) for tool, s in judge(default, changed, tools.threads, feeds).items()}
     scores |= {tool: {"speedup": 1.0, "error": 0.0} for tool in same}
     rows = {tool: scores[tool] | facts(entries[tool]) for tool in entries if tool in scores}
-    results.store(tools.name, tools.threads, tools.finished(), rows)
-    mark.write_text(json.dumps(made))
+    results.store(tools.name, tools.threads, new, rows)
+    mark.write_text(json.dumps(ended))
     print("judged", tools.name, {tool: round(row["speedup"], 2) for tool, row in rows.items()})
 
 

@@ -34,7 +34,7 @@ Row = Mapping[str, Any]
 
 @dataclass(frozen=True)
 class Judged:
-    """One run of the judge: the `tools` that had run on a model, and a row for each result."""
+    """The `tools` that have run on a model, and the judge's row for each result."""
 
     model: str
     threads: int
@@ -54,10 +54,14 @@ class Judged:
 
 
 def store(model: str, threads: int, tools: Sequence[str], rows: Mapping[str, Row]) -> None:
-    """Keep a model's figures in place of its earlier ones."""
+    """Keep these tools' figures, beside other tools' from the same kind of processor."""
     info = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
     vnni = "VNNI" if "vnni" in info.get("flags", "") else "no VNNI"
     processor = f"{info.get('model name')} (family {info.get('cpu family')}, {vnni})"
+    for old in stored():
+        if (old.model, old.threads, old.processor) == (model, threads, processor):
+            kept = {tool: row for tool, row in old.rows.items() if not _made_by(tool, tools)}
+            tools, rows = sorted({*old.tools, *tools}), {**kept, **rows}
     JUDGED.mkdir(exist_ok=True)
     text = json.dumps(vars(Judged(model, threads, processor, tools, rows)), indent=1)
     (JUDGED / f"{model}-{threads}.json").write_text(text + "\n")
@@ -90,6 +94,11 @@ def write() -> None:
     _draw([each for each in judged if each.threads == 1 and STUDIES[0] in each.tools])
 
 
+def _made_by(result: str, tools: Sequence[str]) -> bool:
+    """Tell whether a result is one of these tools'. Olive has one for each limit."""
+    return result in tools or result.split("-")[0] in tools
+
+
 def _study_table(models: Sequence[Judged], study: str, quality: str) -> str:
     rows, figures = [], []
     for each in models:
@@ -110,7 +119,7 @@ def _study_table(models: Sequence[Judged], study: str, quality: str) -> str:
 def _peer_table(models: Sequence[Judged]) -> str:
     def cell(each: Judged, tool: str) -> str:
         if (row := each.rows.get(tool)) is None:
-            return "fails" if {tool, tool.split("-")[0]} & {*each.tools} else ""
+            return "fails" if _made_by(tool, each.tools) else ""
         broken = sum(row["error"] > limit for limit in LIMITS.values())
         return f"{row['speedup']:.2f}{'†' * broken}"
 

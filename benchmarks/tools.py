@@ -132,10 +132,10 @@ class Tools:
         # TVM compiles after its search, and has nothing to keep if it is stopped.
         return Job(out, search, limit if tool == "olive" else None, alone=tool == "tvm")
 
-    def entries(self) -> dict[str, Entry]:
-        """List what the judge can load, of every tool that has run."""
+    def entries(self, tools: Sequence[str]) -> dict[str, Entry]:
+        """List what the judge can load, of these tools' results."""
         found, own = {}, self.python()
-        for tool in self.finished():
+        for tool in tools:
             out = self._folder(tool)
             if tool in STUDIES:
                 found[tool] = Entry(own, "bundle", out / "bundle")
@@ -149,9 +149,10 @@ class Tools:
                 found[tool] = Entry(own, "onnx", out / "model.onnx")
         return {tool: entry for tool, entry in found.items() if entry.path.exists()}
 
-    def finished(self) -> list[str]:
-        """List the tools that have run, with a result or without."""
-        return [tool for tool in (*STUDIES, *PEERS) if (self._folder(tool) / "seconds").exists()]
+    def finished(self) -> dict[str, float]:
+        """Tell when each tool that has run ended, with a result or without."""
+        files = {tool: self._folder(tool) / "seconds" for tool in (*STUDIES, *PEERS)}
+        return {tool: file.stat().st_mtime for tool, file in files.items() if file.exists()}
 
     def _folder(self, tool: str) -> Path:
         """Give a tool's folder. A peer's model serves every thread count."""
