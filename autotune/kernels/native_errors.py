@@ -50,6 +50,10 @@ class ErrorBudget:
     def start(self, measure: Measure) -> float:
         """Measure the model in float and at its fastest, and give the second error."""
         self._floor = measure({})
+        return self.restart(measure)
+
+    def restart(self, measure: Measure) -> float:
+        """Measure only the fastest model, after a change to how layers round."""
         rounded = tuple(site for site, each in self._fastest.items() if self._square(site, each))
         self._groups = {rounded: self._measured(measure, rounded)} if rounded else {}
         return self.error(self._fastest)

@@ -17,7 +17,7 @@ from autotune.kernels.layer_times import Profiler, by_group
 from autotune.measure.replies import ProfiledRun
 from autotune.native.choices import algorithms, more_exact, variations
 from autotune.native.layer import Layer
-from autotune.native.schedule import LOSSY_FORMATS, STOCK, Schedule, usual_schedule
+from autotune.native.schedule import INTEGER_FORMATS, LOSSY_FORMATS, STOCK, Schedule, usual_schedule
 from autotune.native.settings import NATIVE, NativeSettings, Schedules
 from autotune.space.recipe import Recipe
 
@@ -55,20 +55,23 @@ class Task:
         return min(options, key=options.__getitem__)
 
 
-def with_choices(base: Recipe, layers: Mapping[str, Layer], choices: Choices) -> Recipe:
+def with_choices(
+    base: Recipe, layers: Mapping[str, Layer], choices: Choices, *, centered: bool = False
+) -> Recipe:
     """Give the base recipe these schedules."""
-    own = base.transforms[NATIVE] | by_label(layers, choices).model_dump()
+    own = base.transforms[NATIVE] | by_label(layers, choices, centered=centered).model_dump()
     return replace(base, transforms=base.transforms | {NATIVE: own})
 
 
-def by_label(layers: Mapping[str, Layer], choices: Choices) -> Schedules:
+def by_label(layers: Mapping[str, Layer], choices: Choices, *, centered: bool = False) -> Schedules:
     """Store each label's commonest choice once."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for site, choice in choices.items():
         counts[layers[site].label][choice] += 1
     common = {label: own.most_common(1)[0][0] for label, own in counts.items()}
     others = {site: c for site, c in choices.items() if c != common[layers[site].label]}
-    return Schedules(layers=common, sites=others)
+    rounds = any(choice.startswith(INTEGER_FORMATS) for choice in choices.values())
+    return Schedules(layers=common, sites=others, centered=centered and rounds)
 
 
 class ScheduleTimer:

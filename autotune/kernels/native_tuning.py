@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from autotune.builder.child.native_jobs import native_layers
 from autotune.evaluate.evaluator import TargetEvaluator
@@ -26,6 +27,8 @@ from autotune.targets.readback import plain_error
 _MAX_REFINEMENTS, _MAX_CHECKS = 20, 3
 # Of the time that is left after the algorithms are timed.
 _ERROR_SHARE = 0.5
+# Layers are centered once the fastest schedules take this much of the error that is allowed.
+_WORTH_CENTERING = 1.0
 
 
 def tune_native(evaluator: TargetEvaluator, space: Space, base: Recipe) -> KernelCalibration:
@@ -88,7 +91,9 @@ class _Tuner:
             space.pinned.get(MARGIN, own[MARGIN].first or 0) if MARGIN in own else WHOLE_MARGIN
         )
         self._lossy = LOSSY in own and space.pinned.get(LOSSY) is not False
+        # Both by whether lossy formats are allowed.
         self._budgets: dict[bool, ErrorBudget] = {}
+        self._centered: dict[bool, bool] = {}
         limits, conditions = evaluator.conditions.limits, evaluator.conditions
         strict = Limits.of("strict", conditions.model, conditions.baseline.errors)
         self._shares = {True: 1.0, False: min(1.0, strict.error / limits.error)}
@@ -119,7 +124,8 @@ class _Tuner:
         for lossy in self._budgets:
             for margin in sorted({*self._margins, self._first}):
                 choices = {s: str(each) for s, each in self._chosen(margin, lossy=lossy).items()}
-                own = by_label(self._found.layers, choices | self._stock)
+                centered = self._centered[lossy]
+                own = by_label(self._found.layers, choices | self._stock, centered=centered)
                 found[schedules_key(margin, lossy=lossy)] = own
         return found
 
@@ -129,10 +135,14 @@ class _Tuner:
     def _learn(self, *, lossy: bool, seconds: float) -> None:
         """Measure sensitivities for some seconds, unless the fastest schedules fit anyway."""
         end, budget = self._clock.spent + seconds, ErrorBudget(self.timer.tasks, lossy=lossy)
-        measure, allowed = self._typical, 1 - self._first / WHOLE_MARGIN
+        allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
+        measure = partial(self._typical, centered=False)
         fastest = budget.start(measure)
-        self._budgets[lossy] = budget
-        if fastest > allowed * self._shares[lossy] / 2 and seconds:
+        self._budgets[lossy], self._centered[lossy] = budget, False
+        if fastest > _WORTH_CENTERING * allowed:
+            fastest = budget.restart(measure := partial(self._typical, centered=True))
+            self._centered[lossy] = True
+        if fastest > allowed / 2 and seconds:
             self.timer.time_shorter_blocks(lossy=lossy)
             for _ in range(_MAX_REFINEMENTS):
                 if self._clock.spent > end or not budget.refine(measure):
@@ -141,18 +151,20 @@ class _Tuner:
 
     def _correct(self, *, lossy: bool) -> None:
         allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
-        budget = self._budgets[lossy]
+        budget, worst = self._budgets[lossy], partial(self._worst, centered=self._centered[lossy])
         for count in range(2 * _MAX_CHECKS):
-            if (budget.passed and count >= _MAX_CHECKS) or not budget.check(allowed, self._worst):
+            if (budget.passed and count >= _MAX_CHECKS) or not budget.check(allowed, worst):
                 break
 
-    def _worst(self, schedules: Mapping[str, Schedule]) -> float:
-        return self._probe.worst(self._recipe(schedules))
+    def _worst(self, schedules: Mapping[str, Schedule], *, centered: bool) -> float:
+        return self._probe.worst(self._recipe(schedules, centered=centered))
 
-    def _typical(self, schedules: Mapping[str, Schedule]) -> float:
-        return self._probe.typical(self._recipe(schedules))
+    def _typical(self, schedules: Mapping[str, Schedule], *, centered: bool) -> float:
+        return self._probe.typical(self._recipe(schedules, centered=centered))
 
-    def _recipe(self, schedules: Mapping[str, Schedule]) -> Recipe:
+    def _recipe(self, schedules: Mapping[str, Schedule], *, centered: bool = False) -> Recipe:
         usual = {site: task.usual for task in self.timer.tasks for site in task.sites}
         choices = {site: str(each) for site, each in (usual | dict(schedules)).items()}
-        return with_choices(self._base, self._found.layers, choices | self._stock)
+        return with_choices(
+            self._base, self._found.layers, choices | self._stock, centered=centered
+        )

@@ -18,6 +18,8 @@ from autotune.errors import InputError
 CALIBRATION = "calibration.json"
 # The method that collects only what smoothing and steering need.
 CHANNELS = "channels"
+# The method of a recipe that calibrates only its native layers.
+CENTERING = "centering"
 
 
 @dataclass(frozen=True)
@@ -47,13 +49,29 @@ class Channels:
 
 
 @dataclass(frozen=True)
+class Centering:
+    """A factor for each input channel of a native layer, and the mean row times those.
+
+    Any values give the same product. Fitting ones make it round less.
+    """
+
+    factors: tuple[Annotated[FiniteFloat, Field(gt=0)], ...]
+    direction: tuple[FiniteFloat, ...]
+
+    def __post_init__(self) -> None:
+        if len(self.factors) != len(self.direction):
+            raise ValueError("factors and direction must be equally long")
+
+
+@dataclass(frozen=True)
 class Ranges:
-    """What one method found in one float graph, by tensor name."""
+    """What one method found in one float graph, by tensor name, and `centering` by node name."""
 
     method: str = ""
     samples: int = 0
     tensors: dict[str, tuple[FiniteFloat, FiniteFloat]] = field(default_factory=dict)
     channels: dict[str, Channels] = field(default_factory=dict)
+    centering: dict[str, Centering] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

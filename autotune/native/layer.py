@@ -10,6 +10,8 @@ from typing import Literal
 DOMAIN = "autotune.native"
 MAX_RANK = 8
 MAX_OPERANDS = 12
+# With fewer, a convolution's row is a whole window.
+FEW_CHANNELS = 16
 
 Kind = Literal[
     "elementwise", "matmul", "conv", "conv_transpose", "depthwise", "max_pool", "average_pool",
@@ -65,6 +67,11 @@ class Layer:
     def multiplies(self) -> bool:
         """Whether it runs on tiles, and so has schedules to choose among."""
         return self.has_weights or self.kind == "attention"
+
+    @property
+    def can_center(self) -> bool:
+        """Whether each row of its product is all channels of one token or pixel."""
+        return self.has_weights and self.groups == 1 and self.channels >= FEW_CHANNELS
 
     @property
     def taps(self) -> int:

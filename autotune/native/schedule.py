@@ -11,6 +11,7 @@ from autotune.native.machine import InstructionSet
 # In place of a schedule: the layer stays with the runtime's own kernel.
 STOCK = "stock"
 FORMATS = ("float", "w16", "w8", "w4", "int16", "int8")
+INTEGER_FORMATS = ("int16", "int8")
 LOSSY_FORMATS = ("w8", "w4", "int8")
 POINTS = (4, 6, 8, 10, 12, 14)
 # Below this depth, transforming or rounding a row costs more than it saves.

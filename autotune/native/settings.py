@@ -17,10 +17,14 @@ MINIMUM_TASKS = 2
 
 
 class Schedules(BaseModel, frozen=True):
-    """`layers` has schedules by the layers' labels, and `sites` those that differ, by node name."""
+    """`layers` has schedules by the layers' labels, and `sites` those that differ, by node name.
+
+    If they are `centered`, layers that round their rows use the calibration's centering.
+    """
 
     layers: dict[str, str] = {}
     sites: dict[str, str] = {}
+    centered: bool = False
 
 
 class NativeSettings(Schedules, frozen=True, extra="forbid"):

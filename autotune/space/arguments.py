@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, PlainSerializer, TypeAdapter
 
-from autotune.native.settings import NATIVE, Schedules
+from autotune.native.settings import NATIVE
 from autotune.spec import Value
 
 FREEZE = "freeze_shapes"
@@ -72,7 +72,7 @@ def _read(transform: str, key: str, value: Value) -> Any:
     if (transform, key) == (SPLIT, "operators"):
         return text.split(",") if text else []
     listed = transform in (PACK, TRIM) and key in ("masks", "ignored", "trimmed")
-    listed |= transform == NATIVE and key in Schedules.model_fields
+    listed |= transform == NATIVE and key in ("layers", "sites")
     return json.loads(text) if listed else value
 
 

@@ -81,6 +81,7 @@ _ROUNDED = (
     "Native layers round to integers of {} bits, within the limit on every input that was checked. "
     "Each block of a row rounds relative to its largest values."
 )
+_CENTERED = " Inputs unlike the calibration feeds can round worse."
 _HALF = "Nodes that compute in float16 overflow on values beyond 65504."
 
 
@@ -108,7 +109,8 @@ def _of_native(given: Mapping[str, Any]) -> list[str]:
     formats |= {"int16"} if given.get("margin", WHOLE_MARGIN) < WHOLE_MARGIN else set()
     bits = sorted({int(name.strip("intw")) for name in formats - {"float"}}, reverse=True)
     found = [_NATIVE.format(f"{given.get('instructions')} on {given.get('system')}")]
-    return found + [_ROUNDED.format(" or ".join(map(str, bits)))] * bool(bits)
+    rounded = _ROUNDED.format(" or ".join(map(str, bits))) + _CENTERED * tuned.centered
+    return found + [rounded] * bool(bits)
 
 
 def _of_quantization(recipe: Recipe) -> list[str]:
@@ -116,4 +118,4 @@ def _of_quantization(recipe: Recipe) -> list[str]:
     if mode.startswith("static"):
         return [_FIXED_RANGES]
     own = {"dynamic": [_SHARED_SCALE], "float16": [_HALF]}.get(mode, [])
-    return own + [_SMOOTHED] * (recipe.calibration is not None)
+    return own + [_SMOOTHED] * (recipe.quantizer_calibration is not None)

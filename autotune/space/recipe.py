@@ -7,7 +7,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Literal
 
-from autotune.model.calibration import CHANNELS
+from autotune.model.calibration import CENTERING, CHANNELS
 from autotune.native.settings import NATIVE
 from autotune.space.arguments import FREEZE as FREEZE
 from autotune.space.arguments import Arguments, to_stored
@@ -17,7 +17,7 @@ from autotune.targets.plan import Setting
 
 # Among a recipe's transforms: the nodes up to which the graph stays as it is.
 KEEP = "keep_up_to"
-_SAMPLES = 16
+_SAMPLES, _CENTERING_SAMPLES = 16, 4
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,19 @@ class Recipe:
         return {name: (c.kernel, c.variant, c.input_shape) for name, c in self.sites.items()}
 
     @property
+    def centered(self) -> bool:
+        """Whether its native layers are fitted to the channels of the calibration feeds."""
+        return bool(self.transforms.get(NATIVE, {}).get("centered"))
+
+    @property
     def calibration(self) -> tuple[str, int] | None:
         """The method and the number of feeds that its ranges come from, if it needs any."""
+        own = (CENTERING, _CENTERING_SAMPLES) if self.centered else None
+        return self.quantizer_calibration or own
+
+    @property
+    def quantizer_calibration(self) -> tuple[str, int] | None:
+        """The same, for its quantization alone."""
         own = self.transforms.get(QUANTIZE, {})
         mode, samples = str(own.get("mode")), int(own.get("samples", _SAMPLES))
         if mode.startswith("static"):
@@ -81,7 +92,8 @@ class Recipe:
     def calibration_key(self) -> str:
         """Equal for recipes that calibrate the same float graph in the same way."""
         exact = {name: own for name, own in self.transforms.items() if name != QUANTIZE}
-        exact |= {NATIVE: {}} if NATIVE in exact else {}  # Its schedules come after calibration.
+        if NATIVE in exact:  # Its schedules come after calibration.
+            exact[NATIVE] = {"centered": True} if self.centered else {}
         return digest([to_stored(exact), self.choices, self.calibration])
 
     @property

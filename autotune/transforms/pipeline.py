@@ -18,6 +18,7 @@ from autotune.transforms.graph.normalize import normalize, prune
 from autotune.transforms.kernels.cases import case_of
 from autotune.transforms.kernels.layout import settle_layout
 from autotune.transforms.kernels.registry import KERNELS, declined
+from autotune.transforms.native.centering import set_centering
 from autotune.transforms.native.stage import Native, native, set_schedules, structure
 from autotune.transforms.quantization.stage import quantize
 from autotune.transforms.registry import QUANTIZE, STAGED, TRANSFORMS
@@ -54,9 +55,24 @@ class Pipeline:
         ranges: Ranges | None = None,
     ) -> tuple[ir.Model, Outcomes]:
         """Return a new model, and what each transform and kernel did to it."""
-        if NATIVE not in transforms or QUANTIZE in transforms:
-            return self._build(transforms, choices, float_nodes, ranges)
-        # Tuning builds many models that differ only in their schedules.
+        build = (
+            self._rescheduled
+            if NATIVE in transforms and QUANTIZE not in transforms
+            else self._build
+        )
+        model, outcomes = build(transforms, choices, float_nodes, ranges)
+        if ranges and isinstance(found := outcomes.get(NATIVE), Native):
+            set_centering(model, found.layers, ranges.centering)
+        return model, outcomes
+
+    def _rescheduled(
+        self,
+        transforms: Mapping[str, Settings],
+        choices: Choices,
+        float_nodes: Mapping[str, str] | None,
+        ranges: Ranges | None,
+    ) -> tuple[ir.Model, Outcomes]:
+        """Reuse the last native model, since tuning builds many that differ only in schedules."""
         key = repr([{**transforms, NATIVE: structure(transforms[NATIVE])}, choices])
         if self._native is None or self._native[0] != key:
             self.staged(transforms)

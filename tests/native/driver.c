@@ -1,7 +1,8 @@
 // Runs a library's kernels where ONNX Runtime cannot: under sanitizers, and under an emulator.
 //
 // Standard input has cases of 64-bit integers and floats: the layer's index, the allocations that
-// may succeed (-1 for all), the schedule, the number of inputs, and for each its rank, shape and data.
+// may succeed (-1 for all), the schedule, the number of inputs, the centering, and the inputs. The
+// last two are tensors, each with its rank, shape and data.
 // Standard output has the number of operators, and then for each case the output, or -1 for an error.
 #include "runtime.h"
 
@@ -42,7 +43,7 @@ void *malloc(size_t), free(void *);
 
 typedef struct { int64_t rank, shape[8], size; float *data; } Value;
 static struct { int64_t layer, allocations, schedule[9], count; } header;
-static Value inputs[16], output;
+static Value centering, inputs[16], output;
 static int64_t operator_count;
 
 static int take(void *to, int64_t bytes) {
@@ -61,6 +62,8 @@ static void give_room(Value *value) {
   for (int64_t axis = 0; axis < value->rank; axis++) value->size *= value->shape[axis];
   value->data = malloc((size_t)value->size);
 }
+
+static void take_value(Value *x) { take(&x->rank, 8), take(x->shape, 8 * x->rank), give_room(x), take(x->data, x->size); }
 
 #pragma clang diagnostic ignored "-Wunused-parameter"
 #define DECLARE(place, name, ...) static name##_Type name;
@@ -90,6 +93,11 @@ static Status KernelInfoGetAttributeArray_int64(const void *info, const char *na
   for (size_t i = 0; i < *count; i++) values[i] = header.schedule[i];
   return 0;
 }
+static Status KernelInfoGetAttributeArray_float(const void *info, const char *name, float *values, size_t *count) {
+  *count = (size_t)centering.size / 4;
+  for (size_t i = 0; values && i < *count; i++) values[i] = centering.data[i];
+  return *count ? 0 : "no such attribute";
+}
 static Status KernelInfoGetConstantInput_tensor(const void *info, size_t index, int *is_constant, const void **value) {
   *is_constant = header.schedule[3] % 2;
   return *value = &inputs[index], (Status)0;
@@ -112,9 +120,8 @@ int main(void) {
   if (RegisterCustomOps(0, &(ApiBase){get_api})) return 1;
   put(&operator_count, 8);
   while (operator_count && take(&header, sizeof header)) {
-    for (Value *x = inputs; x < inputs + header.count; x++) {
-      take(&x->rank, 8), take(x->shape, 8 * x->rank), give_room(x), take(x->data, x->size);
-    }
+    take_value(&centering);
+    for (int64_t i = 0; i < header.count; i++) take_value(&inputs[i]);
     const Operator *operator = &operators[header.layer];
     void *kernel = 0;
     output.data = 0;
@@ -122,7 +129,7 @@ int main(void) {
     put(&output.rank, 8);
     if (output.rank >= 0) put(output.shape, 8 * output.rank), put(output.data, output.size);
     operator->KernelDestroy(kernel);
-    free(output.data);
+    free(output.data), free(centering.data);
     for (int64_t i = 0; i < header.count; i++) free(inputs[i].data);
   }
   return 0;

@@ -10,6 +10,7 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from autotune.measure.host import instruction_sets
+from autotune.model.calibration import Centering
 from autotune.native.compiler import write_library
 from autotune.native.machine import Machine
 from autotune.native.schedule import FORMATS, Schedule, transforms_of
@@ -315,6 +316,15 @@ def random_schedule(net, layer, widest, formats=FORMATS):
         if narrow or (schedule.format != "float" and schedule.transform > 10)
         else schedule.transform,
     ).fitted(layer)
+
+
+def random_centering(rng, layer):
+    """Any centering must leave the product as it is. Some blocks of this have no direction."""
+    if not layer.can_center or rng.random() < 0.4:
+        return None
+    direction = rng.standard_normal(layer.channels) * (np.arange(layer.channels) >= 16)
+    factors = rng.uniform(0.7, 1.4, layer.channels) * rng.choice([0.1, 1, 10])
+    return Centering(tuple(factors.tolist()), tuple(direction.tolist()))
 
 
 def tolerance(layer, schedule):

@@ -10,6 +10,7 @@ from onnx import TensorProto, helper
 from autotune.native.compiler import write_library
 from autotune.native.layer import DOMAIN
 from autotune.plugins.contracts.graphs import serialized
+from autotune.transforms.native.centering import set_centering
 from tests.native import layers
 from tests.native.layers import (
     FAMILIES,
@@ -19,6 +20,7 @@ from tests.native.layers import (
     error,
     lowered,
     native_session,
+    random_centering,
     random_net,
     random_schedule,
     session,
@@ -45,7 +47,7 @@ def test_random_layers_are_right_at_random_sizes_under_random_schedules(family, 
     proto = net.proto()
     found = lowered(proto)[1].layers
     assert FAMILIES[family] in {layer.kind for layer in found.values()}
-    reference = session(proto, optimize=False)
+    reference, rng = session(proto, optimize=False), np.random.default_rng(0)
     for formats in (["float"], ["int16"], ["w16", "w8", "w4", "int8"]):
         own = {
             site: random_schedule(net, layer, MACHINE.isa.widest, formats)
@@ -53,6 +55,7 @@ def test_random_layers_are_right_at_random_sizes_under_random_schedules(family, 
         }
         sites = {site: str(schedule) for site, schedule in own.items()}
         model, outcome = lowered(proto, sites=sites, minimum_elements=1)
+        set_centering(model, found, {s: random_centering(rng, each) for s, each in found.items()})
         library = write_library(outcome.source, outcome.machine, tmp_path)
         fast, fallback = session(model, library, threads=2), session(model)
         for feed in (net.feed() for _ in range(3)):

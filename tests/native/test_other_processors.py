@@ -15,6 +15,7 @@ import pytest
 from autotune.native import compiler
 from autotune.native.layer import DOMAIN
 from autotune.native.machine import INSTRUCTION_SETS, Machine
+from autotune.native.schedule import INTEGER_FORMATS
 from tests.native import layers
 from tests.native.layers import (
     FAMILIES,
@@ -76,9 +77,9 @@ def bare_driver(folder, source, machine, *more):
 def drive(command, requests):
     """Give the number of operators, and each request's output or None."""
     data = io.BytesIO()
-    for index, allocations, schedule, given in requests:
+    for index, allocations, schedule, centering, given in requests:
         data.write(np.array([index, allocations, *schedule.numbers(), 1, 2, len(given)]).tobytes())
-        for x in given:
+        for x in (np.array(centering, np.float32), *given):
             data.write(np.array([x.ndim, *x.shape]).tobytes() + x.tobytes())
     done = subprocess.run(command, input=data.getvalue(), capture_output=True, check=False)
     assert done.returncode == 0, done.stderr.decode()[:3000]
@@ -94,11 +95,20 @@ def drive(command, requests):
     return count, outputs
 
 
+def centering_values(rng, layer, schedule):
+    own = layers.random_centering(rng, layer)
+    return own.factors + own.direction if own and schedule.format in INTEGER_FORMATS else ()
+
+
 def assert_right(command, recorded, widest):
     net, _, cases = recorded
     cases = [case for case in cases for _ in range(1 + 2 * case[1].multiplies)]
     schedules = [random_schedule(net, case[1], widest) for case in cases]
-    requests = [(case[0], -1, each, case[2]) for case, each in zip(cases, schedules, strict=True)]
+    rng = np.random.default_rng(0)
+    requests = [
+        (case[0], -1, each, centering_values(rng, case[1], each), case[2])
+        for case, each in zip(cases, schedules, strict=True)
+    ]
     for case, schedule, got in zip(cases, schedules, drive(command, requests)[1], strict=True):
         assert error(got, case[3]) <= tolerance(case[1], schedule), (case[1], schedule)
 
@@ -133,7 +143,9 @@ def test_no_kernel_touches_foreign_memory_or_leaks_even_when_memory_runs_out(rec
         for case in cases[::5]
         for count in range(6)
     ]
-    outputs = drive([tmp_path / "driver"], [(case[0], n, s, case[2]) for case, n, s in starved])[1]
+    outputs = drive(
+        [tmp_path / "driver"], [(case[0], n, s, (), case[2]) for case, n, s in starved]
+    )[1]
     for (case, count, schedule), got in zip(starved, outputs, strict=True):
         assert got is None or (count and error(got, case[3]) <= tolerance(case[1], schedule))
 

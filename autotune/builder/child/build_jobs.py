@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from autotune.builder.ranges import FeedFile
 from autotune.errors import InputError
-from autotune.model.calibration import CALIBRATION, Calibration, Ranges
+from autotune.model.calibration import CALIBRATION, CENTERING, Calibration, Ranges
 from autotune.model.facts import ModelFacts, ModelFile, Port
 from autotune.native.compiler import write_library
-from autotune.native.settings import NATIVE
+from autotune.native.settings import NATIVE, Schedules
 from autotune.space.arguments import Arguments
 from autotune.space.evidence import Finding, Site, Survey
 from autotune.space.precision import QUANTIZE
@@ -126,11 +126,23 @@ def collect_ranges(
     destination: Path,
 ) -> Path:
     """Collect the ranges of a recipe's float graph, into a calibration file."""
-    from autotune.builder.child.observer import collect
+    from autotune.builder.child.observer import collect, collect_centering
+    from autotune.transforms.native.stage import Native
 
-    assert recipe.calibration is not None
-    model = pipeline_of(source).in_float(recipe.transforms, recipe.choices, {})[0]
-    ranges = collect(model, [file.read() for file in feeds], recipe.calibration[0], threads)
+    pipeline, arrays = pipeline_of(source), [file.read() for file in feeds]
+    ranges = Ranges(CENTERING, len(feeds))
+    if recipe.quantizer_calibration:
+        model = pipeline.in_float(recipe.transforms, recipe.choices, {})[0]
+        ranges = collect(model, arrays, recipe.quantizer_calibration[0], threads)
+    if recipe.centered:
+        # All recipes with this calibration key have to see the same layers.
+        exact = {name: own for name, own in recipe.transforms.items() if name != QUANTIZE}
+        exact[NATIVE] = exact[NATIVE] | Schedules().model_dump()
+        model, outcomes = pipeline.build(exact, recipe.choices)
+        if isinstance(native := outcomes[NATIVE], Native):
+            ranges = replace(
+                ranges, centering=collect_centering(model, native.layers, arrays, threads)
+            )
     Calibration(source.sha256, {recipe.calibration_key: ranges}).write(destination)
     return destination
 

@@ -23,7 +23,7 @@ static Direct direct_of(const Kernel *kernel) {
     d.taps *= layer->kind == CONV_TRANSPOSE ? divide_up(w.kernel, w.stride) : w.kernel;
   }
   d.gathers = layer->kind == CONV && d.taps > 1 && d.channels < FEW_CHANNELS;
-  d.packing = packing_of(&kernel->schedule, d.gathers ? d.taps * d.channels : d.channels);
+  d.packing = layer_packing(kernel, d.gathers ? d.taps * d.channels : d.channels);
   d.taps = d.gathers ? 1 : d.taps;
   d.panels = divide_up(d.filters, d.packing.width);
   d.part_bytes = d.panels * d.taps * d.packing.panel_bytes;

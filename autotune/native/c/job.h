@@ -14,9 +14,11 @@ typedef struct {
 typedef struct { const float *data; Index rank, shape[MAX_RANK]; } Tensor;
 
 // Only `packed` is ever written after the kernel is created, and only once.
+// `centering` is NULL, or a factor for each channel and then a direction, as rounding.h explains.
 typedef struct {
   const Layer *layer;
   Schedule schedule;
+  float *centering;
   char *packed;
   bool packing;
 } Kernel;

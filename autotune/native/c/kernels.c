@@ -67,11 +67,28 @@ static Error pack_once(Kernel *kernel, const Tensor *weights) {
   return packed ? NULL : NO_MEMORY;
 }
 
+// A node need not have this attribute. Only rounded rows that hold all channels can use it.
+static Error read_centering(Kernel *kernel, const void *info) {
+  const Layer *layer = kernel->layer;
+  size_t count = 0;
+  if (failed(CALL(KernelInfoGetAttributeArray_float, info, "centering", NULL, &count))) return NULL;
+  if (count != 2 * (size_t)layer->channels || layer->groups != 1 || layer->channels < FEW_CHANNELS ||
+      !method_of(kernel).pack || !rounds_rows((Format)kernel->schedule.format))
+    return "a native kernel was given a centering that does not fit it";
+  if (!(kernel->centering = allocate(4 * (Index)count)) ||
+      failed(CALL(KernelInfoGetAttributeArray_float, info, "centering", kernel->centering, &count)))
+    return NO_MEMORY;
+  Packing packing = layer_packing(kernel, layer->channels);
+  normalize_blocks(&packing, kernel->centering + layer->channels);
+  return NULL;
+}
+
 static Index living_kernels;
 
 static void destroy(void *kernel) {
   if (!kernel) return;
   release(((Kernel *)kernel)->packed);
+  release(((Kernel *)kernel)->centering);
   release(kernel);
   if (!__atomic_sub_fetch(&living_kernels, 1, __ATOMIC_ACQ_REL)) release_scratch();
 }
@@ -90,8 +107,8 @@ static Status create(const Operator *operator, Api *unused UNUSED, const void *i
   int constant = 0;
   const void *value;
   Tensor weights;
-  Error error = NULL;
-  if (method_of(kernel).pack && !failed(CALL(KernelInfoGetConstantInput_tensor, info, 1, &constant, &value)) && constant)
+  Error error = read_centering(kernel, info);
+  if (!error && method_of(kernel).pack && !failed(CALL(KernelInfoGetConstantInput_tensor, info, 1, &constant, &value)) && constant)
     if (!(error = read_tensor(value, &weights))) error = pack_once(kernel, &weights);
   if (error) destroy(kernel);
   else *created = kernel;

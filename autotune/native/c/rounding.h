@@ -1,12 +1,15 @@
-// Rounding both sides of a product to integers, and laying them out for the tiles.
+// Rounding a product's rows to integers, in blocks that its weights share.
 //
 // The depth is cut into blocks, each with its own scale. For 16-bit products a block is scaled to a
 // Euclidean norm of at most NORM, so by the Cauchy-Schwarz inequality its sum fits 32 bits.
 // A NaN or an infinity makes its block's scale NaN, and so every result that reads it.
 //
-// A rounded row is its scales, then its values. A panel holds some vectors of weight columns. For
-// each block it has their scales, for INT8 the sums to start from, and then the values: each lane
-// has those of one column at several depths.
+// A rounded row is its scales, then its values.
+//
+// Rounding errors grow with the norms of both sides. A centered layer lessens those in two ways that
+// leave the product as it is. It multiplies each channel by a factor, by which it divides that
+// channel's weights. And it takes out of each block its projection on a direction, the usual row's.
+// The projections' lengths end the row, and their part of the product is computed in float.
 #pragma once
 #include "job.h"
 
@@ -17,9 +20,12 @@
 #define SMALL_PEAK 1e-15f
 #define LARGE_PEAK 1e15f
 
+// A panel has `lines`, and then one for each of the `projections`. These and the two pointers are
+// 0 unless the layer is centered.
 typedef struct {
   Format format;
-  Index vectors, width, depth, block, blocks, row_bytes, panel_bytes;
+  Index vectors, width, depth, block, blocks, lines, projections, row_bytes, panel_bytes;
+  const float *factors, *direction;
 } Packing;
 
 INLINE Index per_lane(Format format) {
@@ -32,12 +38,14 @@ INLINE bool rounds_rows(Format format) { return format == INT16 || format == INT
 static Packing with_depth(Packing packing, Index depth) {
   Format format = packing.format;
   Index blocks = divide_up(depth, packing.block);
-  Index lines = divide_up(depth, per_lane(format)) + blocks * header_rows(format);
   packing.depth = depth;
   packing.blocks = blocks;
-  packing.row_bytes = rounds_rows(format) ? 4 * blocks + round_up(depth, LANES) * 4 / per_lane(format)
-                                          : 4 * depth;
-  packing.panel_bytes = 4 * lines * packing.width;
+  packing.lines = divide_up(depth, per_lane(format)) + blocks * header_rows(format);
+  packing.projections = packing.factors ? blocks : 0;
+  packing.row_bytes = 4 * depth;
+  if (rounds_rows(format))
+    packing.row_bytes = 4 * (blocks + packing.projections) + round_up(depth, LANES) * 4 / per_lane(format);
+  packing.panel_bytes = 4 * (packing.lines + packing.projections) * packing.width;
   return packing;
 }
 
@@ -49,6 +57,25 @@ static Packing packing_of(const Schedule *schedule, Index depth) {
   Packing packing = {format, schedule->vectors, schedule->vectors * LANES, .block = block};
   if (format == FLOAT) packing.block = depth;
   return with_depth(packing, depth);
+}
+
+// The packing of a layer's own weights.
+static Packing layer_packing(const Kernel *kernel, Index depth) {
+  Packing packing = packing_of(&kernel->schedule, depth);
+  if (!(packing.factors = kernel->centering)) return packing;
+  packing.direction = packing.factors + depth;
+  return with_depth(packing, depth);
+}
+
+// Give each block of a direction the length 1, or 0 if it has none.
+static void normalize_blocks(const Packing *packing, float *direction) {
+  for (Index first = 0; first < packing->depth; first += packing->block) {
+    Index end = MIN(first + packing->block, packing->depth);
+    float square = 0;
+    NO_UNROLL for (Index k = first; k < end; k++) square += direction[k] * direction[k];
+    float inverse = square > NEGLIGIBLE ? 1 / __builtin_sqrtf(square) : 0;
+    NO_UNROLL for (Index k = first; k < end; k++) direction[k] *= inverse;
+  }
 }
 
 // The scales of blocks of `count` numbers with these peaks and sums of squares.
@@ -68,23 +95,50 @@ INLINE void round_vector(Format format, Floats x, char *to, Index at) {
   else *(Shorts *)(to + 2 * at) = __builtin_convertvector(steps, Shorts);
 }
 
-// Round one block of up to LANES rows, whose scales are then found in one vector.
-INLINE void round_blocks(Format format, const float *x, Index stride, Index rows, Index count,
-                         char *scale, char *to, Index to_stride) {
+// One block of up to LANES rows. The last two pointers are read only if it is centered.
+typedef struct { const float *data; Index stride, rows, count; const float *factors, *direction; } Rows;
+
+// The part of a row that is rounded, from `at` on.
+INLINE Floats remainder_at(bool centered, const Rows *x, const float *row, float projection, Index at, Index count) {
+  Floats values = load(row + at, count);
+  if (!centered) return values;
+  return values * load(x->factors + at, count) - projection * load(x->direction + at, count);
+}
+
+INLINE Floats project_rows(const Rows *x) {
+  Floats sums[LANES];
+  NO_UNROLL for (Index row = 0; row < LANES; row += 4) {
+    Floats own[4] = {0};
+    if (row < x->rows) NO_UNROLL for (Index i = 0; i < x->count; i += LANES) {
+      Floats along = load(x->factors + i, x->count - i) * load(x->direction + i, x->count - i);
+      UNROLL FOR(m, 4) own[m] += along * load(x->data + MIN(row + m, x->rows - 1) * x->stride + i, x->count - i);
+    }
+    UNROLL FOR(m, 4) sums[row + m] = own[m];
+  }
+  return reduce_each(sums, false);
+}
+
+// Round one block of the rows, whose scales are found in one vector. Their places are those of the
+// first rounded row.
+INLINE void round_blocks(Format format, bool centered, const Rows *x, char *scale, char *projection,
+                         char *to, Index to_stride) {
   Floats squares[LANES], peaks[LANES];
-  Index pairs = count & -(2 * LANES);
+  float projections[LANES];
+  Index count = x->count, pairs = count & -(2 * LANES);
+  store(projections, centered ? project_rows(x) : 0, LANES);
   NO_UNROLL FOR(row, LANES) {
     Floats sum = 0, other = 0, peak = 0;
-    if (row < rows) {
-      const float *from = x + row * stride;
+    if (row < x->rows) {
+      const float *from = x->data + row * x->stride, along = projections[row];
       NO_UNROLL for (Index i = 0; i < pairs; i += 2 * LANES) {
-        Floats a = load(from + i, LANES), b = load(from + i + LANES, LANES);
+        Floats a = remainder_at(centered, x, from, along, i, LANES);
+        Floats b = remainder_at(centered, x, from, along, i + LANES, LANES);
         sum += a * a;
         other += b * b;
         peak = larger_magnitude(peak, larger_magnitude(absolute(a), absolute(b)));
       }
       NO_UNROLL for (Index i = pairs; i < count; i += LANES) {
-        Floats a = load(from + i, count - i);
+        Floats a = remainder_at(centered, x, from, along, i, count - i);
         sum += a * a;
         peak = larger_magnitude(peak, absolute(a));
       }
@@ -96,11 +150,14 @@ INLINE void round_blocks(Format format, const float *x, Index stride, Index rows
   Floats found = row_scales(format, reduce_each(peaks, true), reduce_each(squares, false), count);
   store(scales, found, LANES);
   store(inverses, choose(found > 0, 1 / found, 0.f), LANES);
-  NO_UNROLL for (Index row = 0; row < rows; row++, x += stride, to += to_stride) {
+  NO_UNROLL for (Index row = 0; row < x->rows; row++, to += to_stride) {
+    const float *from = x->data + row * x->stride, along = projections[row];
     Floats inverse = inverses[row];
     *(float *)(scale + row * to_stride) = scales[row];
+    if (centered) *(float *)(projection + row * to_stride) = along;
     NO_UNROLL for (Index i = 0; i < pairs; i += 2 * LANES) {
-      Floats a = load(x + i, LANES) * inverse, b = load(x + i + LANES, LANES) * inverse;
+      Floats a = remainder_at(centered, x, from, along, i, LANES) * inverse;
+      Floats b = remainder_at(centered, x, from, along, i + LANES, LANES) * inverse;
 #if defined(__AVX2__) && LANES == 8
       if (format == INT16) {
         Floats both = (Floats)__builtin_ia32_packssdw256(__builtin_ia32_cvtps2dq256(a), __builtin_ia32_cvtps2dq256(b));
@@ -111,78 +168,25 @@ INLINE void round_blocks(Format format, const float *x, Index stride, Index rows
       round_vector(format, a, to, i);
       round_vector(format, b, to, i + LANES);
     }
-    NO_UNROLL for (Index i = pairs; i < count; i += LANES) round_vector(format, load(x + i, count - i) * inverse, to, i);
+    NO_UNROLL for (Index i = pairs; i < count; i += LANES)
+      round_vector(format, remainder_at(centered, x, from, along, i, count - i) * inverse, to, i);
   }
 }
 
-static void round_rows(const Packing *given, const float *x, Index stride, Index rows, char *to,
-                       Index to_stride) {
-  const Packing packing = *given;
+INLINE void round_rows_as(Format format, bool centered, const Packing packing, const float *x, Index stride,
+                          Index rows, char *to, Index to_stride) {
   for (Index row = 0; row < rows; row += LANES, to += (row < rows) * LANES * to_stride) FOR(block, packing.blocks) {
-    Index first = block * packing.block, count = MIN(packing.block, packing.depth - first);
-    const float *from = x + row * stride + first;
-    char *scale = to + 4 * block, *values = to + 4 * packing.blocks;
-    Index some = MIN(LANES, rows - row);
-    if (packing.format == INT8) round_blocks(INT8, from, stride, some, count, scale, values + first, to_stride);
-    else round_blocks(INT16, from, stride, some, count, scale, values + 2 * first, to_stride);
+    Index first = block * packing.block;
+    const Rows some = {x + row * stride + first, stride, MIN(LANES, rows - row), MIN(packing.block, packing.depth - first),
+                       centered ? packing.factors + first : NULL, centered ? packing.direction + first : NULL};
+    char *scale = to + 4 * block, *values = to + 4 * packing.blocks + first * 4 / per_lane(format);
+    char *projection = centered ? scale + packing.row_bytes - 4 * packing.projections : NULL;
+    round_blocks(format, centered, &some, scale, projection, values, to_stride);
   }
 }
 
-// The scale of each of some columns, for one block.
-INLINE Floats column_scales(Format format, const float *w, Index stride, Index count, Index columns) {
-  Floats peaks = 0, squares = 0;
-  FOR(k, count) peaks = larger_magnitude(peaks, absolute(load(w + k * stride, columns)));
-  Floats largest = format == INT8 ? (float)LARGEST_BYTE_WEIGHT
-                                  : (float)((1 << (32 / per_lane(format) - 1)) - 1);
-  Floats scales = peaks / largest;
-  // Under a power of two, most weights that were published in 16 bits stay exact.
-  if (format == W16) scales = (Floats)(((Words)scales + 0x007FFFFFu) & 0x7F800000u);
-  if (format == INT16) {
-    Floats inverse = 1 / at_least(peaks, NEGLIGIBLE);
-    FOR(k, count) {
-      Floats each = load(w + k * stride, columns) * inverse;
-      squares += each * each;
-    }
-    scales = at_least(scales, __builtin_elementwise_sqrt(squares) * (peaks / NORM));
-  }
-  return choose(peaks < NEGLIGIBLE, 0.f, choose(peaks < INFINITY, scales, NAN));
-}
-
-// Pack one block of one vector of columns. `to` has a row of `vectors` for each line.
-INLINE void pack_block(Format format, const float *w, Index stride, Index count, Index columns,
-                       Words *to, Index vectors) {
-  Floats scales = column_scales(format, w, stride, count, columns);
-  Floats inverse = choose(scales > 0, 1 / scales, 0.f);
-  Index together = per_lane(format);
-  uint32_t bits = 32 / (uint32_t)together;
-  Words *line = to + header_rows(format) * vectors, sums = 0;
-  for (Index k = 0; k < count; k += together, line += vectors) {
-    Words lane = 0;
-    NO_UNROLL FOR(i, MIN(together, count - k)) {
-      Words steps = nearest_integer(load(w + (k + i) * stride, columns) * inverse);
-      lane |= (steps & ((1u << bits) - 1)) << (bits * (uint32_t)i);
-      sums += steps;
-    }
-    *line = lane;
-  }
-  to[0] = (Words)scales;
-  if (format == INT8) to[vectors] = -sums * BYTE_OFFSET;
-}
-
-// Pack a matrix of the packing's depth, whose rows are `stride` apart, into panels.
-static void pack_panels(const Packing *packing, const float *w, Index stride, Index columns, char *to) {
-  Index vectors = packing->vectors, count = round_up(columns, packing->width) / LANES;
-  Index lines = header_rows(packing->format) + packing->block / per_lane(packing->format);
-  for (Index first = 0, line = 0; first < packing->depth; first += packing->block, line += lines) {
-    Index depth = MIN(packing->block, packing->depth - first);
-    FOR(v, count) {
-      Words *into = (Words *)(to + v / vectors * packing->panel_bytes) + line * vectors + v % vectors;
-      Index left = MAX(columns - v * LANES, 0);
-      const float *from = w + first * stride + (left ? v * LANES : 0);
-      if (packing->format == INT16) pack_block(INT16, from, stride, depth, left, into, vectors);
-      else if (packing->format == W16) pack_block(W16, from, stride, depth, left, into, vectors);
-      else if (packing->format != FLOAT) pack_block(packing->format, from, stride, depth, left, into, vectors);
-      else FOR(k, depth) into[k * vectors] = (Words)load(from + k * stride, left);
-    }
-  }
+static void round_rows(const Packing *packing, const float *x, Index stride, Index rows, char *to, Index to_stride) {
+#define ROUND_AS(own, centered) \
+  if (packing->format == own && (packing->factors != NULL) == centered) round_rows_as(own, centered, *packing, x, stride, rows, to, to_stride);
+  ROUND_AS(INT8, false) ROUND_AS(INT8, true) ROUND_AS(INT16, false) ROUND_AS(INT16, true)
 }

@@ -24,6 +24,8 @@ typedef void *Status;
   F(91, KernelContext_GetOutput, void *context, size_t index, const int64_t *shape,            \
     size_t rank, void **value)                                                                 \
   F(93, ReleaseStatus, Status status)                                                          \
+  F(162, KernelInfoGetAttributeArray_float, const void *info, const char *name,                \
+    float *values, size_t *count)                                                              \
   F(163, KernelInfoGetAttributeArray_int64, const void *info, const char *name,                \
     int64_t *values, size_t *count)                                                            \
   F(249, KernelInfoGetConstantInput_tensor, const void *info, size_t index, int *is_constant,  \

@@ -3,7 +3,7 @@
 // Rows are reached through a table of pointers with one line for each tap of a convolution. So a
 // convolution copies nothing, and its padding is a pointer to zeros.
 #pragma once
-#include "rounding.h"
+#include "panels.h"
 
 enum { MAX_ROWS = 8, MAX_VECTORS = REGISTERS == 32 ? 4 : 3, STEPS = 4, LINE = 64 };
 
@@ -100,6 +100,7 @@ INLINE void multiply_tiles(Format format, Size size, Panel *panel, Index first, 
   const Index all_lines = divide_up(packing->depth, per_lane(format));
   const Index block_lines = packing->block / per_lane(format), stride = panel->stride;
   const Index blocks = format == FLOAT ? 1 : packing->blocks;
+  const Index projections = rounds_rows(format) ? packing->projections : 0;
   uintptr_t ahead = panel->ahead, ahead_step = panel->ahead_step;
   NO_UNROLL for (Index row = first; row < first + count * rows; row += rows) {
     const Words *w = (const Words *)panel->weights;
@@ -121,10 +122,11 @@ INLINE void multiply_tiles(Format format, Size size, Panel *panel, Index first, 
         if (format != FLOAT) UNROLL FOR(p, size.panels) {
           const Words *own = sums + p * vectors;
           float *to = totals + p * vectors * LANES;
-          if (tap | block) add_block(format, rows, vectors, x, block, scales + p * gap, own, to, stride, false);
+          if (tap | block | projections) add_block(format, rows, vectors, x, block, scales + p * gap, own, to, stride, false);
           else add_block(format, rows, vectors, x, block, scales + p * gap, own, to, stride, true);
         }
       }
+      w += projections * vectors;
     }
     if (format == FLOAT)
       UNROLL FOR(m, rows) UNROLL FOR(n, wide) ((Words *)(totals + m * stride))[n] = sums[m * wide + n];
@@ -163,6 +165,27 @@ typedef struct {
   Index panels, panel_step, prefetch;
 } Product;
 
+INLINE void multiply_projections_of(int vectors, const Product *product, const char *weights, float *sums, Index stride) {
+  const Packing packing = *product->packing;
+  const Index offset = packing.row_bytes - 4 * packing.projections;
+  NO_UNROLL FOR(row, product->rows) {
+    Floats own[MAX_VECTORS] = {0};
+    NO_UNROLL FOR(tap, product->taps) {
+      const float *x = (const float *)(product->table[tap * product->table_stride + row] + offset);
+      const Floats *w = (const Floats *)(weights + tap * packing.panel_bytes) + packing.lines * vectors;
+      NO_UNROLL FOR(block, packing.projections) UNROLL FOR(n, vectors) own[n] += x[block] * w[block * vectors + n];
+    }
+    UNROLL FOR(n, vectors) ((Floats *)(sums + row * stride))[n] = own[n];
+  }
+}
+
+// Start a centered panel's sums from the part of the rows that was not rounded.
+static void multiply_projections(const Product *product, Index index, float *sums, Index stride) {
+  const char *weights = product->weights + index * product->panel_step;
+  UNROLL FOR(n, MAX_VECTORS) if (product->packing->vectors == n + 1)
+    multiply_projections_of((int)n + 1, product, weights, sums + index * product->packing->width, stride);
+}
+
 // Write the product to `sums`, whose rows have room for whole panels.
 static void multiply(const Product *product, float *sums, Index stride) {
   const Packing *packing = product->packing;
@@ -177,7 +200,9 @@ static void multiply(const Product *product, float *sums, Index stride) {
     panel.sums = sums + index * packing->width;
     const char *next = index + 1 < product->panels ? panel.weights + product->panel_step : product->next;
     panel.ahead = passes > 1 ? (uintptr_t)next : (uintptr_t)panel.weights + (uintptr_t)product->prefetch;
-    if (product->rows == 1 && index + STREAMS <= product->panels) {
+    bool streams = product->rows == 1 && index + STREAMS <= product->panels;
+    if (packing->projections) FOR(i, streams ? STREAMS : 1) multiply_projections(product, index + i, sums, stride);
+    if (streams) {
       sizes[SINGLE_ROW](&panel, 0, 1);
       index += STREAMS - 1;
       continue;

@@ -120,7 +120,7 @@ static bool takes_toom_cook(const Layer *layer, Index points) {
 }
 
 static Toom toom_of(const Kernel *kernel) {
-  Toom t = {.packing = packing_of(&kernel->schedule, kernel->layer->channels)};
+  Toom t = {.packing = layer_packing(kernel, kernel->layer->channels)};
   FOR(i, 2) {
     Index taps = kernel->layer->windows[i + 1].kernel;
     t.points[i] = taps > 1 ? kernel->schedule.transform : 1;

@@ -19,7 +19,7 @@ from autotune.transforms.graph.proved import copy_type
 from autotune.transforms.kernels.relayout import to_first, to_last
 from autotune.transforms.native.regions import Region
 
-SCHEDULE = "schedule"
+SCHEDULE, CENTERING = "schedule", "centering"
 
 
 def call_function(model: ir.Model, region: Region, machine: Machine) -> str:
@@ -32,6 +32,7 @@ def call_function(model: ir.Model, region: Region, machine: Machine) -> str:
     digest = hashlib.sha256(repr([*parts, machine, sources_digest()]).encode()).hexdigest()
     name = function_name(region.layer, digest)
     declared = [ir.Attr(SCHEDULE, ir.AttributeType.INTS, None)]
+    declared += [ir.Attr(CENTERING, ir.AttributeType.FLOATS, None)] * region.layer.can_center
     function = ir.Function(DOMAIN, name, graph=body, attributes=declared)
     model.functions.setdefault(function.identifier(), function)
     model.opset_imports[DOMAIN] = 1
