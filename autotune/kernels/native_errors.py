@@ -41,22 +41,32 @@ class ErrorBudget:
         self._tasks = {site: task for task in tasks for site in task.sites}
         self._fastest = {site: task.fastest(lossy=lossy) for site, task in self._tasks.items()}
         self._groups: dict[tuple[str, ...], float] = {}
+        self._inner: tuple[str, ...] = ()
         self._floor = 0.0
         # Whether any schedules were seen to keep to their budget.
         self.passed = False
         # For each set of schedules that was checked: its error as the groups add up, and as it was.
         self._checks: list[tuple[dict[str, Schedule], float, float]] = []
 
-    def start(self, measure: Measure) -> float:
-        """Measure the model in float and at its fastest, and give the second error."""
-        self._floor = measure({})
-        return self.restart(measure)
+    def start(self, measure: Measure) -> None:
+        """Measure the model in float and at its fastest.
 
-    def restart(self, measure: Measure) -> float:
-        """Measure only the fastest model, after a change to how layers round."""
-        rounded = tuple(site for site, each in self._fastest.items() if self._square(site, each))
-        self._groups = {rounded: self._measured(measure, rounded)} if rounded else {}
-        return self.error(self._fastest)
+        A layer that reads raw pixels often causes most of the error, so those start apart.
+        """
+        self._floor = measure({})
+        rounded = [site for site, each in self._fastest.items() if self._square(site, each)]
+        raw = tuple(site for site in rounded if self._tasks[site].layer.gathers)
+        self._inner = tuple(site for site in rounded if site not in raw)
+        self._groups = {g: self._measured(measure, g) for g in (raw, self._inner) if g}
+
+    def measure_inner(self, measure: Measure) -> None:
+        """Measure the layers but those of raw pixels again, after a change to how they round."""
+        if self._inner:
+            self._groups[self._inner] = self._measured(measure, self._inner)
+
+    def fastest_error(self, *, inner: bool = False) -> float:
+        """Estimate the error at the fastest schedules, of all sites or of the `inner` ones."""
+        return self.error({s: self._fastest[s] for s in (self._inner if inner else self._fastest)})
 
     def refine(self, measure: Measure) -> bool:
         """Halve the group with the most error and time at stake; False if none is left."""

@@ -28,7 +28,7 @@ _MAX_REFINEMENTS, _MAX_CHECKS = 20, 3
 # Of the time that is left after the algorithms are timed.
 _ERROR_SHARE = 0.5
 # Layers are centered once the fastest schedules take this much of the error that is allowed.
-_WORTH_CENTERING = 1.0
+_WORTH_CENTERING = 0.9
 
 
 def tune_native(evaluator: TargetEvaluator, space: Space, base: Recipe) -> KernelCalibration:
@@ -137,12 +137,12 @@ class _Tuner:
         end, budget = self._clock.spent + seconds, ErrorBudget(self.timer.tasks, lossy=lossy)
         allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
         measure = partial(self._typical, centered=False)
-        fastest = budget.start(measure)
+        budget.start(measure)
         self._budgets[lossy], self._centered[lossy] = budget, False
-        if fastest > _WORTH_CENTERING * allowed:
-            fastest = budget.restart(measure := partial(self._typical, centered=True))
+        if budget.fastest_error(inner=True) > _WORTH_CENTERING * allowed:
+            budget.measure_inner(measure := partial(self._typical, centered=True))
             self._centered[lossy] = True
-        if fastest > allowed / 2 and seconds:
+        if budget.fastest_error() > allowed / 2 and seconds:
             self.timer.time_shorter_blocks(lossy=lossy)
             for _ in range(_MAX_REFINEMENTS):
                 if self._clock.spent > end or not budget.refine(measure):

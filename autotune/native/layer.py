@@ -10,7 +10,6 @@ from typing import Literal
 DOMAIN = "autotune.native"
 MAX_RANK = 8
 MAX_OPERANDS = 12
-# With fewer, a convolution's row is a whole window.
 FEW_CHANNELS = 16
 
 Kind = Literal[
@@ -67,6 +66,11 @@ class Layer:
     def multiplies(self) -> bool:
         """Whether it runs on tiles, and so has schedules to choose among."""
         return self.has_weights or self.kind == "attention"
+
+    @property
+    def gathers(self) -> bool:
+        """Whether its channels are so few, as in a first layer, that a row is a whole window."""
+        return self.kind == "conv" and self.taps > 1 and self.channels // self.groups < FEW_CHANNELS
 
     @property
     def can_center(self) -> bool:

@@ -124,7 +124,12 @@ def usual_schedule(
     if layer.kind == "attention":
         return replace(schedule, format="int16" if integers else "float", rows=24)
     depth = layer.channels // layer.groups * layer.taps
-    if integers and min(depth, layer.filters // layer.groups) >= _WORTH_ROUNDING:
+    # Filters of raw pixels take small differences of large values, which rounding spoils.
+    if (
+        integers
+        and not layer.gathers
+        and min(depth, layer.filters // layer.groups) >= _WORTH_ROUNDING
+    ):
         schedule = replace(schedule, format="int16")
     points = transforms_of(layer)
     points = [

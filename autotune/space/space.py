@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from autotune.native.schedule import STOCK
-from autotune.native.settings import NATIVE, NativeSettings, Schedules, schedules_key
+from autotune.native.settings import NATIVE, WHOLE_MARGIN, NativeSettings, Schedules, schedules_key
 from autotune.space.arguments import Arguments, from_stored
 from autotune.space.evidence import Finding, Site
 from autotune.space.knob import GraphChange, KeepOnCpu, Knob
@@ -106,7 +106,8 @@ class Space:
         settings = NativeSettings(**given)
         tuned = self.schedules.get(schedules_key(settings.margin, lossy=settings.lossy))
         if tuned is None:
-            return {**given, "sites": dict.fromkeys(self.excluded, STOCK)}
+            centered = settings.margin < WHOLE_MARGIN and not settings.decodes
+            return {**given, "sites": dict.fromkeys(self.excluded, STOCK), "centered": centered}
         rest = {name: value for name, value in given.items() if name not in ("margin", "lossy")}
         return rest | tuned.model_dump()
 
