@@ -18,7 +18,6 @@ from autotune.errors import InputError, quoted, unknown_name
 from autotune.spec import Spec, as_given
 from autotune.study.folder import PROGRAM_PLAN
 
-PLAN = PROGRAM_PLAN
 DATABASE = "studies.db"
 # Settings that speak of one model, or that a recording gives itself.
 _OF_ONE_MODEL = (
@@ -87,11 +86,11 @@ class Plan(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Plan:
         """Read the plan in a folder."""
-        return read(cls, folder / PLAN)
+        return read(cls, folder / PROGRAM_PLAN)
 
     def write(self, folder: Path) -> None:
         """Store it."""
-        write_whole(folder / PLAN, json_bytes(self.model_dump(mode="json")))
+        write_whole(folder / PROGRAM_PLAN, json_bytes(self.model_dump(mode="json")))
 
     @property
     def tuned(self) -> list[str]:
@@ -129,7 +128,7 @@ class ModelStudy:
 
 def is_program(folder: Path | str) -> bool:
     """Tell whether `tune` wrote a folder for a recording."""
-    return (Path(folder).expanduser() / PLAN).is_file()
+    return (Path(folder).expanduser() / PROGRAM_PLAN).is_file()
 
 
 def share_of_budget(seconds_left: float, weights: list[float]) -> float:

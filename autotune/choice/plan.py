@@ -17,7 +17,6 @@ from autotune.study.folder import TARGETS_PLAN
 from autotune.targets.listing import list_targets
 from autotune.targets.profile import AUTO, library_target, profiles, target_name
 
-PLAN = TARGETS_PLAN
 DATABASE = "studies.db"
 # These compare a provider with itself.
 _OF_ONE_TARGET = ("offload", "compile")
@@ -63,11 +62,11 @@ class Plan(BaseModel):
     @classmethod
     def read(cls, folder: Path) -> Plan:
         """Read the plan in a folder."""
-        return read(cls, folder / PLAN)
+        return read(cls, folder / TARGETS_PLAN)
 
     def write(self, folder: Path) -> None:
         """Store it."""
-        write_whole(folder / PLAN, json_bytes(self.model_dump(mode="json")))
+        write_whole(folder / TARGETS_PLAN, json_bytes(self.model_dump(mode="json")))
 
     @property
     def baseline(self) -> str:
@@ -87,7 +86,7 @@ class Plan(BaseModel):
 
 def is_choice(folder: Path | str) -> bool:
     """Tell whether `tune` wrote a folder for several targets."""
-    return (Path(folder).expanduser() / PLAN).is_file()
+    return (Path(folder).expanduser() / TARGETS_PLAN).is_file()
 
 
 def _names(spec: Spec) -> tuple[list[str], dict[str, str]]:

@@ -12,7 +12,7 @@ from optuna.samplers import BaseSampler
 from autotune.builder.processes import open_processes
 from autotune.bundle.contents import BUNDLE, PAGE, REPORT, json_bytes, read
 from autotune.choice.confirm import against_baseline
-from autotune.choice.plan import DATABASE, PLAN, Plan
+from autotune.choice.plan import DATABASE, Plan
 from autotune.disk import write_whole
 from autotune.errors import InputError, Interrupted, Unavailable, quoted
 from autotune.measure.clock import Clock
@@ -23,6 +23,7 @@ from autotune.store.address import holds_study
 from autotune.store.store import Store
 from autotune.study import folder as folders
 from autotune.study import state
+from autotune.study.folder import TARGETS_PLAN
 from autotune.study.launch import check_settings, resume_study, start
 from autotune.study.progress import Progress, duration_text
 from autotune.study.published import published
@@ -63,7 +64,7 @@ def tune_targets(
             return studies.run(spec, {}, absolute)
         finally:
             if not holds_study(folder / plan.baseline):  # The corrected command can use the folder.
-                for name in (PLAN, DATABASE, f".{DATABASE}-lock"):
+                for name in (TARGETS_PLAN, DATABASE, f".{DATABASE}-lock"):
                     (folder / name).unlink(missing_ok=True)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from autotune.errors import InputError, quoted
 from autotune.hub.fetch import fetch, fetch_repository, is_repository
 from autotune.hub.layout import folder_of
+from autotune.hub.sample_files import data_set
 from autotune.hub.tasks import CONFIG
 from autotune.spec import Spec
 
@@ -31,6 +32,8 @@ def from_samples(spec: Spec, address: str, say: Callable[[str], None]) -> Mappin
     if spec.inputs or spec.dataset:
         raise InputError("Give either --samples (raw) or --inputs or --dataset (arrays).")
     folder: Path | None
+    if address.startswith("hf:/"):
+        data_set(spec.samples)  # A mistyped name should not cost a download.
     if is_repository(address):
         folder = model = fetch_repository(address, code=spec.trust_remote_code)
     elif address.startswith("hf:/"):

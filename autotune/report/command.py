@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 
+from autotune.disk import cache_folder
 from autotune.errors import quoted
 from autotune.space.recipe import show
 from autotune.spec import Spec
@@ -21,7 +22,7 @@ def command_line(spec: Spec) -> str:
     hidden = dict(_HIDDEN)
     if "inputs" in spec.leave_out:
         hidden |= {"inputs": "FEEDS", "dataset": "FEEDS", "samples": "SAMPLES"}
-    words = ["autotune", "build" if spec.recipe else "tune", spec.model.name]
+    words = ["autotune", "build" if spec.recipe else "tune", _model(spec)]
     for name, field in Spec.model_fields.items():
         if name == "inputs" and spec.samples:  # They were made from the samples.
             continue
@@ -30,6 +31,16 @@ def command_line(spec: Spec) -> str:
             for text in [hidden[name]] if name in hidden else _values(name, value):
                 words += [flag, text] if text else [flag]
     return quoted(words)
+
+
+def _model(spec: Spec) -> str:
+    """Name a model as the user did: an export by its folder, and one from the hub by address."""
+    folder = spec.hub_folder
+    source = folder if folder and not spec.model.is_relative_to(folder) else spec.model
+    if not source.is_relative_to(hub := cache_folder() / "hub"):
+        return source.name
+    owner, name, revision, *file = source.relative_to(hub).parts
+    return "/".join([f"hf://{owner}/{name}" + f"@{revision}" * (revision != "main"), *file])
 
 
 def _values(name: str, value: object) -> Iterator[str]:

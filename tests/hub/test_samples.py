@@ -1,13 +1,17 @@
 """Raw samples as people save them, and what a model's config says that it is for."""
 
 import json
+import sys
 
 import pytest
 
 from autotune import InputError
+from autotune.disk import cache_folder
 from autotune.hub.child.feeds import _batches
 from autotune.hub.child.samples import read_samples
 from autotune.hub.tasks import EMBEDDING, IMAGES, RERANKING, TEXT, find_task
+from autotune.report.command import command_line
+from autotune.spec import Spec
 from autotune.study.study_file import make_spec
 from tests.nets import plain_mlp
 from tests.support import run, save
@@ -105,3 +109,22 @@ def test_things_in_the_wrong_place_get_the_right_command(tmp_path):
         (model, "--samples", texts): "autotune record",
     }.items():
         assert advice in run("tune", *words, "--out", tmp_path / "out", status=2).stderr
+
+
+def test_mistyped_samples_are_refused_before_anything_is_fetched(monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(InputError, match=r"txets\.txt does not exist"):
+        make_spec("hf://me/net", {"samples": "txets.txt"})
+
+
+@pytest.mark.parametrize(
+    ("model", "folder", "word"),
+    [
+        ("exports/1/net/model.onnx", "hub/me/net/main", "hf://me/net"),
+        ("exports/1/net/model.onnx", "models/mine", "mine"),
+        ("hub/me/net/v2/onnx/model.onnx", "hub/me/net/v2", "hf://me/net@v2/onnx/model.onnx"),
+    ],
+)
+def test_the_reports_command_names_the_model_as_the_user_did(model, folder, word):
+    spec = Spec(model=cache_folder() / model, hub_folder=cache_folder() / folder)
+    assert command_line(spec) == f"autotune tune {word}"

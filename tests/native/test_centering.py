@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from autotune.builder.child.observer import collect_centering
+from autotune.builder.child.centering_job import collect_centering
 from autotune.native.compiler import write_library
 from autotune.transforms.native.centering import set_centering
 from tests.native import layers
 from tests.native.layers import Net, lowered, session
+from tests.native.test_kernels import branched
 
 pytestmark = layers.needs_kernels
 CHANNELS = 160
@@ -74,3 +75,11 @@ def test_inputs_of_another_size_and_without_the_offset_round_as_before(size, tmp
 def test_a_layer_that_would_not_gain_is_left_as_it_is(tmp_path):
     before, after = errors(product, "int16", np.asarray, np.asarray, tmp_path)
     assert after == before
+
+
+def test_a_layer_in_a_branch_is_fitted_to_the_feeds_that_take_it():
+    net = branched()
+    model, outcome = lowered(net.proto())
+    feeds = [{"x0": net.rng.normal(5, 1, (1, 16, 700)).astype(np.float32)}]
+    (own,) = collect_centering(model, outcome.layers, feeds, 1).values()
+    np.testing.assert_allclose(np.divide(own.direction, own.factors), 0.25, rtol=0.15)

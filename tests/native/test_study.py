@@ -73,6 +73,7 @@ class TestAStudy:
         net, folder = tuned
         (library,) = json.loads((bundle / "session.json").read_text())["libraries"]
         recipe = json.loads((bundle / "recipe.json").read_text())["transforms"]["native"]
+        assert recipe["centered"] == (bundle / "calibration.json").is_file()
         assert "conv 3x3 32->32" in json.loads(recipe["layers"])
         assert any(
             "native library" in each

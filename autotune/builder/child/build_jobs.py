@@ -126,7 +126,8 @@ def collect_ranges(
     destination: Path,
 ) -> Path:
     """Collect the ranges of a recipe's float graph, into a calibration file."""
-    from autotune.builder.child.observer import collect, collect_centering
+    from autotune.builder.child.centering_job import collect_centering
+    from autotune.builder.child.observer import collect
     from autotune.transforms.native.stage import Native
 
     pipeline, arrays = pipeline_of(source), [file.read() for file in feeds]

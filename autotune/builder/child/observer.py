@@ -8,18 +8,16 @@ from __future__ import annotations
 
 import base64
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import onnx_ir as ir
 
 from autotune.builder.child.sessions import open_graph
-from autotune.model.calibration import CHANNELS, Centering, Channels, Ranges
+from autotune.model.calibration import CHANNELS, Channels, Ranges
 from autotune.model.feeds import Arrays
-from autotune.native.layer import DOMAIN, Layer
-from autotune.transforms.graph.emit import Array, array
+from autotune.transforms.graph.emit import Array
 from autotune.transforms.graph.nodes import operand
-from autotune.transforms.native.centering import fit_centering
 from autotune.transforms.quantization.pointwise import channels_key, is_pointwise
 from autotune.transforms.quantization.sites import matrix_of, plain_product, weight_of, weighted
 
@@ -118,7 +116,8 @@ def collect(model: ir.Model, feeds: Sequence[Arrays], method: str, threads: int 
     def note(name: str, rows: Array, *, sample: bool) -> None:
         seen.setdefault(name, []).append((rows.min(0), rows.max(0)))
         if sample:
-            sampled.setdefault(name, []).append(_spread_rows(rows, len(feeds)))
+            count = min(len(rows), max(_ROWS // len(feeds), 1))
+            sampled.setdefault(name, []).append(rows[np.arange(count) * len(rows) // count])
 
     for name, value in observer.floats(feeds):
         width = value.shape[-1] if name in inputs else 1
@@ -138,29 +137,6 @@ def collect(model: ir.Model, feeds: Sequence[Arrays], method: str, threads: int 
     if method in ("entropy", "percentile"):
         tensors = _clipped(observer, feeds, tensors, method)
     return Ranges(method, len(feeds), {} if method == CHANNELS else tensors, channels)
-
-
-def collect_centering(
-    model: ir.Model, layers: Mapping[str, Layer], feeds: Sequence[Arrays], threads: int | None
-) -> dict[str, Centering]:
-    """Fit a model's native layers to their inputs, which its standard operators compute."""
-    native = (node for node in model.graph.all_nodes() if node.domain == DOMAIN)
-    nodes = {str(node.name): node for node in native if layers[str(node.name)].can_center}
-    sampled: dict[str, list[Array]] = {str(operand(node).name): [] for node in nodes.values()}
-    for name, value in Observer(model, sampled, threads).floats(feeds):
-        sampled[name].append(_spread_rows(value.reshape(-1, value.shape[-1]), len(feeds)))
-    fitted = {
-        site: fit_centering(layers[site], np.concatenate(rows), array(node.inputs[1]))
-        for site, node in nodes.items()
-        if (rows := sampled[str(operand(node).name)])
-    }
-    return {site: own for site, own in fitted.items() if own}
-
-
-def _spread_rows(rows: Array, feeds: int) -> Array:
-    """Take one feed's share of the sample, evenly from all of its rows."""
-    count = min(len(rows), max(_ROWS // feeds, 1))
-    return np.asarray(rows[np.arange(count) * len(rows) // count])
 
 
 def _channels(low: Array, high: Array, rows: Array) -> Channels:

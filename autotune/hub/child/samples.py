@@ -13,6 +13,7 @@ from typing import Any
 import pandas as pd
 
 from autotune.errors import InputError
+from autotune.hub.sample_files import SUFFIXES, TABLES, data_set
 from autotune.hub.tasks import EMBEDDING, RERANKING, Task
 
 # One text or a pair of them, or an image or a sound as a path or as bytes.
@@ -20,12 +21,6 @@ Sample = tuple[Any, ...]
 
 MAX_FILE_BYTES = 256 << 20
 _STREAMED = {"text": 2048, "image": 128, "sound": 128}
-_SUFFIXES = {
-    "text": (".txt", ".md"),
-    "image": (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
-    "sound": (".wav", ".flac", ".ogg", ".mp3"),
-}
-_TABLES = (".csv", ".tsv", ".jsonl", ".parquet")
 _PAIRS = [
     *itertools.product(("query", "question"), ("passage", "document", "text", "answer", "context")),
     *(("sentence1", "sentence2"), ("question1", "question2"), ("premise", "hypothesis")),
@@ -36,7 +31,6 @@ _COLUMNS: dict[str, list[tuple[str, ...]]] = {
     "image": [("image",), ("img",), ("path",), ("file",)],
     "sound": [("audio",), ("path",), ("file",)],
 }
-_DATA_SET = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?(?:@([\w.-]+))?")
 
 
 def count_samples(source: str, task: Task) -> int:
@@ -47,15 +41,10 @@ def count_samples(source: str, task: Task) -> int:
 def read_samples(source: str, task: Task) -> list[Sample]:
     """Return the samples that a task can use, in their order."""
     path = Path(source)
-    named = _DATA_SET.fullmatch(source)
-    if path.is_dir():
-        samples = _from_folder(path, task)
-    elif path.is_file():
-        samples = _from_file(path, task)
-    elif named and path.suffix.lower() not in (*_TABLES, *_SUFFIXES["text"]):
+    if named := data_set(source):
         samples = _from_table(_streamed(named, _STREAMED[task.media]), task, source)
     else:
-        raise InputError(f"{source} does not exist. A data set is named as OWNER/NAME.")
+        samples = (_from_folder if path.is_dir() else _from_file)(path, task)
     if not samples:
         raise InputError(f"{source} holds no {task.media}.")
     if task == RERANKING and (single := next((s for s in samples if len(s) != 2), None)):
@@ -75,7 +64,7 @@ def _from_folder(folder: Path, task: Task) -> list[Sample]:
     files = sorted(
         path
         for path in folder.rglob("*")
-        if path.suffix.lower() in _SUFFIXES[task.media] and not path.name.startswith(".")
+        if path.suffix.lower() in SUFFIXES[task.media] and not path.name.startswith(".")
     )
     return [(_text(file) if task.media == "text" else file,) for file in files]
 
@@ -84,12 +73,12 @@ def _from_file(path: Path, task: Task) -> list[Sample]:
     suffix = path.suffix.lower()
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB. Give a part of it.")
-    if suffix in _TABLES:
+    if suffix in TABLES:
         return _from_table(_table(path), task, str(path))
-    if task.media != "text" or suffix not in ("", *_SUFFIXES["text"]):
+    if task.media != "text" or suffix not in ("", *SUFFIXES["text"]):
         wanted = "lines in a .txt file" if task.media == "text" else f"a folder of {task.media}s"
         raise InputError(
-            f"For {task.name}, --samples takes {wanted} or a table ({', '.join(_TABLES)}), not "
+            f"For {task.name}, --samples takes {wanted} or a table ({', '.join(TABLES)}), not "
             f"{path.name}. Arrays go to --inputs."
         )
     lines = (line.strip() for line in _text(path).split("\n"))
