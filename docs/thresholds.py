@@ -80,6 +80,11 @@ THRESHOLDS = {
     "Budget": (
         ("Probes and the timing of layers", SHARE, "study.budget:PREPARATION_SHARE"),
         ("The same with quantization", SHARE, "study.budget:QUANTIZING_PREPARATION_SHARE"),
+        (
+            "Probes and quantization beside native kernels",
+            SHARE,
+            "study.budget:NATIVE_RANKING_SHARE",
+        ),
         ("Tuning native layers", SHARE, "study.budget:NATIVE_SHARE"),
         ("Stress inputs", SHARE, "evaluate.check:_STRESS_SHARE"),
         ("Each side of a long run", SHARE, "evaluate.check:_LONG_RUN_SHARE"),

@@ -105,9 +105,9 @@ class ErrorBudget:
     def _correction(self) -> float:
         """One check can be far off by chance, so all are averaged, once one has passed."""
         ratios = [(error**2 - self._floor**2) / sum for _, sum, error in self._checks if sum > 0]
+        if ratios and not self.passed:
+            return max(ratios[-1], 1 / _MOST_CORRECTION) * _RETREAT ** (len(ratios) - 1)
         bounded = [min(max(ratio, 1 / _MOST_CORRECTION), _MOST_CORRECTION) for ratio in ratios]
-        if bounded and not self.passed:
-            return bounded[-1] * _RETREAT ** (len(bounded) - 1)
         return geometric_mean(bounded or [_USUAL_CORRECTION])
 
     def error(self, schedules: Mapping[str, Schedule]) -> float:
@@ -118,10 +118,11 @@ class ErrorBudget:
 
     def within(self, budget: float) -> dict[str, Schedule]:
         """Choose the fastest schedules within a share of the limit, or else those in float."""
-        found = [self._estimated(budget), *(each for each, _, _ in self._checks)]
         failed = [each for each, _, error in self._checks if error > budget]
-        fitting = [each for each in found if each not in failed] or [self._estimated(0)]
-        return min(fitting, key=self._seconds)
+        passed = [each for each, _, error in self._checks if error <= budget]
+        estimates = map(self._estimated, (budget, budget / 2, budget / 8))
+        estimate = next((each for each in estimates if each not in failed), None)
+        return min([estimate or self._estimated(0), *passed], key=self._seconds)
 
     def _seconds(self, schedules: Mapping[str, Schedule]) -> float:
         tasks = ((self._tasks[site], each) for site, each in schedules.items())

@@ -56,30 +56,27 @@ class ErrorProbe:
         watched = [(_KNOWN_WEIGHT * self._on(*each)) ** 2 for each in self._watched]
         return math.sqrt(max([fmean(feeds), *watched]))
 
-    def choose_inputs(self, in_float: Recipe, fastest: Recipe) -> None:
+    def choose_inputs(self, in_float: Recipe, fastest: Recipe) -> float:
         """Find the feeds, and the inputs of large values, on which rounding does most harm.
 
         An exact finalist has to pass on those, and they often single out one or two layers.
+        The result is the `worst` error of the fastest recipe on the feeds.
         """
         reference, pending = self._reference, list[tuple[Feed, Arrays]]()
         every = stress_inputs(reference.feeds, self._evaluator.builds.model.inputs)
         if not (large := [each.make() for each in every if each.kind == "large values"]):
-            self.worst(fastest)
-            return
+            return self.worst(fastest)
         with reference.opened() as worker:
             for feed in large:
                 with suppress(RequestFailed):
                     pending.append((feed, worker.run(feed)))
         self._open(in_float)
         pending = [each for each in pending if all_finite(each[1]) and self._on(*each) < _UNSTABLE]
-        self.worst(fastest)
+        error = self.worst(fastest)
         harm = [_KNOWN_WEIGHT * self._on(*each) for each in pending]
         worst = sorted(range(len(harm)), key=harm.__getitem__)[-_WATCHED:]
         self._watched = [pending[index] for index in worst if harm[index] > _HARMFUL]
-
-    def unwatch(self) -> None:
-        """Go by the feeds alone again."""
-        self._watched = []
+        return error
 
     def _open(self, recipe: Recipe) -> None:
         candidate = self._evaluator.build(recipe)

@@ -102,11 +102,6 @@ class _Tuner:
         timer, lossy = self.timer, self._lossy
         timer.find_tasks(self._found.unrounded)
         timer.time_algorithms(lossy=lossy)
-        fastest = {site: task.fastest(lossy=False) for task in timer.tasks for site in task.sites}
-        self._probe.choose_inputs(self._recipe({}), self._recipe(fastest))
-        if lossy:
-            self._learn(lossy=False, seconds=0)
-            self._probe.unwatch()
         self._learn(lossy=lossy, seconds=_ERROR_SHARE * self._clock.remaining())
         chosen = self._chosen(self._first, lossy=lossy)
         most = {
@@ -117,6 +112,8 @@ class _Tuner:
         self._correct(lossy=lossy)
         chosen = self._chosen(self._first, lossy=lossy)
         self._stock |= timer.stock_sites({site: str(each) for site, each in chosen.items()})
+        if lossy:  # Exact schedules are then only a fallback.
+            self._learn(lossy=False, seconds=0)
 
     def schedules(self) -> dict[str, Schedules]:
         """Give the schedules for each margin, as far as errors were measured."""
@@ -129,20 +126,33 @@ class _Tuner:
                 found[schedules_key(margin, lossy=lossy)] = own
         return found
 
+    def _choose_inputs(self, *, lossy: bool) -> float:
+        """Give the worst error of the fastest schedules.
+
+        A lossy finalist only gets a caveat on large values, so it is judged by the feeds alone.
+        """
+        fastest = {site: t.fastest(lossy=lossy) for t in self.timer.tasks for site in t.sites}
+        if lossy:
+            return self._probe.worst(self._recipe(fastest))
+        return self._probe.choose_inputs(self._recipe({}), self._recipe(fastest))
+
     def _chosen(self, margin: int, *, lossy: bool) -> dict[str, Schedule]:
         return self._budgets[lossy].within(self._shares[lossy] * (1 - margin / WHOLE_MARGIN))
 
     def _learn(self, *, lossy: bool, seconds: float) -> None:
         """Measure sensitivities for some seconds, unless the fastest schedules fit anyway."""
+        worst = self._choose_inputs(lossy=lossy)
         end, budget = self._clock.spent + seconds, ErrorBudget(self.timer.tasks, lossy=lossy)
         allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
         measure = partial(self._typical, centered=False)
         budget.start(measure)
         self._budgets[lossy], self._centered[lossy] = budget, False
-        if budget.fastest_error(inner=True) > _WORTH_CENTERING * allowed:
+        # Where errors differ much between feeds, the typical ones understate what a check finds.
+        tail = max(1, worst / (budget.fastest_error() or 1))
+        if tail * budget.fastest_error(inner=True) > _WORTH_CENTERING * allowed:
             budget.measure_inner(measure := partial(self._typical, centered=True))
             self._centered[lossy] = True
-        if budget.fastest_error() > allowed / 2 and seconds:
+        if tail * budget.fastest_error() > allowed / 2 and seconds:
             self.timer.time_shorter_blocks(lossy=lossy)
             for _ in range(_MAX_REFINEMENTS):
                 if self._clock.spent > end or not budget.refine(measure):

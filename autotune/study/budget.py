@@ -16,6 +16,8 @@ from autotune.store.records import Trial
 # Probes and the timing of layers together, and with the ranking for quantization.
 PREPARATION_SHARE = 0.2
 QUANTIZING_PREPARATION_SHARE = 0.35
+# Beside native kernels, whose own 8 bits usually win, the ranking gets less.
+NATIVE_RANKING_SHARE = 0.1
 # What the layers get even if the steps before them took all of that.
 LAYER_SHARE = 0.08
 # The same for native layers, whose schedules are most of what such a study finds.

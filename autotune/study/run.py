@@ -182,7 +182,9 @@ class Run:
             probed = spaces.find_space(evaluator, store.get(state.GIVEN), progress, seconds)
             self._add_plugins(probed.space)
             if quantizes(probed.space) and spec.searches:
-                share = share if is_native(probed.space) else budget.QUANTIZING_PREPARATION_SHARE
+                share = budget.QUANTIZING_PREPARATION_SHARE
+                if is_native(probed.space):
+                    share = budget.NATIVE_RANKING_SHARE
                 seconds = start + share * clock.budget - clock.spent
                 probed = spaces.plan_quantization(evaluator, probed, seconds, progress)
             if store.get(state.EARLIER_RECIPES) is None:

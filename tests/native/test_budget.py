@@ -19,11 +19,10 @@ FLOAT, FAST, FINE, COARSE = (
 )
 LAYER = Layer("matmul", 2, channels=512, filters=512)
 SITES = [f"layer{index}" for index in range(16)]
+TASK = Task("all", LAYER, SITES, 64, FLOAT, True, {FLOAT: 16, FAST: 10, FINE: 12, COARSE: 7})
 
 
 def learned(sensitivities, *, lossy=False):
-    task = Task("all", LAYER, SITES, 64, FLOAT, True, {FLOAT: 16, FAST: 10, FINE: 12, COARSE: 7})
-
     def measure(schedules):
         own = (
             sensitivities.get(site, 1e3) * s.error(LAYER)
@@ -32,7 +31,7 @@ def learned(sensitivities, *, lossy=False):
         )
         return math.hypot(0.01, *own)
 
-    budget = ErrorBudget([task], lossy=lossy)
+    budget = ErrorBudget([TASK], lossy=lossy)
     budget.start(measure)
     while budget.refine(measure):
         pass
@@ -53,6 +52,23 @@ def test_only_the_sensitive_layers_stay_in_float():
 def test_alike_layers_use_the_budget_and_keep_within_it(share):
     budget, measure = learned(dict.fromkeys(SITES, 2e3))
     assert 0.75 * share < measure(budget.within(share)) <= share * 1.001
+
+
+def test_a_long_tail_of_errors_costs_the_8_bits_but_not_the_16():
+    def typical(schedules):
+        return math.hypot(*(each.error(LAYER) for each in schedules.values()))
+
+    budget = ErrorBudget([TASK], lossy=True)
+    budget.start(typical)
+
+    def worst(schedules):
+        return 30 * typical(schedules)
+
+    for _ in range(2):
+        budget.check(0.6, worst)
+    chosen = budget.within(0.6)
+    assert FLOAT not in chosen.values()
+    assert worst(chosen) <= 0.6
 
 
 def test_no_budget_means_float_and_a_lossy_one_takes_8_bits():
