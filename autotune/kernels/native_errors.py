@@ -23,7 +23,7 @@ _BISECTIONS = 40
 _PRICE_RANGE = 12
 # A group that measures as harmless still counts for this share of a usual one.
 _LEAST_SENSITIVITY = 0.01
-# From the squared error on a typical feed to that on the worst.
+# From the squared error on a typical feed to that on the worst; more only if all checks show it.
 _USUAL_CORRECTION, _MOST_CORRECTION = 2.0, 50.0
 # Until a check passes, each one that fails makes the next so much more cautious.
 _RETREAT = 1.6
@@ -107,7 +107,8 @@ class ErrorBudget:
         ratios = [(error**2 - self._floor**2) / sum for _, sum, error in self._checks if sum > 0]
         if ratios and not self.passed:
             return max(ratios[-1], 1 / _MOST_CORRECTION) * _RETREAT ** (len(ratios) - 1)
-        bounded = [min(max(ratio, 1 / _MOST_CORRECTION), _MOST_CORRECTION) for ratio in ratios]
+        most = max(_MOST_CORRECTION, min(ratios, default=0))
+        bounded = [min(max(ratio, 1 / _MOST_CORRECTION), most) for ratio in ratios]
         return geometric_mean(bounded or [_USUAL_CORRECTION])
 
     def error(self, schedules: Mapping[str, Schedule]) -> float:
