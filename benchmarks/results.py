@@ -6,6 +6,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
@@ -62,36 +63,43 @@ def store(model: str, threads: int, tools: Sequence[str], rows: Mapping[str, Row
         if (old.model, old.threads, old.processor) == (model, threads, processor):
             kept = {tool: row for tool, row in old.rows.items() if not _made_by(tool, tools)}
             tools, rows = sorted({*old.tools, *tools}), {**kept, **rows}
-    JUDGED.mkdir(exist_ok=True)
+    folder = JUDGED / "-".join(re.findall(r"[a-z0-9]+", processor.lower()))
+    folder.mkdir(parents=True, exist_ok=True)
     text = json.dumps(vars(Judged(model, threads, processor, tools, rows)), indent=1)
-    (JUDGED / f"{model}-{threads}.json").write_text(text + "\n")
+    (folder / f"{model}-{threads}.json").write_text(text + "\n")
 
 
 def stored() -> list[Judged]:
-    """Read every model's figures."""
-    return [Judged(**json.loads(file.read_text())) for file in sorted(JUDGED.glob("*.json"))]
+    """Read every model's figures, from every kind of processor."""
+    return [Judged(**json.loads(file.read_text())) for file in sorted(JUDGED.glob("*/*.json"))]
 
 
 def tables(judged: Sequence[Judged]) -> str:
-    """Write a table for each kind of study that has run, and then the peers' figures."""
-    parts = [f"Measured on {' and '.join(sorted({each.processor for each in judged}))}."]
+    """Write one processor's table for each kind of study that has run, and the peers' figures."""
+    parts = [f"### {judged[0].processor}"]
     for threads in sorted({each.threads for each in judged}, key=lambda n: (n == 0, n)):
         models = [each for each in judged if each.threads == threads]
         on = {0: "threads left free", 1: "one thread"}.get(threads, f"{threads} threads")
         for study in STUDIES:
             if ran := [each for each in models if study in each.tools]:
                 kernels, quality = study.split("-")
-                parts += [f"### {kernels.capitalize()} kernels, `{quality}`, {on}"]
+                parts += [f"#### {kernels.capitalize()} kernels, `{quality}`, {on}"]
                 parts += [_study_table(ran, study, quality)]
-        parts += [f"### The peers, {on}", _peer_table(models)]
-    return "\n\n".join(parts) + "\n"
+        parts += [f"#### The peers, {on}", _peer_table(models)]
+    return "\n\n".join(parts) + "\n\n"
 
 
 def write() -> None:
-    """Replace the generated part of the page, and its chart."""
-    text = tables(judged := stored())
+    """Replace the generated part of the page, and chart the processor with the most models."""
+    groups = [list(group) for _, group in groupby(stored(), lambda each: each.processor)]
+    charted = {
+        group[0].processor: [m for m in group if m.threads == 1 and STUDIES[0] in m.tools]
+        for group in groups
+    }
+    groups.sort(key=lambda group: -len(charted[group[0].processor]))
+    text = "".join(map(tables, groups))
     PAGE.write_text(_GENERATED.sub(lambda m: m[1] + text + m[2], PAGE.read_text("utf-8")), "utf-8")
-    _draw([each for each in judged if each.threads == 1 and STUDIES[0] in each.tools])
+    _draw(charted[groups[0][0].processor])
 
 
 def _made_by(result: str, tools: Sequence[str]) -> bool:
@@ -151,6 +159,7 @@ def _draw(models: Sequence[Judged]) -> None:
     ):
         places = [index + offset for index in range(len(models))]
         axes.bar_label(axes.barh(places, speeds, 0.4, label=label, color=color), fmt=" %.2f")
+    axes.set_title(models[0].processor, loc="left")
     axes.axvline(1, color="black", linewidth=0.6)
     axes.set_yticks(range(len(models)), [each.model for each in models])
     axes.set_xlabel("Speed-up over a default ONNX Runtime session, one thread, error within 0.1%")
