@@ -85,6 +85,11 @@ THRESHOLDS = {
             SHARE,
             "study.budget:NATIVE_RANKING_SHARE",
         ),
+        (
+            "Checking and confirming a native result, beyond which those two are left out",
+            SHARE,
+            "study.budget:LONG_FINAL_SHARE",
+        ),
         ("Tuning native layers", SHARE, "study.budget:NATIVE_SHARE"),
         ("Stress inputs", SHARE, "evaluate.check:_STRESS_SHARE"),
         ("Each side of a long run", SHARE, "evaluate.check:_LONG_RUN_SHARE"),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from autotune.spec import Value
@@ -78,3 +78,9 @@ class Ranking:
 def costliest_first(groups: Iterable[Group]) -> tuple[Group, ...]:
     """Order groups by the error that is removed for each unit of gain given up."""
     return tuple(sorted(groups, key=lambda group: -group.cost))
+
+
+def lacks_16_bits(arguments: Mapping[str, object]) -> bool:
+    """Tell whether a quantization asks for 16-bit integers in a mode that has none."""
+    wide = any("16" in str(arguments.get(name)) for name in ("weight_type", "activation_type"))
+    return wide and arguments.get("mode") in ("dynamic", "static_operators")

@@ -18,6 +18,8 @@ PREPARATION_SHARE = 0.2
 QUANTIZING_PREPARATION_SHARE = 0.35
 # Beside native kernels, whose own 8 bits usually win, the ranking gets less.
 NATIVE_RANKING_SHARE = 0.1
+# It is left out, with the probes, where checking and confirming a result takes this much.
+LONG_FINAL_SHARE = 0.15
 # What the layers get even if the steps before them took all of that.
 LAYER_SHARE = 0.08
 # The same for native layers, whose schedules are most of what such a study finds.
@@ -68,6 +70,15 @@ class FinalTime:
         steps, gain = self.steps, self.trial.gain if self.trial else math.inf
         pairs = next(count for least, count in _PAIRS.items() if gain >= least)
         return _MARGIN * (steps.build + steps.final_check + pairs * steps.reading) + self.publishing
+
+    @property
+    def after_layers(self) -> float:
+        """That, and two more trials, since the first with tuned layers may be over the limit."""
+        return self.essential + 2 * (self.steps.build + self.steps.reading)
+
+    def is_long(self, clock: Clock) -> bool:
+        """Tell whether a verdict takes so long that the budget has room for few trials."""
+        return self.essential > LONG_FINAL_SHARE * clock.budget
 
     def least_confirmation(self, readings: int) -> float:
         """Give the seconds to a likely win and its bundle, once there are so many readings.

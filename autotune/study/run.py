@@ -78,11 +78,11 @@ class Run:
             if spec.searches:
                 self._progress.say(budget.needed(evaluator, spec))
                 with suppress(OutOfTime):
-                    if self._secure(evaluator) and spec.quick:
+                    if (secured := self._secure(evaluator)) and spec.quick:
                         reasons, finished = ["quick"], True
                     else:
                         with self._before_publishing(evaluator):
-                            study = self._prepare(evaluator)
+                            study = self._prepare(evaluator, secured=secured)
                         reasons = self._search(study)
                         finished = self._finalize(study) and searched_enough(
                             store.trials(), reasons
@@ -173,15 +173,23 @@ class Run:
             f.confirmed and first_won(study.objectives, f.confirmation) for f in self._finalists
         )
 
-    def _prepare(self, evaluator: TargetEvaluator) -> Study[TargetEvaluator]:
-        """Freeze the space and calibrate the kernels, in a share of the budget."""
+    def _prepare(
+        self, evaluator: TargetEvaluator, *, secured: bool = False
+    ) -> Study[TargetEvaluator]:
+        """Freeze the space and calibrate the kernels, in a share of the budget.
+
+        Where native kernels are `secured` and time is short, tuning them gets all of it.
+        """
         store, spec, clock, progress = self._store, self._spec, self._clock, self._progress
         start, share = clock.spent, budget.PREPARATION_SHARE
+        final = budget.FinalTime.of(evaluator, best_trial(filter(promising, store.trials())))
         if (probed := store.get(state.PROBED)) is None or not probed.complete:
+            only_native = secured and probed and is_native(probed.space) and final.is_long(clock)
             seconds = share / 2 * clock.budget if spec.searches else math.inf
-            probed = spaces.find_space(evaluator, store.get(state.GIVEN), progress, seconds)
+            given = store.get(state.GIVEN)
+            probed = spaces.find_space(evaluator, given, progress, 0 if only_native else seconds)
             self._add_plugins(probed.space)
-            if quantizes(probed.space) and spec.searches:
+            if quantizes(probed.space) and spec.searches and not only_native:
                 share = budget.QUANTIZING_PREPARATION_SHARE
                 if is_native(probed.space):
                     share = budget.NATIVE_RANKING_SHARE
@@ -194,9 +202,7 @@ class Run:
         if spaces.needs_kernel_times(evaluator) and not (kernels and kernels.complete):
             least = budget.NATIVE_SHARE if is_native(probed.space) else budget.LAYER_SHARE
             seconds = max(start + share * clock.budget - clock.spent, least * clock.budget)
-            best = best_trial(filter(promising, store.trials()))
-            essential = budget.FinalTime.of(evaluator, best).essential
-            with clock.within(budget.layer_seconds(clock, seconds, essential)):
+            with clock.within(budget.layer_seconds(clock, seconds, final.after_layers)):
                 kernels = spaces.calibrate_kernels(evaluator, probed, store.trials(), progress)
             store.put(state.PROBED, probed := spaces.with_kernel_times(probed, kernels))
             store.put(state.KERNEL_CALIBRATION, kernels)

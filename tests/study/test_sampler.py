@@ -6,13 +6,15 @@ from optuna.trial import TrialState
 
 from autotune.measure.clock import Clock
 from autotune.model.case import Case
+from autotune.native.settings import LOSSY, MARGIN, NATIVE, Schedules
 from autotune.objective.errors import Errors
+from autotune.space.catalog import read_catalog
 from autotune.space.evidence import Site
 from autotune.space.knob import Knob
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Group, Ranking
 from autotune.space.space import Space
 from autotune.store.records import OUT_OF_TIME, Result, Trial
-from autotune.study.search.proposer import Proposer
+from autotune.study.search.proposer import QUEUED, Proposer
 
 
 def flag(name, **more):
@@ -153,3 +155,42 @@ def test_a_quantized_best_trial_with_room_is_taken_to_the_limit():
         gains = (2 - count / 40,) * (count >= 10)
         trials.append(Trial(len(trials), proposal.recipe, "queued", result, gains))
     assert counts == [30, 15, 7, 11, 9]
+
+
+def native_spaces():
+    """A space before its layers are tuned, and after."""
+    knobs = [knob for knob in read_catalog("cpu", ()).knobs if knob.transform == NATIVE]
+    machine = {NATIVE: {"system": "linux", "instructions": "avx2"}}
+    untuned = replace(space_of(*knobs, flag("a")), arguments=machine)
+    formats = {"40": "float", "55": "w16", "40 lossy": "int8"}
+    schedules = {key: Schedules(layers={"matmul": own}) for key, own in formats.items()}
+    return untuned, replace(untuned, schedules=schedules)
+
+
+def test_steps_start_from_the_best_trial_though_an_untuned_part_of_it_was_as_fast():
+    untuned, tuned = native_spaces()
+    exact = {NATIVE: True, MARGIN: 40}
+    tried = ((untuned, exact, 1.39), (tuned, exact, 1.1), (tuned, exact | {LOSSY: True}, 1.4))
+    trials = [
+        Trial(number, space.recipe(values, {}), "step", Result("measured"), (gain,))
+        for number, (space, values, gain) in enumerate(tried)
+    ]
+    later = search(tuned, lambda knobs: 1, trials, limit=7)[3:]
+    assert exact | {LOSSY: True, "a": True} in [trial.recipe.knobs for trial in later]
+
+
+def test_an_untuned_trial_over_the_limit_does_not_put_safer_margins_first():
+    untuned, tuned = native_spaces()
+    exact, result = {NATIVE: True, MARGIN: 40}, Result("rejected", errors=Errors(), excess=2)
+    first = Trial(0, untuned.recipe(exact, {}), QUEUED, result)
+    proposal = Proposer(tuned, {}, {}, [exact | {LOSSY: True}], 0).propose([first], Clock())
+    assert proposal.recipe.knobs == exact | {LOSSY: True}
+
+
+def test_16_bit_weights_are_tried_only_in_the_mode_that_has_them():
+    names = QUANTIZE, "quantize.weight_type"
+    space = space_of(*(knob for knob in read_catalog("cpu", ()).knobs if knob.name in names))
+    trials = search(space, lambda knobs: 1.5 if knobs.get(QUANTIZE) == "dynamic" else 1)
+    steps = [trial.recipe.knobs for trial in trials if trial.origin != "sweep"]
+    assert {QUANTIZE: "dynamic", names[1]: "uint8"} in steps
+    assert {knobs[QUANTIZE] for knobs in steps if "16" in knobs.get(names[1], "")} <= {"static_qdq"}

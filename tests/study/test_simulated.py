@@ -14,7 +14,7 @@ from autotune.objective.objective import MIN_GAIN, MIN_PROCESS_PAIRS, Objective,
 from autotune.space.knob import Knob
 from autotune.space.recipe import Recipe
 from autotune.store.records import Result, Trial
-from autotune.study.finalize.select import finalize
+from autotune.study.finalize.select import finalize, known_wrong
 from autotune.study.finalize.validate import revalidate
 from autotune.study.finalize.verdict import decide, searched_enough
 from autotune.study.search.loop import Search, proposer_for
@@ -290,3 +290,14 @@ def test_the_only_trial_gets_a_larger_margin_if_it_fails_on_held_out_feeds():
     )
     (found,) = finalists_of(study, [trial_of(study, {"pick": "1", "native.margin": "55"}, 2.2)])
     assert (found.recipe.knobs["native.margin"], found.breach, found.confirmed) == ("85", "", True)
+
+
+@pytest.mark.parametrize(("confirmed_at", "wrong"), [("85", True), ("55", False)])
+def test_a_first_trial_that_needed_a_larger_margin_no_longer_leads(confirmed_at, wrong):
+    margin = Knob(name="native.margin", type="choice", default="0", values=["55", "85"], config="m")
+    native = Knob(name="native", type="bool", default=False, config="n")
+    study = simulated(0, lambda k: 1.5 ** len(k), knobs=(native, margin))
+    trial = trial_of(study, {"native": True, "native.margin": "55"}, 2.2)
+    (found,) = finalists_of(study, [trial])
+    recipe = study.space.recipe({"native": True, "native.margin": confirmed_at}, {})
+    assert known_wrong(trial, [replace(found, early=True, recipe=recipe)]) == wrong

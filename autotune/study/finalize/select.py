@@ -12,7 +12,7 @@ from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import MAX_LOOKS, Finalist
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
-from autotune.native.settings import MARGIN
+from autotune.native.settings import MARGIN, NATIVE
 from autotune.objective.limits import Limits
 from autotune.objective.metrics import EXACT
 from autotune.store.ranking import best_trial, promising, top_trials
@@ -68,8 +68,11 @@ def ruled_out(finalists: Iterable[Finalist]) -> set[str]:
 
 def known_wrong(trial: Trial, finalists: Collection[Finalist]) -> bool:
     """Tell whether a trial has what failed on a stress input before the search."""
-    own = any(each.trial == trial.number for each in _repaired_early(finalists))
-    return own or bool(ruled_out(finalists) & trial.recipe.knobs.keys())
+    own = [each for each in finalists if each.early and each.trial == trial.number]
+    native = [each.recipe.knobs for each in own if each.confirmed and NATIVE in each.recipe.knobs]
+    rounded_less = any(knobs.get(MARGIN) != trial.recipe.knobs.get(MARGIN) for knobs in native)
+    shares_a_knob = ruled_out(finalists) & trial.recipe.knobs.keys()
+    return bool(_repaired_early(own) or rounded_less or shares_a_knob)
 
 
 def _repaired_early(finalists: Iterable[Finalist]) -> list[Finalist]:

@@ -58,7 +58,8 @@ def closing(space: Space, trials: Sequence[Trial]) -> Iterator[Values]:
         for knob in space.free
         if knob.name not in now and left and {"*", *left}.intersection(knob.closes)
     ]
-    moves = [_switched_on(space, knob) for knob in called]
+    if not (moves := [_switched_on(space, knob) for knob in called]):
+        return
     # Two changes may be needed before anything moves, so all that agree go first.
     together = (m for k, m in zip(called, moves, strict=True) if not (k.kernel or k.lossy))
     yield now | {name: value for move in together for name, value in move.items()}

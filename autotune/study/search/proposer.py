@@ -124,7 +124,7 @@ class Proposer:
     def _informed(self, trials: Sequence[Trial]) -> Iterator[Values]:
         """Answer what the trials have shown, and then go on with the queue."""
         last = next((trial for trial in reversed(trials) if trial.finished), None)
-        if last and last.origin == QUEUED:
+        if last and last.origin == QUEUED and self._ours.is_current(last):
             yield from moves.safer(self._space, last)
         yield from moves.closing(self._space, trials)
         yield from moves.bolder(self._space, trials)

@@ -18,6 +18,7 @@ from optuna.trial import FrozenTrial
 
 from autotune.objective.objective import MIN_GAIN
 from autotune.space.knob import Knob
+from autotune.space.precision import QUANTIZE, lacks_16_bits
 from autotune.space.sites import SiteTimings, lost_in_its_layer
 from autotune.space.space import Space
 from autotune.spec import Value
@@ -124,15 +125,20 @@ class InformedSampler(optuna.samplers.BaseSampler):
             t
             for t in trials
             if t.gain * _NOISE >= best.gain and t.recipe.knobs.items() <= own
-            if not t.result.pruned
+            if not t.result.pruned and (t is best or self.is_current(t))
         ]
         return min(parts, key=lambda trial: len(trial.recipe.knobs)).recipe.knobs
 
+    def is_current(self, trial: Trial) -> bool:
+        """Tell whether its knobs still give its recipe, as they may not once layers are tuned."""
+        return self._space.recipe(trial.recipe.knobs, self._timings).key == trial.recipe.key
+
     def _lost(self, start: Values, values: Values) -> bool:
-        """Tell whether a move gives some layer a kernel that lost when that layer was timed."""
-        before, after = (self._space.recipe(v, self._timings).sites for v in (start, values))
-        new = {site: choice for site, choice in after.items() if before.get(site) != choice}
-        return lost_in_its_layer(new, self._space.sites, self._timings)
+        """Tell whether a move cannot be built, or gives a layer a kernel that lost its timing."""
+        before, after = (self._space.recipe(v, self._timings) for v in (start, values))
+        new = {site: each for site, each in after.sites.items() if before.sites.get(site) != each}
+        lost = lost_in_its_layer(new, self._space.sites, self._timings)
+        return lost or lacks_16_bits(after.transforms.get(QUANTIZE, {}))
 
     def _sources(
         self, study: optuna.Study, trial: FrozenTrial, trials: Sequence[Trial], start: Values
