@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from autotune.errors import quoted
 from autotune.evaluate.divergence import grossly_wrong
 from autotune.evaluate.roofline import HotLayer
 from autotune.native.settings import NATIVE
@@ -14,7 +15,7 @@ from autotune.objective.objective import MAX_PROCESS_PAIRS, MIN_GAIN
 from autotune.report.history import NOT_REACHED
 from autotune.report.quality import LOSSY_HELD_OUT
 from autotune.report.record import Record
-from autotune.report.schema import Failure, Report
+from autotune.report.schema import Agreement, Failure, Report
 from autotune.space.potential import worth_trying
 from autotune.targets.placement import NONE_GIVEN, Placement, percent
 from autotune.targets.profile import Profile, profiles
@@ -25,6 +26,7 @@ _UNSUPPORTED = "Export the model without what the provider refuses in these line
 # New feeds can be this much worse than the search's.
 _SPREAD = 1.25
 _NAMED = 3
+_MANY_LABELS = 0.03
 # Shares of the speed that the processor allows, and shares of a run.
 _FAR_FROM_LIMIT, _NEAR_LIMIT = 1 / 3, 0.6
 _HOT, _MOST = 0.1, 0.4
@@ -83,6 +85,8 @@ def advice(report: Report, record: Record) -> Iterator[str]:
         yield "To compile it ahead all the same: autotune build MODEL --recipe BUNDLE."
     if not conditions.measures("latency") and not failed:
         yield "For times, run this study on the hardware with --runner."
+    if not (record.spec.measure or record.spec.evaluator):
+        yield from of_labels(report.quality.agreement)
     yield from _of_search(report, record)
     yield from _of_native(report, record)
     if conditions.made_up_feeds:
@@ -95,6 +99,17 @@ def advice(report: Report, record: Record) -> Iterator[str]:
         and not (failed or record.conditions.model.quantized)
     ):
         yield "If the task tolerates a small error, --quality close adds quantization."
+
+
+def of_labels(agreement: Sequence[Agreement]) -> Iterator[str]:
+    """Scores that share a large offset can change their order within a small relative error."""
+    many = (each for each in agreement if each.same < (1 - _MANY_LABELS) * each.total)
+    if worst := min(many, key=lambda each: each.same / each.total, default=None):
+        yield (
+            f"{1 - worst.same / worst.total:.0%} of the labels in '{worst.output}' change, though its "
+            "error is within the limit. If they matter, tune again with "
+            f"{quoted(['--measure', f'{worst.output}=+top1'])}."
+        )
 
 
 def _of_search(report: Report, record: Record) -> Iterator[str]:
