@@ -106,8 +106,8 @@ def of_labels(agreement: Sequence[Agreement]) -> Iterator[str]:
     many = (each for each in agreement if each.same < (1 - _MANY_LABELS) * each.total)
     if worst := min(many, key=lambda each: each.same / each.total, default=None):
         yield (
-            f"{1 - worst.same / worst.total:.0%} of the labels in '{worst.output}' change, though its "
-            "error is within the limit. If they matter, tune again with "
+            f"{1 - worst.same / worst.total:.0%} of the labels in '{worst.output}' change, "
+            "though its error is within the limit. If they matter, tune again with "
             f"{quoted(['--measure', f'{worst.output}=+top1'])}."
         )
 

@@ -152,9 +152,9 @@ def costs_of(evaluator: TargetEvaluator) -> Costs:
     return Costs(load, load, evaluator.checker.reference.seconds_a_feed, len(feeds.weights))
 
 
-def layer_seconds(clock: Clock, wanted: float, essential: float) -> float:
-    """Limit the timing of layers, so that a trial and the `essential` steps after it still fit."""
-    room = clock.left + clock.overtime - _MARGIN * essential
+def layer_seconds(clock: Clock, wanted: float, afterwards: float) -> float:
+    """Limit the timing of layers, so that the seconds that are needed `afterwards` remain."""
+    room = clock.left + clock.overtime - afterwards
     return min(wanted, max(room, LAYER_SHARE * clock.budget))
 
 

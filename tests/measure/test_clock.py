@@ -18,7 +18,7 @@ def test_a_study_of_its_own_has_no_overtime():
     assert not Clock(10).extend_to(11)
 
 
-@pytest.mark.parametrize(("essential", "expected"), [(100, 330), (500, 200), (900, 80)])
-def test_timing_layers_leaves_time_for_a_result(essential, expected):
+@pytest.mark.parametrize(("afterwards", "expected"), [(100, 330), (600, 200), (900, 80)])
+def test_timing_layers_leaves_time_for_a_result(afterwards, expected):
     clock = Clock(1000, time.monotonic() - 200)
-    assert layer_seconds(clock, 330, essential) == pytest.approx(expected, abs=5)
+    assert layer_seconds(clock, 330, afterwards) == pytest.approx(expected, abs=5)

@@ -260,20 +260,24 @@ def test_a_result_is_confirmed_though_the_machine_gets_twice_as_slow(monkeypatch
     assert machine.now + 2 * study.evaluator.durations(None).publish <= 100
 
 
-def test_a_finalist_that_rounds_too_much_is_followed_by_a_larger_margin():
+@pytest.mark.parametrize("lossy", [False, True])
+def test_a_finalist_that_rounds_too_much_is_followed_by_a_larger_margin(lossy):
     margin = Knob(name="native.margin", type="choice", default="", values=["55", "85"], config="m")
+    eight_bits = Knob(name="native.lossy", type="bool", default=False, config="l", lossy=True)
 
     def error(knobs):
-        return 1e-5 * (CANDIDATES + int(knobs.get("pick", 0)))
+        return 1e-5 * (1 + int(knobs.get("pick", 0)))
 
     def held_out(knobs):
         return float(knobs.get("native.margin") == "55")
 
-    study = simulated(0, lambda k: 1.5 ** len(k), error, held_out, knobs=(PICK, margin))
+    study = simulated(0, lambda k: 1.5 ** len(k), error, held_out, knobs=(PICK, margin, eight_bits))
     tried = [("9", "55", 3), ("8", "55", 2.6), ("7", "55", 2.3), ("0", "85", 2)]
     trials = []
     for number, (pick, value, gain) in enumerate(tried):
-        recipe = study.space.recipe({"pick": pick, "native.margin": value}, {})
+        recipe = study.space.recipe(
+            {"pick": pick, "native.margin": value, "native.lossy": lossy}, {}
+        )
         result = study.evaluator.trial(recipe, lambda _: True, None)
         trials.append(Trial(number, recipe, "", result, (gain,)))
     found = finalists_of(study, trials)

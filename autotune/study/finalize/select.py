@@ -15,6 +15,7 @@ from autotune.measure.clock import OutOfTime
 from autotune.native.settings import MARGIN, NATIVE
 from autotune.objective.limits import Limits
 from autotune.objective.metrics import EXACT
+from autotune.space.precision import QUANTIZE
 from autotune.store.ranking import best_trial, promising, top_trials
 from autotune.store.records import Trial
 from autotune.study.budget import FinalTime
@@ -175,7 +176,7 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
         return False
     if known := [each for each in finalists if each.trial == trial.number]:
         return not any(each.breach for each in known)
-    if any(_rounds_as_much(trial, each) for each in finalists if each.breach and each.vetting):
+    if any(_rounds_as_much(study, trial, f) for f in finalists if f.breach and f.vetting):
         return False
     strict = Limits.of("strict", conditions.model, conditions.baseline.errors).for_search()
     exact = not trial.recipe.lossy and not strict.violation(errors)
@@ -184,12 +185,15 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
     return safer and (exact or _looks(finalists) < MAX_LOOKS)
 
 
-def _rounds_as_much(trial: Trial, failed: Finalist) -> bool:
+def _rounds_as_much(study: Study[FinalEvaluator], trial: Trial, failed: Finalist) -> bool:
     """With no larger a margin it would fail alike, though its few feeds show a smaller error."""
     own, other = trial.recipe.knobs.get(MARGIN), failed.recipe.knobs.get(MARGIN)
-    if own is None or other is None or failed.recipe.lossy or failed.removed:
+    if own is None or other is None or failed.removed or QUANTIZE in failed.recipe.knobs:
         return False
-    return int(own) <= int(other)
+    # Other lossy settings may be to blame, so the trial has to have all of them.
+    lossy = {knob.name for knob in study.space.knobs if knob.lossy} & failed.recipe.knobs.keys()
+    alike = all(trial.recipe.knobs.get(name) == failed.recipe.knobs[name] for name in lossy)
+    return alike and int(own) <= int(other)
 
 
 def _choose(study: Study[FinalEvaluator], top: Sequence[Trial]) -> Trial:
