@@ -8,6 +8,7 @@ import math
 import os
 import signal
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from autotune.errors import without_passwords
 # A closed pipe, the same on Windows, and a terminal that has hung up.
 _NO_READER = (errno.EPIPE, errno.EINVAL, errno.EIO)
 _CLEANUP_SECONDS = 5.0
+_REPEAT_SECONDS = 0.2
 
 
 class _Stop(KeyboardInterrupt):
@@ -39,12 +41,23 @@ def stop_on_signals() -> None:
             stopped = time.monotonic()
             raise _Stop
 
+    sys.unraisablehook = _repeat_a_lost_stop
     signal.signal(signal.SIGINT, stop)
     signal.signal(signal.SIGTERM, stop)
     if sys.platform == "win32":
         signal.signal(signal.SIGBREAK, stop)
     elif signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
         signal.signal(signal.SIGHUP, stop)
+
+
+def _repeat_a_lost_stop(lost: sys.UnraisableHookArgs) -> None:
+    """Python discards what a finalizer raises, and a signal can arrive inside any of them."""
+    if isinstance(lost.exc_value, _Stop):
+        again = threading.Timer(_REPEAT_SECONDS, signal.raise_signal, [signal.SIGINT])
+        again.daemon = True
+        again.start()
+    else:
+        sys.__unraisablehook__(lost)
 
 
 def guard_streams() -> None:

@@ -97,13 +97,17 @@ def test_a_lack_of_memory_is_a_message(capsys):
     assert "ran out of memory (Unable to allocate" in capsys.readouterr().err
 
 
-def test_ctrl_c_inside_generated_code_keeps_the_exit_status(tmp_path):
+@pytest.mark.parametrize("place", ["exec('press()')", "weakref.finalize(set(), press)"])
+def test_ctrl_c_inside_generated_code_or_a_finalizer_stops_the_command(place, tmp_path):
     (tmp_path / "command.py").write_text(
-        "import signal, typer\n"
+        "import signal, time, typer, weakref\n"
         "from autotune.cli import output, process\n"
+        "def press():\n"
+        "    signal.raise_signal(signal.SIGINT)\n"
         "def command():\n"
         "    with output.handled():\n"
-        "        exec('signal.raise_signal(signal.SIGINT)')\n"
+        f"        {place}\n"
+        "        for _ in range(600): time.sleep(0.05)\n"
         "process.stop_on_signals()\n"
         "typer.run(command)\n"
     )
