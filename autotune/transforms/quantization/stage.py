@@ -97,5 +97,5 @@ def _check(scheme: Scheme) -> None:
         raise InputError(f"quantize.rotation is 0 or a power of two, not {scheme.rotation}.")
     if scheme.smoothing > 100:
         raise InputError(f"quantize.smoothing is a percentage, not {scheme.smoothing}.")
-    if scheme.mode == "dynamic" and "16" in scheme.weight_type:
-        raise stock.QuantizerError("dynamic quantization has no 16-bit form; use static_qdq")
+    if scheme.lacks_16_bits:
+        raise stock.QuantizerError(f"{scheme.mode} quantization has no 16-bit form; use static_qdq")

@@ -38,9 +38,6 @@ def static(
     from onnxruntime.quantization.onnx_quantizer import ONNXQuantizer
     from onnxruntime.quantization.qdq_quantizer import QDQQuantizer
 
-    wide = "16" in scheme.weight_type + scheme.activation_type
-    if wide and scheme.mode == "static_operators":
-        raise QuantizerError("integer operators have no 16-bit form; use static_qdq")
     chosen = _with_neighbours(model, nodes, scheme, ranges, kept)
     limits = ranges.tensors | _smooth(nodes, scheme, ranges)
     data = {
@@ -49,7 +46,7 @@ def static(
     }
     arguments: dict[str, Any] = {
         "per_channel": scheme.per_channel,
-        "reduce_range": _reduced(scheme) and not wide,
+        "reduce_range": _reduced(scheme) and not scheme.wide,
         "weight_qType": QuantType[_TYPES[scheme.weight_type]],
         "activation_qType": QuantType[_TYPES[scheme.activation_type]],
         "tensors_range": TensorsData(CalibrationMethod.MinMax, data),
@@ -60,7 +57,7 @@ def static(
             "ActivationSymmetric": scheme.symmetric,
             "WeightSymmetric": scheme.symmetric_weights,
             "QuantizeBias": not scheme.float_bias,
-            "UseQDQContribOps": wide,
+            "UseQDQContribOps": scheme.wide,
             "DefaultTensorType": int(ir.DataType.FLOAT),
         },
     }
