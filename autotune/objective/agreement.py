@@ -13,8 +13,10 @@ Floats = NDArray[np.float64]
 _SCORES = re.compile("logit|prob|score|class|label|pred|softmax", re.IGNORECASE)
 _OTHER = re.compile("box|embed|hidden|feat|pool|state|vector|len|shape|size|count", re.IGNORECASE)
 # Of a row's largest score: what another order of the same float32 sums can move a score by.
-_TIE = 1e-5
-# In a longer row, only the pairs with one of so many best scores count.
+_TIE = 5e-7
+# A long row has so many nearly equal scores that the rarest such moves occur in it too.
+_TIE_IN_LONG_ROWS = 1e-5
+# A row is long with more scores than this. Then only the pairs with one of so many best count.
 _LEADING = 256
 
 
@@ -45,10 +47,11 @@ def swapped_pairs(reference: Floats, actual: Floats) -> tuple[int, int]:
     Scores that differ only by float32's rounding may come in either order.
     """
     swapped = total = 0
+    tie = _TIE_IN_LONG_ROWS if _rows(reference).shape[1] > _LEADING else _TIE
     for due, got in zip(_rows(reference), _rows(actual), strict=True):
         best = np.argsort(-due, kind="stable")
         due, got = due[best], got[best]
-        apart = due[:_LEADING, None] - due > _TIE * np.abs(due).max()
+        apart = due[:_LEADING, None] - due > tie * np.abs(due).max()
         swapped += int(np.sum(apart & (got[:_LEADING, None] <= got)))
         total += int(apart.sum())
     return swapped, total

@@ -119,6 +119,17 @@ def test_order_counts_swapped_pairs_along_a_rerankers_batch(rules):
         assert [*found.losses.values()] == [loss]
 
 
+@pytest.mark.parametrize(
+    ("length", "gap", "tied"),
+    [(12, 2e-6, True), (12, 1e-5, False), (300, 1e-5, True), (300, 2e-4, False)],
+)
+def test_only_scores_within_the_rounding_of_float32_may_swap(rules, length, gap, tied):
+    reference = np.array([1, 1 - gap, *np.linspace(0, -11.41, length - 2)])
+    actual = np.array([1 - gap, 1, *reference[2:]])
+    found = errors((reference, actual), rules=rules(measure={"y": "order"}))
+    assert (found.losses["share of swapped pairs of 'y'"] == 0) == tied
+
+
 def test_tokens_count_the_sequences_whose_next_token_changes(rules):
     reference = VALUES.reshape(6, 2, 64)
     actual = reference * 2
