@@ -224,6 +224,46 @@ def test_neighbours_share_a_layout_and_a_layer_takes_in_what_follows_it():
     assert serialized(model) == serialized(lowered(proto)[0])
 
 
+def test_runs_of_nodes_that_move_axes_of_size_1_get_shorter_and_stay_right(tmp_path):
+    net, reductions = Net(np.random.default_rng(0)), ("ReduceMean", "ReduceMax", "ReduceSum")
+    for _ in range(60):
+        x = net.op("Conv", net.input(net.axis(1, 1), 16, 1), net.random(net.pick(1, 8), 16, 1))
+        rank = 3
+        for _ in range(net.between(2, 5)):
+            axis = net.between(-rank, rank - 1)
+            step = net.pick("Unsqueeze", "Transpose", *("reduce", "Gather") * (rank > 1))
+            if step == "Transpose":
+                x = net.op(step, x, perm=net.rng.permutation(rank).tolist())
+            elif step == "Gather":
+                x, rank = net.op(step, x, net.const(-1, np.int64), axis=axis), rank - 1
+            elif step == "reduce":
+                axes, keep = net.const([axis], np.int64), net.between(0, 1)
+                x, rank = net.op(net.pick(*reductions), x, axes, keepdims=keep), rank - 1 + keep
+            else:
+                x, rank = net.op(step, x, net.const([axis], np.int64)), rank + 1
+        net.outputs.append(x)
+    model, outcome = lowered(proto := net.proto(), margin=100)
+    reducing = [sum(n.op_type in reductions for n in g) for g in (model.graph, proto.graph.node)]
+    assert reducing[0] < 0.75 * reducing[1]
+    library = write_library(outcome.source, outcome.machine, tmp_path)
+    sessions = session(model, library), session(model), session(proto, optimize=False)
+    for feed in (net.feed() for _ in range(4)):
+        for *got, wanted in zip(*(each.run(None, feed) for each in sessions), strict=True):
+            for each in got:
+                np.testing.assert_allclose(each, wanted, rtol=1e-4, atol=1e-4, strict=True)
+
+
+def test_a_one_dimensional_layer_needs_no_transpose_of_an_axis_of_size_1():
+    def build(net):
+        x = net.op("Unsqueeze", net.input(net.axis(), net.axis(8)), net.const([1], np.int64))
+        x = net.op("Conv", x, net.random(16, 1, 8))
+        return net.op("Gather", x, net.const(0, np.int64), axis=2)
+
+    model, _ = lowered(one_layer(build).proto())
+    kinds = [node.op_type.partition("_")[0].removeprefix("Native") for node in model.graph]
+    assert kinds == ["Unsqueeze", "Conv", "Gather"]
+
+
 def test_a_gate_before_a_convolution_is_native_too():
     def build(net):
         x = net.op("Conv", net.input(1, 3, 8, 8), net.random(16, 3, 3, 3))

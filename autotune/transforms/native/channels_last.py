@@ -11,8 +11,16 @@ from collections.abc import Collection
 import numpy as np
 import onnx_ir as ir
 
-from autotune.transforms.graph.emit import Emitter, names_in
-from autotune.transforms.graph.nodes import attributes_of, constant, is_used, kind, operand, rank
+from autotune.transforms.graph.emit import Emitter, names_in, remove
+from autotune.transforms.graph.nodes import (
+    attributes_of,
+    constant,
+    is_used,
+    kind,
+    made_by,
+    operand,
+    rank,
+)
 from autotune.transforms.graph.proved import set_sizes, sizes
 from autotune.transforms.kernels import layout, relayout
 from autotune.transforms.native.layers import Described, is_float
@@ -57,6 +65,23 @@ def move_images(
         else:
             relayout.move(Emitter(node, "native", taken), _RANKS)
     _settle(graph)
+    for node in [node for node in graph if kind(node) == "Gather" and node not in skipped]:
+        _gather_before_transpose(node, skipped)
+
+
+def _gather_before_transpose(node: ir.Node, skipped: Collection[ir.Node]) -> None:
+    """Taking one index needs no Transpose that leaves the other axes in their order."""
+    turn = made_by(operand(node), "Transpose")
+    if turn is None or turn in skipped or rank(node.inputs[1]) != 0:
+        return
+    if not (perm := list(layout.permutation(turn))):
+        return
+    axis = perm.pop(node.attributes.get_int("axis", 0))
+    if perm == sorted(perm):
+        node.replace_input_with(0, operand(turn))
+        node.attributes["axis"] = ir.AttrInt64("axis", axis)
+        if not is_used(*turn.outputs):
+            remove(turn)
 
 
 def _connected(

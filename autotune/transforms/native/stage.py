@@ -24,6 +24,7 @@ from autotune.transforms.native.layers import (
     stored_weights,
 )
 from autotune.transforms.native.regions import Region, find_regions
+from autotune.transforms.native.unit_axes import shorten_moves
 
 _STEPS = ("Ceil", "Floor", "Round")
 _GRAPH = ir.AttributeType.GRAPH
@@ -53,6 +54,8 @@ def native(model: ir.Model, given: Settings, kept: Collection[ir.Node] = (), /) 
                 functions[call_function(model, region, machine)] = region.layer, region.formula
     if not layers:
         return Outcome(declined="no float layer has a native kernel")
+    for graph in list(model.graphs()):
+        shorten_moves(graph, kept)
     prune(model)
     outcome = Native(
         tuple(layers),
