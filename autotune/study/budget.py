@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.evaluate.protocol import Durations, Evaluator
 from autotune.evaluate.records import MAX_GROWTH
 from autotune.measure.clock import Clock
+from autotune.native.settings import NATIVE
 from autotune.objective.objective import MIN_PROCESS_PAIRS, USUAL_PROCESS_PAIRS
 from autotune.spec import Spec
-from autotune.store.records import Trial
+from autotune.store.ranking import promising
+from autotune.store.records import Result, Trial
 
 # Probes and the timing of layers together, and with the ranking for quantization.
 PREPARATION_SHARE = 0.2
@@ -150,6 +153,19 @@ def costs_of(evaluator: TargetEvaluator) -> Costs:
     """Take the costs from what the reference and the baseline took."""
     load, feeds = evaluator.start_seconds, evaluator.builds.feeds
     return Costs(load, load, evaluator.checker.reference.seconds_a_feed, len(feeds.weights))
+
+
+def only_native(trials: Iterable[Trial], final: FinalTime, clock: Clock) -> bool:
+    """Tell whether native kernels get all of a short preparation: they gained, or rounded too much.
+
+    Either way, tuning their layers promises more than the other knobs do.
+    """
+
+    def only_rounded(result: Result) -> bool:
+        return result.status == "rejected" and bool(result.errors and not result.errors.fault)
+
+    native = (trial for trial in trials if NATIVE in trial.recipe.transforms)
+    return final.is_long(clock) and any(promising(t) or only_rounded(t.result) for t in native)
 
 
 def layer_seconds(clock: Clock, wanted: float, afterwards: float) -> float:

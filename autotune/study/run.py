@@ -78,11 +78,11 @@ class Run:
             if spec.searches:
                 self._progress.say(budget.needed(evaluator, spec))
                 with suppress(OutOfTime):
-                    if (secured := self._secure(evaluator)) and spec.quick:
+                    if self._secure(evaluator) and spec.quick:
                         reasons, finished = ["quick"], True
                     else:
                         with self._before_publishing(evaluator):
-                            study = self._prepare(evaluator, secured=secured)
+                            study = self._prepare(evaluator)
                         reasons = self._search(study)
                         finished = self._finalize(study) and searched_enough(
                             store.trials(), reasons
@@ -173,18 +173,13 @@ class Run:
             f.confirmed and first_won(study.objectives, f.confirmation) for f in self._finalists
         )
 
-    def _prepare(
-        self, evaluator: TargetEvaluator, *, secured: bool = False
-    ) -> Study[TargetEvaluator]:
-        """Freeze the space and calibrate the kernels, in a share of the budget.
-
-        Where native kernels are `secured` and time is short, tuning them gets all of it.
-        """
+    def _prepare(self, evaluator: TargetEvaluator) -> Study[TargetEvaluator]:
+        """Freeze the space and calibrate the kernels, in a share of the budget."""
         store, spec, clock, progress = self._store, self._spec, self._clock, self._progress
         start, share = clock.spent, budget.PREPARATION_SHARE
         final = budget.FinalTime.of(evaluator, best_trial(filter(promising, store.trials())))
         if (probed := store.get(state.PROBED)) is None or not probed.complete:
-            only_native = secured and probed and is_native(probed.space) and final.is_long(clock)
+            only_native = budget.only_native(store.trials(), final, clock)
             seconds = share / 2 * clock.budget if spec.searches else math.inf
             given = store.get(state.GIVEN)
             probed = spaces.find_space(evaluator, given, progress, 0 if only_native else seconds)

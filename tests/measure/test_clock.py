@@ -2,8 +2,12 @@ import time
 
 import pytest
 
+from autotune.evaluate.protocol import Durations
 from autotune.measure.clock import Clock
-from autotune.study.budget import layer_seconds
+from autotune.objective.errors import Errors
+from autotune.space.recipe import Recipe
+from autotune.store.records import Result, Trial
+from autotune.study.budget import FinalTime, layer_seconds, only_native
 
 
 def test_a_budget_grows_only_by_what_is_missing_and_only_within_its_overtime():
@@ -22,3 +26,22 @@ def test_a_study_of_its_own_has_no_overtime():
 def test_timing_layers_leaves_time_for_a_result(afterwards, expected):
     clock = Clock(1000, time.monotonic() - 200)
     assert layer_seconds(clock, 330, afterwards) == pytest.approx(expected, abs=5)
+
+
+@pytest.mark.parametrize(
+    ("transform", "result", "gains", "check_seconds", "expected"),
+    [
+        ("native", Result("measured"), (1.4,), 60, True),
+        ("native", Result("rejected", errors=Errors(error=0.002)), (), 60, True),
+        ("native", Result("measured"), (1.4,), 5, False),
+        ("native", Result("measured"), (0.9,), 60, False),
+        ("native", Result("rejected", errors=Errors(fault="another shape")), (), 60, False),
+        ("simplify", Result("measured"), (1.4,), 60, False),
+    ],
+)
+def test_a_slow_models_preparation_goes_to_native_kernels_that_promise_a_gain(
+    transform, result, gains, check_seconds, expected
+):
+    trial = Trial(0, Recipe(transforms={transform: {}}), "", result, gains)
+    final = FinalTime(Durations(final_check=check_seconds), trial)
+    assert only_native([trial], final, Clock(300)) == expected
