@@ -9,7 +9,8 @@ lowest price that meets the budget.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import accumulate
 from statistics import geometric_mean, median
 
 from autotune.kernels.native_times import Task
@@ -31,16 +32,25 @@ _RETREAT = 1.6
 _HOPELESS = 4.0
 # Schedules that take this much of their budget are not worth improving on.
 _WELL_USED = 0.75
+# Halves whose squared errors for each second saved differ by this factor were well divided.
+_UNEVEN = 10.0
 
 
 class ErrorBudget:
-    """Learns the sites' sensitivities to the formats that are `lossy`, or to the others."""
+    """Learns the sites' sensitivities to the formats that are `lossy`, or to the others.
 
-    def __init__(self, tasks: Sequence[Task], *, lossy: bool) -> None:
+    `order` has the sites as they follow each other in the model.
+    """
+
+    def __init__(self, tasks: Sequence[Task], order: Iterable[str] = (), *, lossy: bool) -> None:
         self._lossy = lossy
-        self._tasks = {site: task for task in tasks for site in task.sites}
+        own = {site: task for task in tasks for site in task.sites}
+        self._tasks = {site: own[site] for site in (*order, *own) if site in own}
         self._fastest = {site: task.fastest(lossy=lossy) for site, task in self._tasks.items()}
         self._groups: dict[tuple[str, ...], float] = {}
+        # The groups that are to be halved by their kinds of layer, and not by depth.
+        self._by_kind: set[tuple[str, ...]] = set()
+        self._first_correction = _USUAL_CORRECTION
         self._inner: tuple[str, ...] = ()
         self._floor = 0.0
         # Whether any schedules were seen to keep to their budget.
@@ -78,15 +88,20 @@ class ErrorBudget:
         if not any(stake > 0 for stake in stakes.values()):
             return False
         group = max(stakes, key=stakes.__getitem__)
-        labels = list(dict.fromkeys(self._tasks[site].label for site in group))
-        first = tuple(
-            site for site in group if self._tasks[site].label in labels[: len(labels) // 2]
-        )
-        first = first or group[: len(group) // 2]
-        halves = first, tuple(site for site in group if site not in first)
+        by_kind = group in self._by_kind
+        halves = self._halves(group, by_kind=by_kind)
         self._groups |= {half: self._measured(measure, half) for half in halves}
         del self._groups[group]
+        # Some models are sensitive in their early layers, and others in one kind of layer.
+        (a, a_saves), (b, b_saves) = ((self._groups[half], self._saving(half)) for half in halves)
+        less, more = sorted((a * b_saves, b * a_saves))
+        if by_kind == (more > _UNEVEN * less):
+            self._by_kind.update(halves)
         return True
+
+    def expect_tail(self, ratio: float) -> None:
+        """Start from the `ratio` that was seen between a check's error and the typical one."""
+        self._first_correction = min(max(ratio**2, _USUAL_CORRECTION), _MOST_CORRECTION)
 
     def check(self, budget: float, measure: Measure) -> bool:
         """Measure what the estimates choose for a budget; False once that teaches nothing more."""
@@ -109,7 +124,7 @@ class ErrorBudget:
             return max(ratios[-1], 1 / _MOST_CORRECTION) * _RETREAT ** (len(ratios) - 1)
         most = max(_MOST_CORRECTION, min(ratios, default=0))
         bounded = [min(max(ratio, 1 / _MOST_CORRECTION), most) for ratio in ratios]
-        return geometric_mean(bounded or [_USUAL_CORRECTION])
+        return geometric_mean(bounded or [self._first_correction])
 
     def error(self, schedules: Mapping[str, Schedule]) -> float:
         """Estimate the error under some schedules."""
@@ -156,6 +171,17 @@ class ErrorBudget:
                 low, high = (low, middle) if fits else (middle, high)  # type: ignore[assignment]
             best = _with_room_used(at(scale * 10**high), at(scale * 10**low), room)
         return {site: cost[2] for site, cost in zip(costs, best, strict=True)}
+
+    def _halves(self, group: tuple[str, ...], *, by_kind: bool) -> list[tuple[str, ...]]:
+        """Divide a group between its labels or else its sites, where each side saves alike."""
+        labels: dict[str, list[str]] = {}
+        for site in group:
+            labels.setdefault(self._tasks[site].label, []).append(site)
+        parts = [*labels.values()] if by_kind and len(labels) > 1 else [[site] for site in group]
+        *saved, whole = accumulate(map(self._saving, parts))
+        count = 1 + min(range(len(saved)), key=lambda index: abs(saved[index] - whole / 2))
+        first = {site for part in parts[:count] for site in part}
+        return [tuple(site for site in group if (site in first) == side) for side in (True, False)]
 
     def _measured(self, measure: Measure, group: Collection[str]) -> float:
         return max(measure({site: self._fastest[site] for site in group}) ** 2 - self._floor**2, 0)

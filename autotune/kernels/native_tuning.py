@@ -142,7 +142,8 @@ class _Tuner:
     def _learn(self, *, lossy: bool, seconds: float) -> None:
         """Measure sensitivities for some seconds, unless the fastest schedules fit anyway."""
         worst = self._choose_inputs(lossy=lossy)
-        end, budget = self._clock.spent + seconds, ErrorBudget(self.timer.tasks, lossy=lossy)
+        end = self._clock.spent + seconds
+        budget = ErrorBudget(self.timer.tasks, self._found.layers, lossy=lossy)
         allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
         measure = partial(self._typical, centered=False)
         budget.start(measure)
@@ -152,6 +153,7 @@ class _Tuner:
         if tail * budget.fastest_error(inner=True) > _WORTH_CENTERING * allowed:
             budget.measure_inner(measure := partial(self._typical, centered=True))
             self._centered[lossy] = True
+        budget.expect_tail(tail)
         if tail * budget.fastest_error() > allowed / 2 and seconds:
             self.timer.time_shorter_blocks(lossy=lossy)
             for _ in range(_MAX_REFINEMENTS):

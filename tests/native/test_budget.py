@@ -54,6 +54,49 @@ def test_alike_layers_use_the_budget_and_keep_within_it(share):
     assert 0.75 * share < measure(budget.within(share)) <= share * 1.001
 
 
+@pytest.mark.parametrize(
+    "sensitive", [lambda depth, kind: depth < 3, lambda depth, kind: kind == 0]
+)
+def test_a_few_measurements_find_sensitive_early_layers_and_a_sensitive_kind(sensitive):
+    sites = {(depth, kind): f"{depth}/{kind}" for depth in range(12) for kind in range(4)}
+    tasks = [
+        Task(
+            str(kind),
+            LAYER,
+            [f"{d}/{kind}" for d in range(12)],
+            64,
+            FLOAT,
+            True,
+            {FLOAT: 16, FAST: 10},
+        )
+        for kind in range(4)
+    ]
+    bad = {site for place, site in sites.items() if sensitive(*place)}
+
+    def measure(schedules):
+        return math.hypot(
+            *(0.5 if s in bad else 0.01 for s, each in schedules.items() if each == FAST)
+        )
+
+    budget = ErrorBudget(tasks, sites.values(), lossy=False)
+    budget.start(measure)
+    for _ in range(5):
+        budget.refine(measure)
+    assert {site for site, each in budget.within(0.6).items() if each == FLOAT} == bad
+
+
+def test_a_known_tail_makes_the_first_check_pass():
+    def typical(schedules):
+        return 2e3 * math.hypot(*(each.error(LAYER) for each in schedules.values()))
+
+    budget = ErrorBudget([TASK], lossy=False)
+    budget.start(typical)
+    budget.expect_tail(3.1)
+    budget.check(0.6, lambda schedules: 3 * typical(schedules))
+    assert budget.passed
+    assert set(budget.within(0.6).values()) != {FLOAT}
+
+
 def test_a_long_tail_of_errors_costs_the_8_bits_but_not_the_16():
     def typical(schedules):
         return math.hypot(*(each.error(LAYER) for each in schedules.values()))
