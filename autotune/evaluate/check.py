@@ -54,6 +54,8 @@ _LOOK_EVERY = 6
 _ROUNDING = 1e-3
 # A run that is shorter than this is too easily disturbed to be timed only once.
 _REPEAT_SECONDS = 0.02
+# The reference's outputs on all feeds are kept for the next finalist, if they fit these bytes.
+_KEPT_BYTES = 128 << 20
 
 
 def compare(
@@ -110,6 +112,7 @@ class Checker:
     own_rounding: bool
     _long_runs: dict[tuple[tuple[Feedback, ...], bool], LongRun] = field(default_factory=dict)
     _failed: Stress | None = None
+    _expected: dict[Feed, Arrays] = field(default_factory=dict)
 
     def search(
         self,
@@ -152,7 +155,8 @@ class Checker:
         long_run = sum(min(each * both, 2 * self.times.long_run) for each in steps)
         if self.reference.feeds.sequences:
             long_run += min(_SEQUENCE_STEPS * both, self.times.stress)
-        return count * self.reference.seconds_a_feed + own + stress + long_run
+        unseen = count - len(self._expected)
+        return unseen * self.reference.seconds_a_feed + own + stress + long_run
 
     def final_check(self, candidate: Candidate) -> FinalCheck:
         """Check a finalist on the held-out feeds, on stress inputs, and on its own state."""
@@ -209,6 +213,8 @@ class Checker:
         reference, feeds = self.reference, self.reference.feeds
         tracker, own = ErrorTracker(self.rules), dict[Feed, float]()
         file, timed = reference.comparable(candidate), self.times.every_feed
+        largest = max(sum(a.nbytes for a in each.values()) for each in reference.outputs)
+        known, expected = self._expected, dict[Feed, Arrays]()
         # These times only group the feeds, so the two sides can work at once.
         with ThreadPoolExecutor(1) as aside, ExitStack() as on_failure:
             on_failure.enter_context(other)
@@ -218,8 +224,13 @@ class Checker:
 
             def both(feed: Feed) -> tuple[Arrays, Arrays]:
                 loaded = Feed(feed.name, feed.arrays)  # Only this thread may read files.
+                if feed in known:
+                    actual, own[feed] = worker.timed_run(loaded, _REPEAT_SECONDS)
+                    return known[feed], actual
                 due = aside.submit(reference.run, other, feed, _REPEAT_SECONDS, loaded)
                 actual, own[feed] = worker.timed_run(loaded, _REPEAT_SECONDS)
+                if largest * len(feeds.weights) <= _KEPT_BYTES:
+                    expected[feed] = due.result()
                 return due.result(), actual
 
             # The search feeds go first, and one of them twice, since a session's first run is slow.
@@ -228,6 +239,7 @@ class Checker:
             for feed in _for_seconds(feeds.held_out, _HELD_OUT_TRIALS * self.times.trial):
                 tracker.add(feed, *both(feed))
             on_failure.pop_all()
+        self._expected |= expected
         every = feeds.weights if timed else ()
         return tracker, tuple((round(reference.seconds[f], 7), round(own[f], 7)) for f in every)
 

@@ -34,6 +34,25 @@ def checked(make, feeds, folder, lossy=False, **settings):
         )
 
 
+def test_a_second_finalist_is_judged_alike_without_running_the_reference_again(tmp_path):
+    def scaled(factor):
+        net = Net()
+        net.op("Mul", "x", net.const(np.float32(factor)), out="y")
+        return net.model([tensor("x", [4])], [tensor("y", [4])])
+
+    feeds = [{"x": np.arange(4, dtype=np.float32) + index} for index in range(24)]
+    with evaluating(scaled(1), tmp_path, inputs=save_feeds(feeds, tmp_path / "in")) as evaluator:
+        original, checker = evaluator.builds.original(), evaluator.checker
+        estimate = checker.final_check_seconds(0)
+        assert evaluator.final_check(original).held_out.error == 0
+        assert checker.final_check_seconds(0) < estimate
+        checker.reference.run = None
+        file = ModelFile.read(save(scaled(1.01), tmp_path / "other"))
+        check = evaluator.final_check(Candidate(Recipe(), Built(file), original.plan))
+    assert check.held_out.error == pytest.approx(0.01, rel=1e-3)
+    assert len(check.seconds) == len(feeds)
+
+
 def square(wrong):
     net = Net()
     side = net.op("Shape", "x", start=1 - wrong, end=2 - wrong)
