@@ -9,6 +9,7 @@ import pytest
 
 from autotune.measure.clock import Clock
 from autotune.measure.paired import Pair
+from autotune.objective.errors import Errors
 from autotune.objective.metrics import Reading
 from autotune.objective.objective import MIN_GAIN, MIN_PROCESS_PAIRS, Objective, settled
 from autotune.space.knob import Knob
@@ -294,6 +295,50 @@ def test_the_only_trial_gets_a_larger_margin_if_it_fails_on_held_out_feeds():
     )
     (found,) = finalists_of(study, [trial_of(study, {"pick": "1", "native.margin": "55"}, 2.2)])
     assert (found.recipe.knobs["native.margin"], found.breach, found.confirmed) == ("85", "", True)
+
+
+@pytest.mark.parametrize(("limits", "expected"), [(1.02, "55"), (1.3, "70"), (9, "85")])
+def test_margins_that_leave_too_much_of_a_failed_error_are_passed_over(limits, expected):
+    values = ["40", "55", "70", "85"]
+    margin = Knob(name="native.margin", type="choice", default="0", values=values, config="m")
+    study = simulated(
+        0,
+        lambda k: 1.5 ** len(k),
+        held_out_error=lambda k: limits * 0.05 * (k.get("native.margin") == "40"),
+        knobs=(PICK, margin),
+    )
+    (found,) = finalists_of(study, [trial_of(study, {"pick": "1", "native.margin": "40"}, 2.2)])
+    assert (found.recipe.knobs["native.margin"], found.confirmed) == (expected, True)
+
+
+@pytest.mark.parametrize("rounds", [True, False])
+def test_a_finalist_that_rounds_must_keep_the_tail_of_its_held_out_errors_within_the_limit(rounds):
+    values = ["40", "55", "70", "85"]
+    margin = Knob(name="native.margin", type="choice", default="0", values=values, config="m")
+    study = simulated(0, lambda k: 1.5 ** len(k), knobs=(PICK, margin))
+    final_check = study.evaluator.final_check
+
+    def long_tailed(candidate):
+        reach = 0.085 * (100 - int(candidate.recipe.knobs.get("native.margin", 40))) / 60
+        return replace(final_check(candidate), held_out=Errors(error=reach / 2, reach=reach))
+
+    study.evaluator.final_check = long_tailed
+    knobs = {"pick": "1"} | ({"native.margin": "40"} if rounds else {})
+    (found,) = finalists_of(study, [trial_of(study, knobs, 2.2)])
+    assert found.confirmed
+    assert found.recipe.knobs.get("native.margin") == ("85" if rounds else None)
+
+
+def test_a_first_trial_that_failed_its_check_neither_leads_nor_rules_out_its_margin():
+    margin = Knob(name="native.margin", type="choice", default="0", values=["40"], config="m")
+    study = simulated(0, lambda k: 1.5 ** len(k), knobs=(PICK, margin))
+    first = trial_of(study, {"pick": "1", "native.margin": "40"}, 2.4)
+    tuned = replace(trial_of(study, {"pick": "2", "native.margin": "40"}, 2.2), number=1)
+    (found,) = finalists_of(study, [first])
+    failed = replace(found, early=True, breach="its tail", confirmation=())
+    assert known_wrong(first, [failed])
+    *_, last = finalize(study, [first, tuned], [failed])
+    assert (last.trial, last.confirmed) == (1, True)
 
 
 @pytest.mark.parametrize(("confirmed_at", "wrong"), [("85", True), ("55", False)])

@@ -11,7 +11,8 @@ from autotune.builder.cache import Candidate
 from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import MAX_GROWTH, Finalist
 from autotune.measure.child import ChildError
-from autotune.native.settings import MARGIN
+from autotune.native.settings import MARGIN, WHOLE_MARGIN
+from autotune.objective.limits import SEARCH_SHARE
 from autotune.objective.metrics import EXACT
 from autotune.objective.resource_limits import over_resource_limit
 from autotune.report.history import worth_in_search
@@ -90,11 +91,19 @@ def with_more_margin(
     study: Study[FinalEvaluator],
     failed: Finalist,
     passes: Callable[[Candidate], bool] = lambda _: True,
+    used: float = 0,
 ) -> Finalist | None:
-    """Let native kernels round less, since other inputs can have larger errors than the feeds."""
+    """Let native kernels round less, since other inputs can have larger errors than the feeds.
+
+    A margin that leaves too much of an error that `used` this share of the limit is passed over.
+    """
     evaluator, own = study.evaluator, failed.recipe.knobs
     margins = (m for k in study.space.free if k.name == MARGIN in own for m in k.choices)
-    for margin in sorted((m for m in margins if int(m) > int(own[MARGIN])), key=int):
+    larger = sorted((m for m in margins if int(m) > int(own[MARGIN])), key=int)
+    for margin in larger:
+        left = (WHOLE_MARGIN - int(margin)) / (WHOLE_MARGIN - int(own[MARGIN]))
+        if used * left > SEARCH_SHARE and margin != larger[-1]:
+            continue
         recipe = study.space.recipe(own | {MARGIN: margin}, study.kernels.timings)
         with suppress(ChildError):
             before, built = evaluator.build(failed.recipe).fingerprint, evaluator.build(recipe)

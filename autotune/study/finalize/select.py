@@ -68,12 +68,13 @@ def ruled_out(finalists: Iterable[Finalist]) -> set[str]:
 
 
 def known_wrong(trial: Trial, finalists: Collection[Finalist]) -> bool:
-    """Tell whether a trial has what failed on a stress input before the search."""
+    """Tell whether a trial has what failed a final check before the search."""
     own = [each for each in finalists if each.early and each.trial == trial.number]
     native = [each.recipe.knobs for each in own if each.confirmed and NATIVE in each.recipe.knobs]
     rounded_less = any(knobs.get(MARGIN) != trial.recipe.knobs.get(MARGIN) for knobs in native)
     shares_a_knob = ruled_out(finalists) & trial.recipe.knobs.keys()
-    return bool(_repaired_early(own) or rounded_less or shares_a_knob)
+    failed = any(each.breach and each.vetting for each in own)
+    return bool(failed or _repaired_early(own) or rounded_less or shares_a_knob)
 
 
 def _repaired_early(finalists: Iterable[Finalist]) -> list[Finalist]:
@@ -145,9 +146,12 @@ def _checked(
             return
         if not finalist.vetting.failed_under_stress:
             # A short search may have no safer trial to offer.
-            if early or new.recipe.lossy or _candidates(study, trials, [*others, finalist]):
+            untuned = early and not study.kernels.schedules
+            if untuned or new.recipe.lossy or _candidates(study, trials, [*others, finalist]):
                 return
-            new = with_more_margin(study, new)
+            limits, errors = study.conditions.limits, finalist.vetting.held_out
+            used = max(limits.used(errors), errors.reach / limits.error)
+            new = with_more_margin(study, new, used=used)
             continue
         study.progress.stage(f"Finding the setting of #{trial.number} that fails", study.clock.left)
         new = repair(study, new, finalist.breach)
@@ -156,13 +160,19 @@ def _checked(
             return
 
 
+def _failed_checks(finalists: Collection[Finalist]) -> list[Finalist]:
+    """Leave out a first native recipe, which says little of those with tuned layers."""
+    failed = (each for each in finalists if each.breach and each.vetting)
+    return [each for each in failed if not (each.early and MARGIN in each.recipe.knobs)]
+
+
 def _safest_out(study: Study[FinalEvaluator], finalists: Collection[Finalist]) -> float:
     """Give the share of the limits that the next finalist has to stay below."""
     out = [
         f
-        for f in finalists
+        for f in _failed_checks(finalists)
         # An exact recipe fails under stress for a wrong assumption, not for a large error.
-        if f.breach and f.vetting and (f.recipe.lossy or not f.vetting.findings.failure)
+        if f.recipe.lossy or not (f.vetting and f.vetting.findings.failure)
     ]
     return min((study.conditions.limits.used(f.errors) for f in out), default=math.inf)
 
@@ -176,7 +186,7 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
         return False
     if known := [each for each in finalists if each.trial == trial.number]:
         return not any(each.breach for each in known)
-    if any(_rounds_as_much(study, trial, f) for f in finalists if f.breach and f.vetting):
+    if any(_rounds_as_much(study, trial, f) for f in _failed_checks(finalists)):
         return False
     strict = Limits.of("strict", conditions.model, conditions.baseline.errors).for_search()
     exact = not trial.recipe.lossy and not strict.violation(errors)
