@@ -33,6 +33,12 @@ THRESHOLDS = {
         ("Feeds from which the tail is estimated", PLAIN, "objective.errors:_FEEDS_FOR_SPREAD"),
         ("The tail, in deviations (one feed in 2,000)", PLAIN, "objective.errors:_DEVIATIONS"),
         ("Feeds between looks at a trial's error", PLAIN, "evaluate.check:_LOOK_EVERY"),
+        (
+            "Tail of native layers' errors, over their mean, that counts as long",
+            TIMES,
+            "kernels.native_tuning:_LONG_TAIL",
+        ),
+        ("Time that 16 bits must then save", SHARE, "kernels.native_tuning:_LEAST_SAVING"),
         ("Lossy finalists that may see the held-out feeds", PLAIN, "evaluate.records:MAX_LOOKS"),
         ("Error of a safer finalist, over the last one's", SHARE, "study.finalize.select:_SAFER"),
         ("Steps of a long run on fed-back state", PLAIN, "evaluate.long_run:STEPS"),

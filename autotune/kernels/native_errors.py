@@ -39,10 +39,19 @@ _UNEVEN = 10.0
 class ErrorBudget:
     """Learns the sites' sensitivities to the formats that are `lossy`, or to the others.
 
-    `order` has the sites as they follow each other in the model.
+    `order` has the sites as they follow each other in the model. Nothing is rounded to save less
+    than the share `least_saving` of their time.
     """
 
-    def __init__(self, tasks: Sequence[Task], order: Iterable[str] = (), *, lossy: bool) -> None:
+    def __init__(
+        self,
+        tasks: Sequence[Task],
+        order: Iterable[str] = (),
+        *,
+        lossy: bool,
+        least_saving: float = 0,
+    ) -> None:
+        self._least_saving = least_saving
         self._lossy = lossy
         own = {site: task for task in tasks for site in task.sites}
         self._tasks = {site: own[site] for site in (*order, *own) if site in own}
@@ -138,7 +147,10 @@ class ErrorBudget:
         passed = [each for each, _, error in self._checks if error <= budget]
         estimates = map(self._estimated, (budget, budget / 2, budget / 8))
         estimate = next((each for each in estimates if each not in failed), None)
-        return min([estimate or self._estimated(0), *passed], key=self._seconds)
+        exact = self._estimated(0)
+        best = min([estimate or exact, *passed], key=self._seconds)
+        gains = self._seconds(best) <= (1 - self._least_saving) * self._seconds(exact)
+        return best if gains else exact
 
     def _seconds(self, schedules: Mapping[str, Schedule]) -> float:
         tasks = ((self._tasks[site], each) for site, each in schedules.items())

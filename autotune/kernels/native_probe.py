@@ -27,7 +27,10 @@ _WATCHED, _HARMFUL = 2, 0.4
 
 
 class ErrorProbe:
-    """Gives errors as shares of the limits, on search feeds and on the inputs that it watches."""
+    """Gives errors as shares of the limits, on search feeds and on the inputs that it watches.
+
+    `spread` is the estimated tail of the errors over their mean, in the last call of `worst`.
+    """
 
     def __init__(self, evaluator: TargetEvaluator, worker: WorkerClient) -> None:
         self._evaluator = evaluator
@@ -36,6 +39,7 @@ class ErrorProbe:
         self._scale = self._reference.scale(evaluator.checker.rules)
         self._feeds = list(zip(self._reference.feeds.search, self._reference.outputs, strict=True))
         self._watched: list[tuple[Feed, Arrays]] = []
+        self.spread = 1.0
 
     def worst(self, recipe: Recipe) -> float:
         """Measure a recipe as a trial is checked, and put the feeds that it does worst on first."""
@@ -46,7 +50,9 @@ class ErrorProbe:
             own[feed] = self._of(feed, expected, outputs)
         self._feeds.sort(key=lambda each: -own.get(each[0], 0))
         reach = tracker.errors().reach / self._evaluator.conditions.limits.error
-        known = (reach, *(self._on(*each) for each in self._watched))
+        self.spread = max(1, reach / (fmean(own.values()) or 1))
+        # A few feeds understate a long tail, which the held-out feeds would then show.
+        known = (reach * math.sqrt(self.spread), *(self._on(*each) for each in self._watched))
         return max(self._used(tracker), min(_KNOWN_WEIGHT * max(known), _FAULT))
 
     def typical(self, recipe: Recipe) -> float:

@@ -29,6 +29,9 @@ _MAX_REFINEMENTS, _MAX_CHECKS = 20, 3
 _ERROR_SHARE = 0.5
 # Layers are centered once the fastest schedules take this much of the error that is allowed.
 _WORTH_CENTERING = 0.9
+# With a tail of so many mean errors, a rare input may break the limit whatever the feeds show.
+# Then 16 bits have to save this share of the layers' time.
+_LONG_TAIL, _LEAST_SAVING = 3.5, 0.1
 
 
 def tune_native(evaluator: TargetEvaluator, space: Space, base: Recipe) -> KernelCalibration:
@@ -143,7 +146,8 @@ class _Tuner:
         """Measure sensitivities for some seconds, unless the fastest schedules fit anyway."""
         worst = self._choose_inputs(lossy=lossy)
         end = self._clock.spent + seconds
-        budget = ErrorBudget(self.timer.tasks, self._found.layers, lossy=lossy)
+        least = _LEAST_SAVING * (self._probe.spread > _LONG_TAIL and not lossy)
+        budget = ErrorBudget(self.timer.tasks, self._found.layers, lossy=lossy, least_saving=least)
         allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
         measure = partial(self._typical, centered=False)
         budget.start(measure)

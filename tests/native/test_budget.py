@@ -85,6 +85,13 @@ def test_a_few_measurements_find_sensitive_early_layers_and_a_sensitive_kind(sen
     assert {site for site, each in budget.within(0.6).items() if each == FLOAT} == bad
 
 
+@pytest.mark.parametrize(("share", "rounds"), [(0.2, False), (0.6, True)])
+def test_nothing_is_rounded_to_save_less_than_is_asked(share, rounds):
+    budget = ErrorBudget([TASK], lossy=False, least_saving=0.2)
+    budget.start(lambda schedules: 2e3 * math.hypot(*(s.error(LAYER) for s in schedules.values())))
+    assert (set(budget.within(share).values()) != {FLOAT}) == rounds
+
+
 def test_a_known_tail_makes_the_first_check_pass():
     def typical(schedules):
         return 2e3 * math.hypot(*(each.error(LAYER) for each in schedules.values()))
