@@ -150,8 +150,23 @@ class ScheduleTimer:
         }
         # The start is timed again beside them, since it may have been chosen by luck.
         self._time(lambda task: [chosen[task.label], *tried.get(task.label, ())], again=True)
-        for task in (task for task in self.tasks if task.label in tried):
-            _join_gains(task, chosen[task.label], tried[task.label])
+        joined = {
+            task.label: replace(chosen[task.label], **details)  # type: ignore[arg-type]
+            for task in self.tasks
+            if (details := _take_gains(task, chosen[task.label], tried.get(task.label, ())))
+        }
+        if not (tasks := [task for task in self.tasks if task.label in joined]):
+            return
+        # Details may lose together, or have won beside a disturbed run of the usual schedules.
+        recipes = [
+            self._recipe({site: str(side[task.label]) for task in tasks for site in task.sites})
+            for side in (joined, chosen)
+        ]
+        sides = [*map(_least, self._profiler.profile(recipes))]
+        for task in tasks:
+            after, before = (sum(side[site] for site in task.sites) for side in sides)
+            if 0 < after < before:
+                _add_details(task, chosen[task.label], joined[task.label], after / before)
 
     def stock_sites(self, choices: Choices) -> Choices:
         """Leave to the stock kernels what they do faster, if that holds with the layouts' cost."""
@@ -200,18 +215,22 @@ class ScheduleTimer:
         return with_choices(self._base, self._layers, usual | choices | self._fixed)
 
 
-def _join_gains(task: Task, start: Schedule, varied: Sequence[Schedule]) -> None:
-    """Give all schedules of the start's algorithm the details that gained, and drop the others."""
+def _take_gains(task: Task, start: Schedule, varied: Sequence[Schedule]) -> dict[str, int]:
+    """Take the varied schedules out of a task, and give each gaining detail's best value."""
     best: dict[str, tuple[float, int]] = {}
     for schedule in varied:
         ((name, value),) = vars(schedule).items() - vars(start).items()
         if name != "block" and schedule in task.seconds and schedule != task.usual:
             best[name] = min(best.get(name, (math.inf, 0)), (task.seconds.pop(schedule), value))
-    gains = {n: own for n, own in best.items() if own[0] * _DETAIL_GAIN < task.seconds[start]}
-    factor = math.prod(seconds / task.seconds[start] for seconds, _ in gains.values())
-    for schedule in [s for s in task.seconds if replace(s, block=start.block) == start and gains]:
-        joined = replace(schedule, **{name: value for name, (_, value) in gains.items()})  # type: ignore[arg-type]
-        task.seconds.setdefault(joined, task.seconds[schedule] * factor)
+    bar = task.seconds[start] / _DETAIL_GAIN
+    return {name: value for name, (seconds, value) in best.items() if seconds < bar}
+
+
+def _add_details(task: Task, start: Schedule, joined: Schedule, factor: float) -> None:
+    """Give the start's algorithm these details, with each of its block sizes."""
+    for schedule in [s for s in task.seconds if replace(s, block=start.block) == start]:
+        detailed = replace(joined, block=schedule.block)
+        task.seconds.setdefault(detailed, task.seconds[schedule] * factor)
 
 
 def _least(runs: Sequence[ProfiledRun]) -> dict[str, float]:
