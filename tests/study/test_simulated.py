@@ -196,7 +196,10 @@ def test_an_early_finalist_that_stays_the_best_is_not_tested_twice():
     trials = [trial_of(study, {"pick": "1"}, 1.5)]
     *_, early = finalize(study, trials, [], early=True)
     *_, last = finalize(study, trials, [early])
-    assert (last.early, last.confirmation) == (False, early.confirmation)
+    assert not last.early
+    # The early confirmation ends at a win. The last one keeps its readings, and adds to them.
+    assert (len(early.confirmation), len(last.confirmation)) == (4, 6)
+    assert last.confirmation[:4] == early.confirmation
     assert study.evaluator.checked == ["1"]
 
 

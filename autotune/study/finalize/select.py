@@ -40,7 +40,8 @@ def finalize(
 ) -> Iterator[Finalist]:
     """Yield each finalist whenever it has taken a test, so that a resume cannot retake one.
 
-    An `early` one keeps all settings but those that grow the file for nothing.
+    An `early` one keeps all settings but those that grow the file for nothing, and its
+    confirmation ends at a win. If it stays the best, the last one narrows its interval.
     """
     finalists = {each.key: each for each in earlier}
     while top := _candidates(study, trials, finalists.values()):
@@ -51,7 +52,7 @@ def finalize(
                 yield finalist
         assert finalist is not None
         finalists[finalist.key] = finalist
-        for measured in confirm(study, finalist):
+        for measured in confirm(study, finalist, quick=early):
             yield (finalist := measured)
         finalists[finalist.key] = finalist
         if not finalist.breach or _looks(finalists.values()) > MAX_LOOKS:
