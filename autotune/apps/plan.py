@@ -19,6 +19,7 @@ from autotune.spec import Spec, as_given
 from autotune.study.folder import PROGRAM_PLAN
 
 DATABASE = "studies.db"
+IN_PARTS = "Large batches are measured in parts. `autotune run --compare` measures them whole."
 # Settings that speak of one model, or that a recording gives itself.
 _OF_ONE_MODEL = (
     *("inputs", "dataset", "samples", "task", "batch_size", "shape", "session", "config"),
@@ -36,7 +37,8 @@ _BASE_FROM_SHARE, _BASE_SECONDS = 0.1, 60.0
 class Plan(BaseModel):
     """The `recording`, relative to the plan where that can be, and the user's `settings`.
 
-    `seconds` is each model's recorded time, and `skipped` says why a model has no study.
+    `seconds` is each model's recorded time, and `skipped` says why a model has no study. The
+    feeds of those `in_parts` were cut from larger batches.
     """
 
     version: Literal[1] = 1
@@ -46,6 +48,7 @@ class Plan(BaseModel):
     program_seconds: float
     seconds: dict[str, float]
     skipped: dict[str, str]
+    in_parts: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, source: Path, folder: Path, settings: Mapping[str, Any]) -> Plan:
@@ -81,6 +84,7 @@ class Plan(BaseModel):
             program_seconds=recording.seconds,
             seconds={name: model.seconds for name, model in recording.models.items()},
             skipped=skipped,
+            in_parts=tuple(name for name, model in recording.models.items() if model.in_parts),
         )
 
     @classmethod
@@ -123,6 +127,7 @@ class ModelStudy:
             "storage": f"sqlite:///{folder / DATABASE}",
         }
         runner, notices = ({}, ()) if "runner" in given else _runtime(recorded)
+        notices += (IN_PARTS,) * recorded.in_parts
         return cls(source / name / MODEL, settings | runner, notices)
 
 

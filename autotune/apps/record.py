@@ -16,13 +16,18 @@ from pathlib import Path
 
 import numpy as np
 
+from autotune.apps.batches import cut_slow_batches
 from autotune.apps.hooks import sampling
 from autotune.apps.hooks.counts import Shapes
 from autotune.apps.hooks.observe import MODELS
 from autotune.apps.program import Part, run_program
 from autotune.apps.recording import INPUTS, MODEL, SESSION, RecordedModel, Recording, ShapeCount
+from autotune.builder.child.model_jobs import weight_files
+from autotune.builder.client import Builder
+from autotune.disk import scratch_folder
 from autotune.errors import AutotuneError, InputError, require_utf8
-from autotune.model.recorded import SEQUENCES, STEPS, WEIGHTS
+from autotune.measure.clock import Clock
+from autotune.model.recorded import SEQUENCES, STEPS, write_weights
 
 _SCRATCH = ".autotune-scratch"
 # The key under which a tensor names its external file, as protobuf stores it.
@@ -104,7 +109,7 @@ def _merge(parts: Sequence[Part], folder: Path) -> RecordedModel:
     unusable = _copy_weights(folder / MODEL, about["path"])
     if about["override"]:
         unusable = f"the program changes it with {about['override']}"
-    return RecordedModel(
+    model = RecordedModel(
         calls=calls.total(),
         seconds=sum(seconds.values()),
         feeds=feeds,
@@ -114,6 +119,9 @@ def _merge(parts: Sequence[Part], folder: Path) -> RecordedModel:
         state=_state(sequences),
         unusable=unusable or ("" if feeds else "none of its feeds could be saved"),
     )
+    # An accelerator's gain depends on the batch's size, and its first call on compiling.
+    on_cpu = about["session"]["provider"] == "CPUExecutionProvider"
+    return cut_slow_batches(folder, model) if on_cpu else model
 
 
 def _move_feeds(parts: Sequence[Part], folder: Path) -> int:
@@ -139,7 +147,7 @@ def _move_feeds(parts: Sequence[Part], folder: Path) -> int:
         for size, names in by_size.items()
         for name in names
     }
-    (folder / WEIGHTS).write_bytes(json.dumps(dict(sorted(weights.items())), indent=1).encode())
+    write_weights(folder, weights)
     return len(weights)
 
 
@@ -177,11 +185,6 @@ def _copy_weights(model: Path, original: str) -> str:
         return ""
     if not original:
         return "it was opened from bytes, and has its weights elsewhere"
-    from autotune.builder.child.model_jobs import weight_files
-    from autotune.builder.client import Builder
-    from autotune.disk import scratch_folder
-    from autotune.measure.clock import Clock
-
     try:
         with scratch_folder() as scratch, closing(Builder(scratch, Clock())) as child:
             for name in child.run(_PARSE_LIMIT, weight_files, Path(original)):

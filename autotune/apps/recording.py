@@ -25,7 +25,8 @@ class ShapeCount:
 class RecordedModel:
     """One model of a program. `unusable` says why it cannot be tuned, if it cannot.
 
-    `state` gives, for each output that the program fed back, the input that took it.
+    `state` gives, for each output that the program fed back, the input that took it. `in_parts`
+    says that some feeds are parts of larger batches.
     """
 
     calls: int
@@ -39,6 +40,7 @@ class RecordedModel:
     shapes: list[ShapeCount]
     state: dict[str, str] = field(default_factory=dict)
     unusable: str = ""
+    in_parts: bool = False
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from optuna.samplers import BaseSampler
 
-from autotune.apps.plan import ModelStudy, Plan, share_of_budget
+from autotune.apps.plan import IN_PARTS, ModelStudy, Plan, share_of_budget
 from autotune.bundle.contents import PAGE, REPORT, json_bytes
 from autotune.disk import write_whole
 from autotune.errors import InputError, Interrupted, Unavailable, quoted
@@ -76,7 +76,8 @@ def program_report(plan: Plan, folder: Path) -> ProgramReport:
     whole = combine(
         plan.seconds, plan.program_seconds, reports, plan.skipped | waiting, waiting=bool(waiting)
     )
-    return whole.model_copy(update={"folder": folder})
+    summary = f"{whole.summary} {IN_PARTS}" if reports.keys() & plan.in_parts else whole.summary
+    return whole.model_copy(update={"folder": folder, "summary": summary})
 
 
 def _tune(

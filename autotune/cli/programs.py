@@ -52,6 +52,7 @@ def record(
     for name, model in recording.models.items():
         facts = [f"{model.seconds / total:.0%} of that", f"{model.calls:,} calls"]
         facts += [f"{model.feeds} kept", *["feeds its state back"] * bool(model.sequences)]
+        facts += ["large batches cut into parts"] * model.in_parts
         facts += [f"cannot be tuned: {model.unusable}"] * bool(model.unusable)
         print_notes(f"  {name}: {', '.join(facts)}")
     print_notes(

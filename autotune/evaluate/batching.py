@@ -8,9 +8,7 @@ from autotune.builder.processes import Processes
 from autotune.measure.child import ChildError
 from autotune.model.facts import ModelFacts
 from autotune.model.feeds import Feed, Feeds
-from autotune.model.resize import batch_axes
-
-_ROUNDING = 1e-2
+from autotune.model.resize import batch_axes, stacks
 
 
 def is_batch(processes: Processes, model: ModelFacts, feeds: Feeds) -> bool:
@@ -30,16 +28,6 @@ def is_batch(processes: Processes, model: ModelFacts, feeds: Feeds) -> bool:
     except ChildError:
         return False
     return bool(axes) and all(
-        name in one and name in two and _stacks(one[name], two[name], whole)
+        name in one and name in two and stacks(one[name], two[name], whole)
         for name, whole in both.items()
     )
-
-
-def _stacks(first: np.ndarray, second: np.ndarray, whole: np.ndarray) -> bool:
-    grown = [axis for axis in range(first.ndim) if whole.shape[axis:][:1] != first.shape[axis:][:1]]
-    if len(grown) != 1 or first.shape != second.shape:
-        return False
-    apart = np.concatenate([first, second], grown[0])
-    if apart.shape != whole.shape or whole.dtype.kind != "f":
-        return np.array_equal(apart, whole)
-    return bool(np.nansum((apart - whole) ** 2) <= _ROUNDING**2 * np.nansum(apart**2))

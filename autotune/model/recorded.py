@@ -7,6 +7,7 @@ A run is one NPZ file. Its member `steps` is JSON that names each input of each 
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,11 @@ def read_weights(folder: Path) -> dict[str, int]:
         raise InputError(
             f'{file} must count the calls of each feed, as in {{"00.npz": 3}}.'
         ) from None
+
+
+def write_weights(folder: Path, weights: Mapping[str, int]) -> None:
+    """Store the calls that each file of a folder of feeds stands for."""
+    (folder / WEIGHTS).write_bytes(json.dumps(dict(sorted(weights.items())), indent=1).encode())
 
 
 def sequence_files(folder: Path) -> tuple[Path, ...]:

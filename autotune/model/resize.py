@@ -18,6 +18,7 @@ Sizes = Mapping[Place, int]
 # Of more axes than this, not every subset is tried.
 _FEW_AXES = 4
 _MAX_PARTS = 16
+_ROUNDING = 1e-2
 
 
 def joint_sizes(feed: Feed, inputs: Sequence[Port]) -> Iterator[Sizes]:
@@ -94,6 +95,17 @@ def batch_axes(inputs: Sequence[Port]) -> Group:
     shapes = {port.name: port.shape or () for port in inputs}
     # Nameless axes tell nothing, so each input's first one stands for the batch.
     return frozenset((n, s.index(leading[0])) for n, s in shapes.items() if leading[0] in s)
+
+
+def stacks(first: np.ndarray, second: np.ndarray, whole: np.ndarray) -> bool:
+    """Tell whether the outputs of two calls, joined along one axis, are those of one call."""
+    grown = [axis for axis in range(first.ndim) if whole.shape[axis:][:1] != first.shape[axis:][:1]]
+    if len(grown) != 1 or first.shape != second.shape:
+        return False
+    apart = np.concatenate([first, second], grown[0])
+    if apart.shape != whole.shape or whole.dtype.kind != "f":
+        return np.array_equal(apart, whole)
+    return bool(np.nansum((apart - whole) ** 2) <= _ROUNDING**2 * np.nansum(apart**2))
 
 
 def batched(feed: Feed, inputs: Sequence[Port], factor: int) -> Feed:

@@ -49,7 +49,7 @@ class Sample:
     def keep(self, priority: float, shape: int, feed: dict[str, Any]) -> None:
         """Save a feed, and drop those of lowest priority to stay within the bounds."""
         path, kept = self._folder / f"{priority:.15e}_{shape}.npz", self._kept
-        _save(path, as_arrays(feed))
+        save_arrays(path, as_arrays(feed))
         heapq.heappush(kept, (priority, path, path.stat().st_size))
         while len(kept) > MAX_FEEDS or (len(kept) > 1 and sum(k[2] for k in kept) > MAX_BYTES):
             self._least, dropped, _ = heapq.heappop(kept)
@@ -109,7 +109,7 @@ class Sequences:
         """Save the run so far, if it is one."""
         if len(self._steps) > 1:
             steps = {STEPS: np.array(json.dumps(self._steps))}
-            _save(self._folder / f"{self._saved}.npz", self._stored | steps)
+            save_arrays(self._folder / f"{self._saved}.npz", self._stored | steps)
             self._saved += 1
         self._steps, self._stored, self._inputs, self._outputs = [], {}, {}, {}
 
@@ -120,7 +120,7 @@ def _same(a: Any, b: Any) -> bool:
     return bool(not a.size or (a.flat[-1] == b.flat[-1] and np.array_equal(a, b)))
 
 
-def _save(path: Path, arrays: Arrays) -> None:
+def save_arrays(path: Path, arrays: Arrays) -> None:
     """Write an NPZ file, whole or not at all, whatever its arrays are called."""
     draft = path.with_suffix(".new")
     with zipfile.ZipFile(draft, "w") as archive:

@@ -48,3 +48,22 @@ def save_with_fixed_noise(file: ModelFile, destination: Path) -> tuple[ModelFile
     return replace(
         (save_shared if shared else save)(model, destination), library=file.library
     ), count
+
+
+def is_batched(model: Path, axes: dict[str, int], feed: Path, size: int) -> bool:
+    """Tell whether a feed's first two parts of this size give the same apart as in one call."""
+    import numpy as np
+    import onnxruntime
+
+    from autotune.builder.child.sessions import session_options
+    from autotune.model.resize import stacks
+
+    session = onnxruntime.InferenceSession(model, session_options(), ["CPUExecutionProvider"])
+    types = {port.name: port.dtype for port in read_facts(model).inputs}
+    with np.load(feed) as saved:
+        arrays = {name: saved[name].astype(types.get(name, saved[name].dtype)) for name in saved}
+    calls = (
+        session.run(None, arrays | {name: arrays[name].take(rows, a) for name, a in axes.items()})
+        for rows in (range(size), range(size, 2 * size), range(2 * size))
+    )
+    return all(stacks(*map(np.asarray, outputs)) for outputs in zip(*calls, strict=True))
