@@ -165,7 +165,7 @@ class ScheduleTimer:
         sides = [*map(_least, self._profiler.profile(recipes))]
         for task in tasks:
             after, before = (sum(side[site] for site in task.sites) for side in sides)
-            if 0 < after < before:
+            if 0 < after * _DETAIL_GAIN < before:
                 _add_details(task, chosen[task.label], joined[task.label], after / before)
 
     def stock_sites(self, choices: Choices) -> Choices:
