@@ -19,12 +19,13 @@ TIMES, SHARE, PLAIN, SECONDS = "{:g}x", "{:.1%}", "{:g}", "{:g} s"
 # By stage: what the number decides, how it is written, and where it is defined.
 THRESHOLDS = {
     "Recording": (
-        ("Time of a call beyond which its batch is cut", SECONDS, "apps.batches:_SLOW_CALL"),
+        ("Time of a call beyond which its batch is cut", SECONDS, "apps.recording:SLOW_CALL"),
         (
-            "Most time of a part of over two samples",
+            "Time that a part is sized for",
             SECONDS,
             "apps.batches:_PART_SECONDS",
         ),
+        ("Most time of all parts, over the whole call's", TIMES, "apps.batches:_MOST_TIME"),
     ),
     "Checking": (
         (

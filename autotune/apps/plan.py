@@ -19,7 +19,7 @@ from autotune.spec import Spec, as_given
 from autotune.study.folder import PROGRAM_PLAN
 
 DATABASE = "studies.db"
-IN_PARTS = "Large batches are measured in parts. `autotune run --compare` measures them whole."
+IN_PARTS = "Large batches are checked and timed in parts. `autotune run --compare` runs them whole."
 # Settings that speak of one model, or that a recording gives itself.
 _OF_ONE_MODEL = (
     *("inputs", "dataset", "samples", "task", "batch_size", "shape", "session", "config"),

@@ -119,9 +119,7 @@ def _merge(parts: Sequence[Part], folder: Path) -> RecordedModel:
         state=_state(sequences),
         unusable=unusable or ("" if feeds else "none of its feeds could be saved"),
     )
-    # An accelerator's gain depends on the batch's size, and its first call on compiling.
-    on_cpu = about["session"]["provider"] == "CPUExecutionProvider"
-    return cut_slow_batches(folder, model) if on_cpu else model
+    return cut_slow_batches(folder, model, about["session"])
 
 
 def _move_feeds(parts: Sequence[Part], folder: Path) -> int:

@@ -10,6 +10,8 @@ from autotune.errors import InputError
 
 RECORDING = "recording.json"
 MODEL, INPUTS, SESSION = "model.onnx", "inputs", "session.json"
+# Calls of more seconds leave a study too little of an ordinary budget.
+SLOW_CALL = 1.0
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,11 @@ class ShapeCount:
     shapes: dict[str, list[int]]
     calls: int
     seconds: float
+
+    @property
+    def mean(self) -> float:
+        """The seconds of a call. A process that was killed may have noted a shape and no call."""
+        return self.seconds / max(self.calls, 1)
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,11 @@ class RecordedModel:
     state: dict[str, str] = field(default_factory=dict)
     unusable: str = ""
     in_parts: bool = False
+
+    @property
+    def slowest_call(self) -> float:
+        """The mean seconds of a call with the slowest shape."""
+        return max((each.mean for each in self.shapes), default=0)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ class Comparison:
     """A program with and without champions: its wall time, its time in models, and its output.
 
     The output `varies` if the program alone does not print the same twice. `difference` has the
-    first line that differs, from both sides.
+    first of the `differing_lines`, from both sides.
     """
 
     pairs: int
@@ -45,6 +45,7 @@ class Comparison:
     champions_used: list[str]
     output: Literal["same", "different", "varies", "empty"]
     difference: tuple[str, str] | None
+    differing_lines: int = 0
     version: Literal[1] = 1
 
 
@@ -89,6 +90,7 @@ def compare(
     inside = [(_in_models(before), _in_models(after)) for before, after in runs]
     own = {first.output, *(before.output for before, _ in runs)}
     other = next((after.output for _, after in runs if after.output not in own), None)
+    lines = _differing(first.output, next(iter(own - {first.output}), other))
     return Comparison(
         pairs=pairs,
         end_to_end=Times.of([(before.seconds, after.seconds) for before, after in runs]),
@@ -103,7 +105,8 @@ def compare(
             if first.output
             else "empty"
         ),
-        difference=_difference(first.output, next(iter(own - {first.output}), other)),
+        difference=_around_difference(*lines[0]) if lines else None,
+        differing_lines=len(lines),
     )
 
 
@@ -111,12 +114,14 @@ def _in_models(run: Finished) -> float:
     return sum(part.seconds for part in run.parts)
 
 
-def _difference(one: bytes, other: bytes | None) -> tuple[str, str] | None:
-    if other is None:
-        return None
-    lines = zip_longest(
-        one.splitlines(keepends=True), other.splitlines(keepends=True), fillvalue=b""
-    )
-    pair = next(pair for pair in lines if pair[0] != pair[1])
-    a, b = (line[:_SHOWN].decode(errors="replace").rstrip() for line in pair)
+def _differing(one: bytes, other: bytes | None) -> list[tuple[bytes, bytes]]:
+    sides = (one, one if other is None else other)
+    lines = zip_longest(*(side.splitlines(keepends=True) for side in sides), fillvalue=b"")
+    return [(a, b) for a, b in lines if a != b]
+
+
+def _around_difference(one: bytes, other: bytes) -> tuple[str, str]:
+    same = next(index for index, (a, b) in enumerate(zip_longest(one, other)) if a != b)
+    start = max(0, same - _SHOWN // 2)
+    a, b = (line[start:][:_SHOWN].decode(errors="replace").rstrip() for line in (one, other))
     return a, b

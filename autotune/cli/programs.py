@@ -24,6 +24,11 @@ _NOT_SEEN = (
     "The program is seen only through PYTHONPATH, so not under python -I, -E or -S, in a "
     "container, or where it calls the runtime from another language or by run_async."
 )
+_SLOW = (
+    "It could not be cut into smaller batches, so it is tuned whole. Give `tune` a "
+    "long --budget, or record smaller calls."
+)
+_NEAR_TIES = "Outputs change within the quality limit, so nearly equal scores can change places."
 _OUTPUT = {
     "same": "the same in every run",
     "different": "DIFFERENT with the champions",
@@ -40,6 +45,8 @@ def record(
 ) -> None:
     """Run a program unchanged, and keep its models with samples of their inputs."""
     from autotune.apps.record import record
+    from autotune.apps.recording import SLOW_CALL
+    from autotune.report.wording import count
 
     recording = record(command, out)
     if not recording.models:
@@ -50,11 +57,15 @@ def record(
         f"\nRecorded {duration(total)} in models, of a run of {duration(recording.seconds)}:"
     )
     for name, model in recording.models.items():
-        facts = [f"{model.seconds / total:.0%} of that", f"{model.calls:,} calls"]
-        facts += [f"{model.feeds} kept", *["feeds its state back"] * bool(model.sequences)]
-        facts += ["large batches cut into parts"] * model.in_parts
+        facts = [f"{model.seconds / total:.0%} of that", count(model.calls, "call")]
+        kept = "kept as {} feeds in smaller batches" if model.in_parts else "{} kept"
+        facts.append(kept.format(model.feeds))
+        facts += ["feeds its state back"] * bool(model.sequences)
         facts += [f"cannot be tuned: {model.unusable}"] * bool(model.unusable)
         print_notes(f"  {name}: {', '.join(facts)}")
+        typical = model.seconds / model.calls
+        if typical > SLOW_CALL and not (model.in_parts or model.unusable):
+            print_notes(f"    A call takes {duration(typical)}. {_SLOW}")
     print_notes(
         f"{out} holds your models and your data: samples of what the program gave them.",
         f"Next: {quoted(['autotune', 'tune', str(out), '--out', 'tuned'])}",
@@ -107,6 +118,10 @@ def _print_comparison(result: Comparison) -> None:
         if times
     ]
     rows.append(("Output", _OUTPUT[result.output]))
-    rows += [("", repr(line)) for line in result.difference or ()]
+    if result.difference:
+        labels = ("Without", "With") if result.output == "different" else ("Once", "Then")
+        rows.append(("", f"Lines that differ: {result.differing_lines:,}. The first of them:"))
+        rows += zip(labels, map(repr, result.difference), strict=True)
+        rows += [("", _NEAR_TIES)] * (result.output == "different")
     rows.append(("Champions", ", ".join(result.champions_used) or "none"))
     print_table(f"{result.pairs} pairs of runs, without and with the champions", rows)

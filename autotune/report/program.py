@@ -68,7 +68,7 @@ def combine(
         verdict = "failed"
     faster = f"{verdicts.count('improved')} of {count(len(shares), 'model')} improved"
     summary = {
-        "improved": f"The time in models is {speedup} faster: {faster}.",
+        "improved": f"The models together are faster: {speedup}, with {faster}.",
         "failed": "No model could be tuned.",
         "corrected": f"A model was wrong in the program's session. Speed in models: {speedup}.",
         "unconfirmed": f"No gain of the whole is confirmed yet: {faster}.",

@@ -139,6 +139,7 @@ def test_a_program_runs_with_its_champions(program, output, tuned):
 def test_another_output_fails_the_comparison(program, tuned):
     done = run("run", tuned[0], "--compare", "--pairs=2", "--", *program, "tell", status=1)
     assert "DIFFERENT" in done.stdout
+    assert "Lines that differ: 1." in done.stdout
 
 
 def test_use_swaps_only_the_very_model(program, tuned, tmp_path):

@@ -51,7 +51,7 @@ def read_counts(folder: Path) -> Iterator[tuple[Shapes, int, float]]:
 
 def _kind(value: Any) -> tuple[tuple[int, ...], bool | None]:
     """Give an input's shape and, if it is one switch that may choose a branch, its value."""
-    if isinstance(value, list):  # The runtime takes nested lists for tensors.
+    if isinstance(value, (list, tuple)):  # The runtime takes nested lists for tensors.
         return (len(value), *(_kind(value[0])[0] if value else ())), None
     shape = getattr(value, "shape", ())
     if callable(shape):  # an OrtValue

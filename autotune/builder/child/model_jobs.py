@@ -50,20 +50,33 @@ def save_with_fixed_noise(file: ModelFile, destination: Path) -> tuple[ModelFile
     ), count
 
 
-def is_batched(model: Path, axes: dict[str, int], feed: Path, size: int) -> bool:
-    """Tell whether a feed's first two parts of this size give the same apart as in one call."""
+def time_apart(
+    model: Path, threads: int | None, axes: dict[str, int], feed: Path, size: int
+) -> float | None:
+    """Give the seconds for `size` samples of a feed, if a run shows that samples are independent.
+
+    For that the first and the last ones have to differ, and to give the same apart as together.
+    """
     import numpy as np
     import onnxruntime
 
     from autotune.builder.child.sessions import session_options
+    from autotune.measure.worker import time_call
     from autotune.model.resize import stacks
 
-    session = onnxruntime.InferenceSession(model, session_options(), ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(
+        model, session_options(threads), ["CPUExecutionProvider"]
+    )
     types = {port.name: port.dtype for port in read_facts(model).inputs}
     with np.load(feed) as saved:
         arrays = {name: saved[name].astype(types.get(name, saved[name].dtype)) for name in saved}
-    calls = (
-        session.run(None, arrays | {name: arrays[name].take(rows, a) for name, a in axes.items()})
-        for rows in (range(size), range(size, 2 * size), range(2 * size))
+    first, last, both = (
+        arrays | {name: arrays[name].take(rows, axis) for name, axis in axes.items()}
+        for rows in (range(size), range(-size, 0), [*range(size), *range(-size, 0)])
     )
-    return all(stacks(*map(np.asarray, outputs)) for outputs in zip(*calls, strict=True))
+    if all(np.array_equal(first[name], last[name]) for name in axes):
+        return None
+    calls = (session.run(None, each) for each in (first, last, both))
+    if not all(stacks(*map(np.asarray, outputs)) for outputs in zip(*calls, strict=True)):
+        return None
+    return min(time_call(session.run, None, each) for each in (first, last))
