@@ -78,6 +78,8 @@ FILES = {
 }
 # What keeps each command short.
 SHORTER = {"tune": ["--trials", 1], "run": ["--pairs", 2]}
+# This search ends at its goal. By default, one session that hangs would take its whole budget.
+SHORTER_OFFLOAD = ["--trial-timeout", 60]
 
 
 def blocks(section, language):
@@ -90,6 +92,7 @@ def commands(section):
         line = re.sub(r"hf://\S+", "'from the hub'", line)
         name, *words = shlex.split(line, comments=True)[1:]
         shorter = SHORTER.get(name, []) if name == "tune" or "--compare" in words else []
+        shorter = SHORTER_OFFLOAD if "offload" in words else shorter
         yield [name, *shorter, *(sys.executable if word == "python" else word for word in words)]
 
 

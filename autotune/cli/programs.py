@@ -63,9 +63,8 @@ def record(
         facts += ["feeds its state back"] * bool(model.sequences)
         facts += [f"cannot be tuned: {model.unusable}"] * bool(model.unusable)
         print_notes(f"  {name}: {', '.join(facts)}")
-        typical = model.seconds / model.calls
-        if typical > SLOW_CALL and not (model.in_parts or model.unusable):
-            print_notes(f"    A call takes {duration(typical)}. {_SLOW}")
+        if model.slowest_call > SLOW_CALL and not (model.in_parts or model.unusable):
+            print_notes(f"    A call takes up to {duration(model.slowest_call)}. {_SLOW}")
     print_notes(
         f"{out} holds your models and your data: samples of what the program gave them.",
         f"Next: {quoted(['autotune', 'tune', str(out), '--out', 'tuned'])}",

@@ -20,13 +20,15 @@ import psutil
 from autotune.disk import is_full
 from autotune.errors import AutotuneError, Unavailable
 from autotune.measure import machine
-from autotune.measure.clock import Clock
+from autotune.measure.clock import Clock, OutOfTime
 from autotune.measure.protocol import BOUND_TO_PARENT, Message, read_message, write_message
 from autotune.model.feeds import Arrays
 
 # Waiting in short steps keeps Ctrl-C prompt on Windows too.
 _WAIT_STEP = 0.1
 _EXIT_SECONDS = 5
+# A request that a deadline cuts after this many seconds may have hung.
+_LONG_WAIT = 60.0
 # Windows documents its crashes in hexadecimal, such as 0xC0000005.
 _WINDOWS_FAULT = 0xC0000000
 _MEMORY_SHARE = 0.9
@@ -51,6 +53,10 @@ class RequestFailed(ChildError):
 
 class Crashed(ChildError):
     """The child died, or was ended for exceeding its time or memory limit."""
+
+
+class Unanswered(OutOfTime):
+    """The deadline passed during a long request, which the message names."""
 
 
 @dataclass(eq=False)
@@ -118,19 +124,24 @@ class Child:
         # In a thread, because a write blocks just like a read when the child hangs.
         exchange = threading.Thread(target=self._exchange, args=(header, arrays, replies))
         exchange.daemon = True
-        deadline = time.monotonic() + limit
+        start = time.monotonic()
         exchange.start()
         try:
             while exchange.is_alive():
-                if time.monotonic() > deadline:
+                if time.monotonic() > start + limit:
                     raise Crashed(f"the {self.role} gave no answer within {limit:.3g} s")
                 self.clock.check()
                 exchange.join(min(_WAIT_STEP, limit))
                 self.check_memory(self._held_bytes(answered=bool(replies)))
             if self._out_of_memory:
                 raise MemoryError
-        except BaseException:
+        except BaseException as error:
             self._kill()
+            if isinstance(error, OutOfTime) and (waited := time.monotonic() - start) > _LONG_WAIT:
+                step = header.get("do") or header.get("job", "start")
+                raise Unanswered(
+                    f"the {self.role} had been at '{step}' for {waited:.0f} s"
+                ) from None
             raise
         if replies and "error" not in replies[0][0]:
             return replies[0]

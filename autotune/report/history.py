@@ -44,7 +44,7 @@ def worth_in_search(space: Space, trials: Sequence[Trial], names: Sequence[str])
 
     One pair of trials shows nothing unless they differ by more than two processes can.
     """
-    measured = [trial for trial in trials if trial.gains]
+    measured = [trial for trial in trials if trial.gains and not trial.result.unrepeated]
     gains = {digest(trial.recipe.knobs): trial.gains for trial in measured}
     by_knobs = {digest(trial.recipe.knobs): trial for trial in measured}
     factors, noise = [], _NOISE

@@ -37,7 +37,8 @@ class Result:
     the budget. `log` has the lines that a failure on the target rests on.
 
     A trial that was timed `against` another has that one's gain multiplied into its readings.
-    One that was `pruned` could not have gained 2% over it, and has seen only a few feeds.
+    One that was `pruned` could not have gained 2% over it, and has seen only a few feeds. An
+    `unrepeated` one took the lead, but the search ended before it had been timed again.
     """
 
     status: Status
@@ -54,6 +55,7 @@ class Result:
     failed_in: Step | None = None
     against: int | None = None
     pruned: bool = False
+    unrepeated: bool = False
     # What the build takes in a process that has nothing cached, and the size of its result.
     rebuild_seconds: float = 0.0
     size: int = 0

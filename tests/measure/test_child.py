@@ -6,7 +6,7 @@ import numpy as np
 import psutil
 import pytest
 
-from autotune.measure.child import Crashed, RequestFailed
+from autotune.measure.child import Crashed, RequestFailed, Unanswered
 from autotune.measure.client import WorkerClient
 from autotune.measure.clock import Clock, OutOfTime
 from autotune.measure.protocol import read_message, write_message
@@ -63,6 +63,15 @@ def test_a_deadline_is_not_the_workers_fault(tmp_path, model):
     with WorkerClient(tmp_path, clock, 60) as worker:
         worker.open(model, PLAN)
         with pytest.raises(OutOfTime), clock.within(0.2):
+            worker.run(count_to(2**60))
+
+
+def test_a_deadline_names_a_step_that_may_have_hung(tmp_path, model, monkeypatch):
+    monkeypatch.setattr("autotune.measure.child._LONG_WAIT", 0)
+    clock = Clock()
+    with WorkerClient(tmp_path, clock, 60) as worker:
+        worker.open(model, PLAN)
+        with pytest.raises(Unanswered, match="the worker had been at 'run'"), clock.within(1):
             worker.run(count_to(2**60))
 
 

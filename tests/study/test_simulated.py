@@ -7,11 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.measure.clock import Clock
+from autotune.measure.child import Unanswered
+from autotune.measure.clock import Clock, OutOfTime
 from autotune.measure.paired import Pair
 from autotune.objective.errors import Errors
 from autotune.objective.metrics import Reading
 from autotune.objective.objective import MIN_GAIN, MIN_PROCESS_PAIRS, Objective, settled
+from autotune.report.history import worth_in_search
 from autotune.space.knob import Knob
 from autotune.space.recipe import Recipe
 from autotune.store.records import Result, Trial
@@ -70,6 +72,31 @@ def test_a_setting_that_grows_the_file_has_to_show_its_worth(worth, fewest, most
         return "large" in ablated(study, {"small": True, "large": True}, worth)
 
     assert fewest <= sum(map(kept, range(100))) <= most
+
+
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_lead_that_was_not_repeated_shows_no_worth(cut):
+    def out_of_time(*_):
+        raise OutOfTime
+
+    study = simulated(0, lambda k: 1.4 if k.get("pick") == "7" else 1)
+    if cut:
+        study.evaluator.time = out_of_time
+    trials = [trial for trial in search(study)[1] if trial.recipe.knobs == {"pick": "7"}]
+    assert trials[0].gain == pytest.approx(1.4, rel=0.1)
+    assert worth_in_search(study.space, trials, ["pick"]) == (None if cut else trials[0].gain)
+
+
+def test_a_search_that_ends_in_a_long_step_says_so():
+    def hang(*_):
+        raise Unanswered("the worker had been at 'open' for 290 s")
+
+    study = simulated(0, lambda k: 1)
+    study.evaluator.trial = hang
+    assert search(study)[0] == ["budget"]
+    (notice,) = study.progress.notices
+    assert "at 'open' for 290 s" in notice
+    assert "--trial-timeout" in notice
 
 
 def test_a_setting_that_fails_under_stress_does_not_take_the_others_with_it():

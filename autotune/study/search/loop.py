@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 
 from autotune.evaluate.protocol import Evaluator
-from autotune.measure.child import ChildError
+from autotune.measure.child import ChildError, Unanswered
 from autotune.measure.clock import OutOfTime
 from autotune.report.schema import StopReason
 from autotune.space.recipe import Recipe
@@ -110,8 +110,13 @@ class Search:
                     reasons = self._rules.fired(trials, best) or self._step(trials, best)
                     if reasons:
                         self._wait_for_the_others()
-        except OutOfTime:
+        except OutOfTime as cut:
             reasons = reasons or ["budget"]
+            if isinstance(cut, Unanswered):
+                self._study.progress.notice(
+                    f"The search ended while {cut}. If it hung, set a shorter --trial-timeout; "
+                    "if it was at work, a larger --budget."
+                )
         self._membership.close()
         self._membership.release(OUT_OF_TIME, everyone=True)
         self._catch_up()
@@ -170,12 +175,14 @@ class Search:
         result = study.evaluator.trial(recipe, claim, best)
         if result is None or number is None:
             return
-        with suppress(OutOfTime):  # The search ends at its next step, and this result is kept.
+        try:
             for clear in _CLEAR_LEADS:
                 if best and result.status == "measured" and not result.pruned:
                     lead = discounted_gain(study.gains(result.readings)[0], recipe)
                     if 1 < lead / discounted_gain(best.gain, best.recipe) < clear:
                         result = self._timed_again(recipe, result, best)
+        except OutOfTime:  # The search ends at its next step, and this result is kept.
+            result = replace(result, unrepeated=True)
         measured = result.status == "measured"
         self._store.finish(number, result, study.gains(result.readings) if measured else None)
         self.own_trials += 1
