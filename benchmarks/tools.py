@@ -130,7 +130,7 @@ class Tools:
             return Job(out, [*self.python("openvino"), script, *given, tool], limit)
         search = [*self.python(tool), PEER_SCRIPTS / f"{tool}_search.py", *given, self.budget]
         # TVM compiles after its search, and has nothing to keep if it is stopped.
-        return Job(out, search, limit if tool == "olive" else None, alone=tool == "tvm")
+        return Job(out, search, limit if tool == "olive" else None)
 
     def entries(self, tools: Sequence[str]) -> dict[str, Entry]:
         """List what the judge can load, of these tools' results."""

@@ -18,13 +18,32 @@ import numpy as np
 import onnx
 import tvm
 from tvm import relax
+from tvm.ir.utils import derived_object
 from tvm.relax.frontend.onnx import from_onnx
 from tvm.s_tir import meta_schedule
+from tvm.s_tir.meta_schedule.builder import BuilderResult, PyBuilder, local_builder
+from tvm.s_tir.meta_schedule.runner import EvaluatorConfig, LocalRunner
 
 # Few, so that every task gets a schedule within minutes.
 TRIALS_A_ROUND = 4
 POPULATION = 64
+TRIAL_MS = 30
 ANY_NUMBER_OF_TRIALS = 100_000
+
+
+@derived_object
+class Builder(PyBuilder):  # type: ignore[misc]
+    """Builds in this process. TVM's own starts new ones for each round, which takes 25 s."""
+
+    def build(self, build_inputs: list[Any]) -> list[Any]:
+        results = []
+        for each in build_inputs:
+            try:
+                module = local_builder.default_build(each.mod, each.target, None)
+                results.append(BuilderResult(local_builder.default_export(module), None))
+            except Exception as error:  # noqa: BLE001 - the search passes over this schedule
+                results.append(BuilderResult(None, str(error)))
+        return results
 
 
 def lowered(model: Path, feeds: Path) -> tuple[Any, Any]:
@@ -47,6 +66,8 @@ def search(model: Path, feeds: Path, out: Path) -> None:
         str(out),
         ANY_NUMBER_OF_TRIALS,
         num_trials_per_iter=TRIALS_A_ROUND,
+        builder=Builder(),
+        runner=LocalRunner(evaluator_config=EvaluatorConfig(number=1, min_repeat_ms=TRIAL_MS)),
         strategy=meta_schedule.search_strategy.EvolutionarySearch(
             population_size=POPULATION, init_min_unmeasured=2 * TRIALS_A_ROUND
         ),
@@ -62,6 +83,8 @@ def main(model: Path, feeds: Path, out: Path, seconds: float) -> None:
     assert child.pid
     with suppress(ProcessLookupError):
         os.killpg(child.pid, signal.SIGKILL)
+    if not (out / "database_tuning_record.json").stat().st_size:
+        sys.exit("The budget ended before MetaSchedule had stored a schedule.")
     module, target = lowered(model, feeds)
     with target:
         module = relax.transform.MetaScheduleApplyDatabase(str(out))(module)
