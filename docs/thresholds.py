@@ -81,7 +81,7 @@ THRESHOLDS = {
         ("Growth in error that keeps a setting", TIMES, "study.finalize.ablate:_ERROR_GROWTH"),
     ),
     "Confirming": (
-        ("Least gain in the search to be confirmed", TIMES, "store.ranking:_WORTH_CONFIRMING"),
+        ("Least gain in the search to be confirmed", TIMES, "store.ranking:WORTH_CONFIRMING"),
         ("Low end of the interval for `improved`", TIMES, "objective.objective:MIN_GAIN"),
         ("Fewest pairs of processes", PLAIN, "objective.objective:MIN_PROCESS_PAIRS"),
         (

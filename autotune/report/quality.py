@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from autotune.builder.cache import Candidate
 from autotune.evaluate.records import REVISION, Conditions, FinalCheck, Findings
-from autotune.objective.errors import Errors
+from autotune.objective.errors import LONG_TAIL, Errors
 from autotune.report.schema import Agreement, Loss, Quality, TaskScore
 from autotune.space.caveats import caveats as remaining_assumptions
 
@@ -43,6 +43,7 @@ def quality(
     assumptions = (
         *(remaining_assumptions(champion.recipe, champion.built.changes) if champion else ()),
         *findings.caveats,
+        *(long_tail(check.held_out, conditions.limits.error) if check else ()),
     )
     return Quality(
         status="provisional" if caveats else "verified",
@@ -69,6 +70,16 @@ def quality(
         sequence_steps=check.sequence_steps if check else 0,
         reference="default" if conditions.optimized_reference else "unoptimized",
     )
+
+
+def long_tail(errors: Errors, limit: float) -> Iterator[str]:
+    """Warn where the tail is estimated within the limit, but from too few feeds to be sure."""
+    if errors.doubt > LONG_TAIL and errors.reach <= limit < errors.doubt * errors.reach:
+        yield (
+            f"The error varies much between inputs, and a rare one may exceed the limit: "
+            f"{errors.feeds} held-out feeds put the tail at {errors.reach:.2g}. "
+            "`autotune validate` checks it on more feeds."
+        )
 
 
 def _agreement(parts: Sequence[Errors | None]) -> tuple[Agreement, ...]:

@@ -12,6 +12,8 @@ from autotune.spec import Value
 QUANTIZE = "quantize"
 KEEP_FLOAT = "quantize.keep_float"
 OFF = "off"
+# A safer mixture has to keep this share of the gain.
+_LEAST_GAIN = 0.25
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,12 @@ class Ranking:
     def strain(self, count: int) -> float:
         """Estimate the share of the quality limit that is taken with `count` groups in float."""
         return math.hypot(*(group.strain for group in self.groups[count:] if group.gain > 0))
+
+    def safer(self, count: int, share: float) -> int | None:
+        """Count the groups in float that leave this share of the error, if enough gain is left."""
+        wanted, more = share * self.strain(count), range(count + 1, len(self.groups))
+        found = next((each for each in more if self.strain(each) <= wanted), None)
+        return found if found and self.gain(found) >= _LEAST_GAIN * self.gain(count) else None
 
     def nearly_free(self, share: float) -> int:
         """Count the first groups that together give up at most this share of the gain."""

@@ -13,7 +13,7 @@ _COST_OF_A_FLAG = 1.006
 # Of two recipes that gain the same, as on a counted objective, the simpler one is better.
 _COST_OF_A_KNOB = 1.0002
 # Below this in the search, a confirmation could only end in a tie.
-_WORTH_CONFIRMING = 1.015
+WORTH_CONFIRMING = 1.015
 
 
 def discounted_gain(gain: float, recipe: Recipe) -> float:
@@ -26,7 +26,7 @@ def discounted_gain(gain: float, recipe: Recipe) -> float:
 
 def promising(trial: Trial) -> bool:
     """Tell whether the first objective on which a trial does not tie is a gain."""
-    return next((g > 1 for g in trial.gains if not 1 / MIN_GAIN <= g <= _WORTH_CONFIRMING), False)
+    return next((g > 1 for g in trial.gains if not 1 / MIN_GAIN <= g <= WORTH_CONFIRMING), False)
 
 
 def best_trial(trials: Iterable[Trial], *, pruned: bool = False) -> Trial | None:

@@ -12,9 +12,12 @@ from autotune.evaluate.records import MAX_GROWTH
 from autotune.measure.clock import Clock
 from autotune.native.settings import NATIVE
 from autotune.objective.objective import MIN_PROCESS_PAIRS, USUAL_PROCESS_PAIRS
+from autotune.space.precision import QUANTIZE
+from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.ranking import promising
 from autotune.store.records import Result, Trial
+from autotune.study.prepare.native import is_native
 
 # Probes and the timing of layers together, and with the ranking for quantization.
 PREPARATION_SHARE = 0.2
@@ -27,6 +30,8 @@ LONG_FINAL_SHARE = 0.15
 LAYER_SHARE = 0.08
 # The same for native layers, whose schedules are most of what such a study finds.
 NATIVE_SHARE = 0.33
+# They get nothing of it where quantization saves this share of a run, and the time is short.
+_QUANTIZED_SAVING = 0.06
 # The trials that a suggested budget has room for.
 TRIALS = 20
 # Timing the best trials again and ablation, which a result can do without.
@@ -93,9 +98,11 @@ class FinalTime:
 
     @property
     def safe(self) -> float:
-        """That, and the checks of two safer finalists where this one may fail."""
-        risky = self.trial and self.trial.result.excess > _NEAR_THE_LIMIT
-        return self.essential + 2 * (self.steps.build + self.steps.final_check) * bool(risky)
+        """That, and the checks of two safer finalists near the limit, or one if it is quantized."""
+        trial, check = self.trial, self.steps.build + self.steps.final_check
+        if trial and trial.result.excess > _NEAR_THE_LIMIT:
+            return self.essential + 2 * check
+        return self.essential + check * bool(trial and QUANTIZE in trial.recipe.knobs)
 
     def reserve(self, clock: Clock, seconds: float, *, ablates: bool, original_size: int) -> float:
         """Return how many of the `seconds` that a search began with to keep back from it.
@@ -116,10 +123,13 @@ class FinalTime:
         seconds = clock.left - self.safe
         return seconds - min(self.essential, max(0, seconds / 2))
 
-    def worth_securing(self, clock: Clock) -> bool:
-        """Tell whether to confirm a first recipe before the search goes on."""
+    def worth_securing(self, clock: Clock, *, lossy: bool = False) -> bool:
+        """Tell whether to confirm a first recipe before the search goes on.
+
+        Where `lossy` recipes may follow, it seldom stays the best, and so gets half of the time.
+        """
         gain = self.trial.gain if self.trial else 0
-        cheap = self.essential - self.publishing < _EARLY_SHARE * clock.budget
+        cheap = self.essential - self.publishing < _EARLY_SHARE * clock.budget / (1 + lossy)
         return gain > (_EARLY_GAIN if cheap else _LARGE_GAIN)
 
 
@@ -168,10 +178,19 @@ def only_native(trials: Iterable[Trial], final: FinalTime, clock: Clock) -> bool
     return final.is_long(clock) and any(promising(t) or only_rounded(t.result) for t in native)
 
 
-def layer_seconds(clock: Clock, wanted: float, afterwards: float) -> float:
+def layer_seconds(
+    clock: Clock, wanted: float, afterwards: float, *, optional: bool = False
+) -> float:
     """Limit the timing of layers, so that the seconds that are needed `afterwards` remain."""
     room = clock.left + clock.overtime - afterwards
-    return min(wanted, max(room, LAYER_SHARE * clock.budget))
+    return min(wanted, max(room, 0 if optional else LAYER_SHARE * clock.budget))
+
+
+def quantization_first(space: Space, run_seconds: float) -> bool:
+    """Tell whether a quantized trial promises more than the standard kernels usually gain."""
+    timed = (each for each in space.rankings.values() if not each.by_size)
+    promise = max((each.gain(each.seed) for each in timed), default=0)
+    return promise > _QUANTIZED_SAVING * run_seconds and not is_native(space)
 
 
 def needed(evaluator: TargetEvaluator, spec: Spec) -> str:

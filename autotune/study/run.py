@@ -44,7 +44,7 @@ from autotune.study.prepare.native import foreign_library, is_native
 from autotune.study.prepare.quantization import quantizes
 from autotune.study.progress import Progress
 from autotune.study.search.diagnosis import diagnose
-from autotune.study.search.initial_recipes import exact_values, weights_in_reach
+from autotune.study.search.initial_recipes import Values, exact_values, weights_in_reach
 from autotune.study.search.loop import Search, proposer_for
 from autotune.study.search.proposer import Proposal, Proposer
 
@@ -167,7 +167,8 @@ class Run:
                 return False
             trial = Search(study, proposer, store, self._membership).only(first)
         needed = budget.FinalTime.of(evaluator, trial)
-        if promising(trial) and (self._spec.quick or needed.worth_securing(self._clock)):
+        worth = needed.worth_securing(self._clock, lossy=self._spec.lossy)
+        if promising(trial) and (self._spec.quick or worth):
             self._finalize(study, early=True)
         return any(
             f.confirmed and first_won(study.objectives, f.confirmation) for f in self._finalists
@@ -196,8 +197,11 @@ class Run:
         kernels = store.get(state.KERNEL_CALIBRATION)
         if spaces.needs_kernel_times(evaluator) and not (kernels and kernels.complete):
             least = budget.NATIVE_SHARE if is_native(probed.space) else budget.LAYER_SHARE
+            if optional := budget.quantization_first(probed.space, budget.costs_of(evaluator).run):
+                least *= not final.is_long(clock)
             seconds = max(start + share * clock.budget - clock.spent, least * clock.budget)
-            with clock.within(budget.layer_seconds(clock, seconds, final.after_layers)):
+            seconds = budget.layer_seconds(clock, seconds, final.after_layers, optional=optional)
+            with clock.within(seconds):
                 kernels = spaces.calibrate_kernels(evaluator, probed, store.trials(), progress)
             store.put(state.PROBED, probed := spaces.with_kernel_times(probed, kernels))
             store.put(state.KERNEL_CALIBRATION, kernels)
@@ -221,8 +225,9 @@ class Run:
     def _finalize(self, study: Study[TargetEvaluator], *, early: bool = False) -> bool:
         """Test finalists, and tell whether that came to an answer in the time."""
         trials, early = self._store.trials(), early or self._spec.quick
+        add = partial(self._add_trial, study)
         with suppress(OutOfTime), self._before_publishing(study.evaluator):
-            self._record(finalize(study, trials, self._finalists, early=early))
+            self._record(finalize(study, trials, self._finalists, early=early, add_trial=add))
             return True
         last = [finalist for finalist in self._finalists[-1:] if finalist.early == early]
         for finalist in last:
@@ -230,10 +235,14 @@ class Run:
                 finalist.confirmed and first_won(study.objectives, finalist.confirmation)
             ):
                 continue
-            needed = budget.FinalTime.of(study.evaluator, trials[finalist.trial])
+            needed = budget.FinalTime.of(study.evaluator, self._store.trials()[finalist.trial])
             if self._clock.extend_to(needed.least_confirmation(len(finalist.confirmation))):
                 return self._finalize(study, early=early)
         return any(f.confirmed and len(f.confirmation) >= USUAL_PROCESS_PAIRS for f in last)
+
+    def _add_trial(self, study: Study[TargetEvaluator], values: Values) -> list[Trial]:
+        search = Search(study, proposer_for(study, self._spec.seed), self._store, self._membership)
+        return search.add(values)
 
     def _search(self, study: Study[TargetEvaluator]) -> list[StopReason]:
         """Search, unless a command was cut short after its search: then the open gates are next."""

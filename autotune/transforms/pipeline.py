@@ -20,7 +20,9 @@ from autotune.transforms.kernels.layout import settle_layout
 from autotune.transforms.kernels.registry import KERNELS, declined
 from autotune.transforms.native.centering import set_centering
 from autotune.transforms.native.stage import Native, native, set_schedules, structure
+from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.stage import quantize
+from autotune.transforms.quantization.tied import read_tied_weights
 from autotune.transforms.registry import QUANTIZE, STAGED, TRANSFORMS
 
 Outcomes = dict[str, Outcome]
@@ -114,6 +116,8 @@ class Pipeline:
         staged, outcomes = self.staged(transforms)
         model = staged.clone()
         outcomes = outcomes | replace_sites(model, choices)
+        if Scheme.of(transforms.get(QUANTIZE, {})).tied:
+            read_tied_weights(model)
         reasons = {
             site: f"the {kernel} kernel would amplify its rounding"
             for kernel in _FLOAT_KERNELS

@@ -21,7 +21,7 @@ from autotune.transforms.quantization.scheme import Quantized, Scheme
 from autotune.transforms.quantization.sites import select
 from autotune.transforms.quantization.stage import quantize
 from tests.cases import CASES
-from tests.nets import ROWS, WIDTH, Net, image, plain_mlp, rows, tensor
+from tests.nets import INT64, ROWS, WIDTH, Net, image, plain_mlp, rows, tensor
 from tests.transforms.graph_checks import normalized, operators, run, serialized
 
 FEEDS = [{"x": Net(seed=seed).normal(ROWS, WIDTH)} for seed in range(1, 9)]
@@ -193,6 +193,39 @@ def test_a_rotation_tames_large_values_that_move_between_channels() -> None:
         for size in (0, 64)
     )
     assert rotated < 0.75 * plain
+
+
+@pytest.mark.parametrize(("loudness", "first"), [(1, "Reshape"), (3, "Reshape"), (300, "Gather")])
+def test_a_rotated_product_has_only_the_safeguards_that_pay(loudness: int, first: str) -> None:
+    net, loud = Net(), np.where(np.arange(WIDTH) % 50, 1, loudness).astype(np.float32)
+    net.op("MatMul", "x", net.matrix(), out="y")
+    proto, feeds = net.model([rows("x")], [rows("y")]), [{"x": f["x"] * loud} for f in FEEDS]
+    model = built(proto, feeds, rotation=32)[0]
+    assert next(iter(model.graph)).op_type == first
+    assert error(proto, model, feeds) < 0.02
+
+
+@pytest.mark.parametrize("embeddings", [False, True])
+@pytest.mark.parametrize(
+    "settings", [{"rotation": 32}, {"mode": "weight_only", "accuracy_level": 4}]
+)
+def test_a_head_that_is_tied_to_a_table_is_quantized(
+    tmp_path: Path, settings: dict, embeddings: bool
+) -> None:
+    net = Net()
+    table = net.matrix(500, WIDTH)
+    net.op("MatMul", net.op("Gather", table, "ids"), net.op("Transpose", table), out="y")
+    proto = net.model([tensor("ids", ["n", "m"], INT64)], [tensor("y", ["n", "m", 500])])
+    onnx.save(proto, tmp_path / "model.onnx")
+    pipeline, ids = Pipeline(tmp_path / "model.onnx"), np.arange(12).reshape(3, 4)
+    asked = {"quantize": settings | {"embeddings": embeddings, "tied": True}}
+    model, outcomes = pipeline.build(asked, {})
+    assert len(outcomes["quantize"].sites) == 1 + embeddings
+    assert 0 < error(proto, model, [{"ids": ids}]) < 0.03
+    assert len(serialized(model)) < (0.6 if embeddings else 1.4) * proto.ByteSize()
+    assert run(serialized(model), [{"ids": ids[:0]}], True)[0][0].shape == (0, 4, 500)
+    excluded = pipeline.build(asked, {}, {proto.graph.node[-1].name: "--exclude names it"})[1]
+    assert len(excluded["quantize"].sites) == embeddings
 
 
 @pytest.mark.parametrize("width", [96, 70, 33])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 import onnx_ir as ir
 
 from autotune.builder.child.observer import Observer
+from autotune.builder.child.peak_rates import memory_rate
 from autotune.builder.child.sessions import open_graph
 from autotune.measure.worker import end_profile, time_call
 from autotune.model.calibration import Channels, Ranges
@@ -30,6 +32,8 @@ from autotune.transforms.quantization.sites import (
 _MOST_RUNS = 12
 # A node that has run this long in float, after its first run, is timed well enough.
 _ENOUGH_SECONDS = 0.02
+# Weights of more bytes than this do not stay in the caches from one run to the next.
+_CACHED_BYTES = 32 << 20
 
 
 class NodeTimer:
@@ -41,6 +45,8 @@ class NodeTimer:
         observer = Observer(model, [name for n in weighted(model) for name in _fed(n)], threads)
         self._values = observer.run(feed)
         self.run_seconds = min(run[0] for run in _runs([observer.run], feed))
+        read = sum(4 * size_of(node) for node in weighted(model) if node.op_type != "Gather")
+        self._memory_rate = memory_rate() if read > _CACHED_BYTES else math.inf
 
     def savings(
         self, schemes: Sequence[Scheme], sites: Sequence[Sequence[ir.Node]], end: float
@@ -61,8 +67,16 @@ class NodeTimer:
             used = [scheme for scheme, each in zip(schemes, own, strict=True) if each]
             seconds = self._savings(nodes[0], used)
             for scheme, each, found in zip(schemes, own, saved, strict=True):
-                found.update({str(node.name): seconds[scheme] for node in each})
+                found.update({str(n.name): seconds[scheme] + self._unread(n, scheme) for n in each})
         return saved
+
+    def _unread(self, node: ir.Node, scheme: Scheme) -> float:
+        """Give the seconds saved on weights that are in the cache alone, and not in the model."""
+        size = size_of(node)
+        if node.op_type not in PRODUCTS or scheme.mode == "float16" or 4 * size > _CACHED_BYTES:
+            return 0
+        bits = scheme.bits if scheme.mode == "weight_only" else 8
+        return size * (4 - bits / 8) / self._memory_rate
 
     def _savings(self, node: ir.Node, schemes: Sequence[Scheme]) -> dict[Scheme, float]:
         # Integer convolutions pass integers to each other, so their conversions mostly vanish.
@@ -97,7 +111,8 @@ def _runs(calls: Sequence[Callable[[Arrays], object]], feed: Arrays) -> list[lis
 def _form(node: ir.Node, scheme: Scheme) -> Scheme:
     """Drop the settings that only products have, so that other nodes are timed once a mode."""
     if node.op_type in PRODUCTS or (scheme.pointwise and is_pointwise(node)):
-        return scheme
+        # After a rotation, few products need outliers.
+        return replace(scheme, outliers=0) if scheme.rotation else scheme
     return replace(scheme, per_row=False, smoothing=0, outliers=0, rotation=0, bits=8)
 
 

@@ -45,6 +45,11 @@ def measure_peak_rates(threads: int | None) -> PeakRates:
     return PeakRates(rows.size * _WIDTH / product, tuple((n, _copy_rate(n)) for n in _COPIED))
 
 
+def memory_rate() -> float:
+    """Give the bytes a second that one core moves when they do not fit its caches."""
+    return _copy_rate(_COPIED[-1])
+
+
 def _copy_rate(moved: int) -> float:
     source, target = np.ones((2, moved // 2), np.uint8)
     return moved / min(timeit.repeat(lambda: np.copyto(target, source), number=1, repeat=_REPEATS))

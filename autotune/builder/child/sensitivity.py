@@ -13,7 +13,7 @@ import onnx_ir as ir
 from autotune.builder.child.observer import Observer
 from autotune.model.calibration import Ranges
 from autotune.model.feeds import Arrays, Feed
-from autotune.objective.errors import Errors, ErrorTracker
+from autotune.objective.errors import LONG_TAIL, Errors, ErrorTracker
 from autotune.objective.limits import Limits
 from autotune.objective.rules import Rules
 from autotune.space.precision import Group, costliest_first
@@ -25,7 +25,6 @@ from autotune.transforms.quantization.sites import select, size_of, weight_of
 _MAX_GROUPS = 64
 _RANKING_FEEDS = 3
 # Outputs of a few values, such as two logits, show little of a group's error on any one feed.
-_LONG_TAIL = 1.6
 _LONG_TAIL_FEEDS = 6
 # At this many times the limit, most groups will stay in float in any order.
 _FAR_OFF = 5
@@ -85,7 +84,7 @@ class SensitivityProbe:
         fits = not _breach(errors, limits)
         # Where all groups fit, the ranking only offers safer steps, and one feed will do.
         wanted = 1 if fits else _RANKING_FEEDS
-        if _doubt(errors) > _LONG_TAIL and _strain(errors, limits) < _FAR_OFF:
+        if errors.doubt > LONG_TAIL and _strain(errors, limits) < _FAR_OFF:
             wanted = _LONG_TAIL_FEEDS
         runs = max(int((_part(end, _ALONE_SHARE) - time.monotonic()) / run_seconds), 1)
         count = min(max(runs // len(self._groups), 1), wanted)
@@ -183,13 +182,8 @@ def _strain(errors: Errors, limits: Limits) -> float:
     return _FAULT if errors.fault else min(limits.used(errors), _FAULT)
 
 
-def _doubt(errors: Errors) -> float:
-    """The further a tail reaches beyond the worst feed, the less held-out ones will agree on it."""
-    return max(errors.reach / errors.error, 1) if errors.error else 1
-
-
 def _breach(errors: Errors, limits: Limits) -> bool:
-    return bool(limits.violation(replace(errors, reach=_doubt(errors) * errors.reach)))
+    return bool(limits.violation(replace(errors, reach=errors.doubt * errors.reach)))
 
 
 def _gain(node: ir.Node, scheme: Scheme, saved: Mapping[str, float] | None) -> float:

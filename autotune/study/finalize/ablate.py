@@ -16,6 +16,7 @@ from autotune.objective.limits import SEARCH_SHARE
 from autotune.objective.metrics import EXACT
 from autotune.objective.resource_limits import over_resource_limit
 from autotune.report.history import worth_in_search
+from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import Recipe
 from autotune.store.records import Result, Trial
 from autotune.study.context import Study
@@ -71,6 +72,10 @@ def repair(study: Study[FinalEvaluator], failed: Finalist, reason: str) -> Final
     evaluator, own = study.evaluator, failed.recipe.knobs
     if safer := with_more_margin(study, failed, evaluator.survives):
         return safer
+    with suppress(ChildError):
+        exact = _without(study, failed.recipe, [k.name for k in study.space.free if k.lossy])
+        if QUANTIZE in own and evaluator.survives(evaluator.build(exact)):
+            return None
     knobs = [k for k in study.space.free if k.name in own and not (k.lossy or k.unless)]
     graph = [knob.name for knob in knobs if knob.stage == "graph"]
     # Normalizing the graph may itself be the cause, and only the original file is free of that.

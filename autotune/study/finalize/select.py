@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from statistics import geometric_mean
@@ -21,7 +21,9 @@ from autotune.store.records import Trial
 from autotune.study.budget import FinalTime
 from autotune.study.context import Study
 from autotune.study.finalize.ablate import ablate, repair, with_more_margin
+from autotune.study.finalize.safer import more_in_float, needed_share, quantizes_as_much
 from autotune.study.finalize.validate import confirm, rechecked, validate
+from autotune.study.search.initial_recipes import Values
 
 _RETIMED = 3
 # A trial that is further behind the best than this is not timed again.
@@ -37,11 +39,13 @@ def finalize(
     earlier: Sequence[Finalist],
     *,
     early: bool = False,
+    add_trial: Callable[[Values], Sequence[Trial]] | None = None,
 ) -> Iterator[Finalist]:
     """Yield each finalist whenever it has taken a test, so that a resume cannot retake one.
 
     An `early` one keeps all settings but those that grow the file for nothing, and its
     confirmation ends at a win. If it stays the best, the last one narrows its interval.
+    `add_trial` tries a safer recipe after a quantized finalist is out, and gives all trials.
     """
     finalists = {each.key: each for each in earlier}
     while top := _candidates(study, trials, finalists.values()):
@@ -57,6 +61,9 @@ def finalize(
         finalists[finalist.key] = finalist
         if not finalist.breach or _looks(finalists.values()) > MAX_LOOKS:
             return
+        safer = more_in_float(study.space, finalist, study.conditions.limits)
+        if safer and add_trial and _looks(finalists.values()) < MAX_LOOKS:
+            trials = add_trial(safer)
 
 
 def ruled_out(finalists: Iterable[Finalist]) -> set[str]:
@@ -97,7 +104,9 @@ def _candidates(
 
 def _clearly_safer(study: Study[FinalEvaluator], finalists: Collection[Finalist]) -> float:
     """Neighbours of a finalist that is out tend to fail alike, and only a few may try."""
-    return _safest_out(study, finalists) * _SAFER ** _looks(finalists)
+    limits = study.conditions.limits
+    shares = (needed_share(each, limits) for each in _failed_checks(finalists)[-1:])
+    return _safest_out(study, finalists) * min([_SAFER ** _looks(finalists), *shares])
 
 
 def _used(study: Study[FinalEvaluator], trial: Trial) -> float:
@@ -198,6 +207,8 @@ def _eligible(study: Study[FinalEvaluator], trial: Trial, finalists: Collection[
 
 def _rounds_as_much(study: Study[FinalEvaluator], trial: Trial, failed: Finalist) -> bool:
     """With no larger a margin it would fail alike, though its few feeds show a smaller error."""
+    if quantizes_as_much(study.space, trial, failed, study.conditions.limits):
+        return True
     own, other = trial.recipe.knobs.get(MARGIN), failed.recipe.knobs.get(MARGIN)
     if own is None or other is None or failed.removed or QUANTIZE in failed.recipe.knobs:
         return False

@@ -39,9 +39,9 @@ _PACKED: Values = {QUANTIZE: "weight_only", "quantize.accuracy_level": 4}
 # Each mode's most exact form, and its fastest.
 _FORMS = (
     _Form(_DYNAMIC | {"quantize.rotation": 32}),
-    _Form(_DYNAMIC, 1.3),
-    _Form(_DYNAMIC | _PLAIN, 1.8),
-    _Form({QUANTIZE: "static_qdq", "quantize.operators": "all"}, 1.8),
+    _Form(_DYNAMIC | {"quantize.rotation": 16, "quantize.per_row": False}, 1.6),
+    _Form(_DYNAMIC | _PLAIN, 3.5),
+    _Form({QUANTIZE: "static_qdq", "quantize.operators": "all"}, 3.5),
     _Form(_PACKED),
     _Form(_PACKED | {"quantize.block_size": 128}, 1.3),
     _Form(_PACKED | {"quantize.block_size": 128, "quantize.bits": 4}, 8),
@@ -69,7 +69,7 @@ class QuantizationPlanner:
         self._builds = evaluator.builds
         self._processes = evaluator.builds.processes
         self._spec = evaluator.spec
-        arguments = space.arguments | {QUANTIZE: {"store_once": True}}
+        arguments = space.arguments | {QUANTIZE: {"store_once": True, "tied": True}}
         self._space = replace(space, arguments=arguments)
         self._pinned = space.pinned.get(QUANTIZE)
         self._rankings: dict[str, Ranking] = {}
@@ -141,7 +141,7 @@ class QuantizationPlanner:
                 near = (i for i in waiting if forms[i].handicap * ranking.strain(0) < 1)
                 fastest = sorted(near, key=lambda i: -gains[i])[:1]
                 waiting = [i for i in fastest if gains[i] > _CLEARLY_MORE * best]
-            elif best > gains[order[0]] / 2:
+            elif best > gains[order[0]] / 2 or ranking.seconds > self._left(1):
                 return
             else:
                 # This form had to give up a lot, and a less exact one will give up more.

@@ -17,10 +17,12 @@ _BY_PLACE = ("offload", "compile")
 # The runtime folds scales into weights, which can take those out of the range of float16.
 _UNFOLDED: Values = {"optimizer.Level1_RuleBasedTransformer": False}
 _NEARLY_FREE = 0.004
+_ROTATION = "quantize.rotation"
 SMALLEST: Values = {"quantize.operators": "all", "quantize.embeddings": True}
 # Each safeguard of dynamic quantization costs time, and a robust model can do without.
 _LEANER: tuple[Values, ...] = (
     {"quantize.per_row": False},
+    {"quantize.per_row": False, _ROTATION: 16},
     {"quantize.outliers": 0},
     {"quantize.per_row": False, "quantize.outliers": 0},
 )
@@ -92,17 +94,21 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
         yield from (exact | values for values in _native(space))
         # The runtime's own quantization runs without them.
         exact = exact_values(space, native=False)
-    yield exact | seeds
+    if not seeds or not any(ranking.gain(ranking.seed) for ranking in rankings):
+        yield exact | seeds
     for ranking in rankings:
         mixtures = list(_mixtures(ranking))
         # A kernel's site stays in float. That breaks a chain of integer operators, and needs
         # ranges of its own, so with fixed ranges the kernels come second.
         fixed = str(ranking.knobs.get(QUANTIZE)).startswith("static")
         first, second = ({}, seeds) if fixed else (seeds, {})
-        yield from (first | values for values in mixtures[:3])
+        rotates = int(ranking.knobs.get(_ROTATION, 0)) > 16
+        leaner = [each for each in _LEANER if rotates or _ROTATION not in each]
+        yield from (first | values for values in mixtures[:1])
+        yield exact | seeds
+        yield from (first | values | each for values in mixtures[:1] for each in leaner)
         yield from (second | values for values in mixtures[:2])
-        yield from (first | values | leaner for values in mixtures[:1] for leaner in _LEANER)
-        yield from (first | values for values in mixtures[3:])
+        yield from (first | values for values in mixtures[1:])
     yield exact
     yield seeds
     if space.form:

@@ -17,7 +17,7 @@ from autotune.measure.clock import OutOfTime
 from autotune.report.schema import StopReason
 from autotune.space.recipe import Recipe
 from autotune.store.membership import Membership
-from autotune.store.ranking import best_trial, discounted_gain, promising
+from autotune.store.ranking import WORTH_CONFIRMING, best_trial, discounted_gain, promising
 from autotune.store.records import OUT_OF_TIME, Result, Trial
 from autotune.store.store import Store
 from autotune.study.budget import FinalTime
@@ -31,7 +31,7 @@ from autotune.study.search.stopping import StopRules
 
 # Leads multiply, so lucky ones would add up. One below each of these takes one more reading.
 _CLEAR_LEADS = (2, 1.06)
-_SLIGHT_GAIN = 1.1
+_SLIGHT_GAIN, _SLIGHT_BESIDE_QUANTIZATION = 1.1, 1.3
 # Of the budget, kept back in case a finalist turns up in the last trials.
 _LATE_SHARE = 0.25
 # So many trials are worth more than ablating the best of them.
@@ -138,6 +138,19 @@ class Search:
             self._try(proposal, None, alone=True)
         return self._catch_up()[-1]
 
+    def add(self, values: Values) -> list[Trial]:
+        """Try one more recipe once the search has closed, on all feeds. Give all trials."""
+        trials = self._catch_up()
+        proposal = self._proposer.informed(values, trials)
+        wanted = proposal and not self._rules.has_its_trials(trials)
+        if proposal and wanted and self._approval.granted(proposal.recipe, best_trial(trials)):
+            try:
+                self._try(proposal, None, alone=True)
+            finally:
+                self._membership.release(OUT_OF_TIME)
+            self._catch_up()
+        return self._store.trials()
+
     def _step(self, trials: Sequence[Trial], best: Trial | None) -> list[StopReason]:
         """Run a trial, or wait for those of others. Return a reason to stop, if there is one."""
         study = self._study
@@ -178,8 +191,11 @@ class Search:
         try:
             for clear in _CLEAR_LEADS:
                 if best and result.status == "measured" and not result.pruned:
-                    lead = discounted_gain(study.gains(result.readings)[0], recipe)
-                    if 1 < lead / discounted_gain(best.gain, best.recipe) < clear:
+                    gain = study.gains(result.readings)[0]
+                    lead = discounted_gain(gain, recipe) / discounted_gain(best.gain, best.recipe)
+                    # A trial that will not be confirmed has no lead that is worth making sure of.
+                    matters = gain > WORTH_CONFIRMING or study.conditions.baseline.unfit
+                    if matters and 1 < lead < clear:
                         result = self._timed_again(recipe, result, best)
         except OutOfTime:  # The search ends at its next step, and this result is kept.
             result = replace(result, unrepeated=True)
@@ -236,7 +252,9 @@ class Search:
         study, best = self._study, best_trial(trials)
         needed = FinalTime.of(study.evaluator, best)
         # The first informed recipes are worth more than confirming a slight gain.
-        slight = best and best.gain < _SLIGHT_GAIN and len(self._ended) < _BEFORE_ABLATION
+        untried = study.space.rankings and not any(t.recipe.lossy for t in self._ended.values())
+        least_gain = _SLIGHT_BESIDE_QUANTIZATION if untried else _SLIGHT_GAIN
+        slight = best and best.gain < least_gain and len(self._ended) < _BEFORE_ABLATION
         if best and ((promising(best) and not slight) or study.conditions.baseline.unfit):
             ablates, size = len(self._ended) >= _BEFORE_ABLATION, study.conditions.model.file.size
             seconds = needed.reserve(

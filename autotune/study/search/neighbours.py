@@ -20,14 +20,22 @@ from autotune.study.search.initial_recipes import Values
 _NEAR_THE_LIMIT = -0.75
 # A quantized trial within three quarters of the limit goes further, if that saves so much more.
 _ROOM, _MORE_GAIN = -0.25, 1.05
+# One that was over the limit is followed by one that should take this share of it.
+_SAFER = 0.9
 
 
 def safer(space: Space, trial: Trial) -> Iterator[Values]:
-    """Follow a trial in float that was over the limit, or near it, with a safer form."""
-    if trial.result.errors and QUANTIZE not in trial.recipe.transforms:
-        now = space.settled(trial.recipe.knobs)
+    """Follow a trial that was over the limit, or in float and near it, with a safer form."""
+    now, result = space.settled(trial.recipe.knobs), trial.result
+    if result.errors and QUANTIZE in trial.recipe.transforms:
+        ranking = space.rankings.get(str(now.get(QUANTIZE)))
+        over = result.excess > 0 and KEEP_FLOAT not in space.pinned
+        share = _SAFER / (1 + max(result.excess, 0))
+        if ranking and over and (count := ranking.safer(int(now.get(KEEP_FLOAT, 0)), share)):
+            yield now | {KEEP_FLOAT: count}
+    elif result.errors:
         for knob in space.free:
-            if knob.safer and knob.name in now and trial.result.excess > _NEAR_THE_LIMIT:
+            if knob.safer and knob.name in now and result.excess > _NEAR_THE_LIMIT:
                 higher = (value for value in knob.choices if int(value) > int(now[knob.name]))
                 yield from (now | {knob.name: value} for value in higher)
 

@@ -105,7 +105,7 @@ class Proposer:
         # If another process died over a build, its recipe is due again.
         self._queue.extend(self._put_off.pop(key) for key in self._put_off.keys() - set(building))
         start = self._ours.start(trials) if self._max_changes else {}
-        for values in self._informed(trials):
+        for values in self._next_informed(trials):
             if self._is_new(values := moves.toward(self._space, start, values, self._max_changes)):
                 return self._proposal(*self._ask(values), QUEUED)
         if self._name and (drawn := self._drawn(trials, start)):
@@ -121,7 +121,12 @@ class Proposer:
             return None
         return self._proposal(asked, values, self._ours.origin)
 
-    def _informed(self, trials: Sequence[Trial]) -> Iterator[Values]:
+    def informed(self, values: Values, trials: Sequence[Trial]) -> Proposal | None:
+        """Propose these values, unless their recipe has been tried."""
+        self._learn(trials)
+        return self._proposal(*self._ask(values), QUEUED) if self._is_new(values) else None
+
+    def _next_informed(self, trials: Sequence[Trial]) -> Iterator[Values]:
         """Answer what the trials have shown, and then go on with the queue."""
         last = next((trial for trial in reversed(trials) if trial.finished), None)
         if last and last.origin == QUEUED and self._ours.is_current(last):

@@ -80,17 +80,18 @@ def smoothing(channels: Channels, matrices: list[Array], percent: int) -> Array:
 
     This is SmoothQuant: `x @ W = (x / s) @ (s W)` with `s = peak(x)^a / peak(W)^(1 - a)`.
     """
-    return _factors(*_peaks(channels, matrices), percent)
+    return balancing(*_peaks(channels, matrices), percent)
 
 
-def balancing(channels: Channels, matrices: list[Array], percent: int) -> Array:
-    """Smooth by RMS values in place of peaks, which a rotation of the channels evens out."""
+def sizes(channels: Channels, matrices: list[Array]) -> tuple[Array, Array]:
+    """Give each input channel's RMS value, and the norm of the weights that it meets."""
     inputs = np.sqrt(np.square(channels.rest) + np.square(channels.principal()).sum(0))
     squares = [np.einsum("ij,ij->i", matrix, matrix, dtype=np.float64) for matrix in matrices]
-    return _factors(inputs, np.sqrt(np.sum(squares, 0)), percent)
+    return inputs, np.sqrt(np.sum(squares, 0))
 
 
-def _factors(inputs: Array, weights: Array, percent: int) -> Array:
+def balancing(inputs: Array, weights: Array, percent: int) -> Array:
+    """Give the factors that even out the sizes of each channel's inputs and weights."""
     if not percent:
         return np.ones(len(inputs), np.float32)
     strength = percent / 100

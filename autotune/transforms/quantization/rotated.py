@@ -28,6 +28,8 @@ _TOP = 127
 _ZERO = 128
 # Keeps a row of zeros from dividing by zero.
 _TINY = 1e-30
+# The noise has to be so many times as large without a safeguard, or it is not worth its time.
+_FOR_BALANCING, _FOR_OUTLIERS = 1.1, 1.3
 
 
 def products(nodes: Sequence[ir.Node], scheme: Scheme, ranges: Ranges) -> None:
@@ -39,26 +41,23 @@ def products(nodes: Sequence[ir.Node], scheme: Scheme, ranges: Ranges) -> None:
 def _replace(group: Sequence[ir.Node], scheme: Scheme, channels: Channels | None) -> None:
     emit, x = Emitter(group[0], "rotate"), operand(group[0])
     matrices = [matrix_of(node) for node in group]
-    width = len(matrices[0])
-    rotation = _hadamard(math.gcd(width, scheme.rotation))
-    factors, outliers = _signs(width), np.zeros(0, np.int64)
-    if channels:
-        factors = factors * grids.balancing(channels, matrices, scheme.smoothing)
-        outliers = grids.outliers(channels, matrices, scheme.outliers)
+    size = math.gcd(len(matrices[0]), scheme.rotation)
+    rotation = _hadamard(size) * _signs(size)
+    factors, outliers = _safeguards(channels, matrices, scheme, size)
     in_float = (
         emit.op("Gather", x, emit.const(outliers, np.int64), axis=-1) if outliers.size else None
     )
-    shrink = 1 / factors
-    shrink[outliers] = factors[outliers] = 0
-    x = emit.op("Mul", x, emit.const(shrink))
-    if len(rotation) > 1:
-        blocks = emit.op("MatMul", emit.reshape(x, -1, len(rotation)), emit.const(rotation))
+    shrink = np.divide(1, factors, out=np.zeros_like(factors), where=factors != 0)
+    if (shrink != 1).any():
+        x = emit.op("Mul", x, emit.const(shrink))
+    if size > 1:
+        blocks = emit.op("MatMul", emit.reshape(x, -1, size), emit.const(rotation.T))
         x = emit.op("Reshape", blocks, emit.op("Shape", x), allowzero=1)
     values, step, middle = (
         _by_row(emit, x) if scheme.per_row else emit.multi("DynamicQuantizeLinear", 3, x)
     )
     if moments := Moments.of(channels, scheme.steering, shrink):
-        rest = moments.rest.reshape(-1, len(rotation)).mean(1).repeat(len(rotation))
+        rest = moments.rest.reshape(-1, size).mean(1).repeat(size)
         moments = Moments(rest, _rotated(moments.directions.T, rotation).T)
     for node, matrix in zip(group, matrices, strict=True):
         emit = Emitter(node, "int8")
@@ -70,6 +69,35 @@ def _replace(group: Sequence[ir.Node], scheme: Scheme, channels: Channels | None
         if in_float is not None:
             y = emit.op("Add", y, emit.op("MatMul", in_float, emit.const(matrix[outliers])))
         emit.replace(emit.plus(y, optional(node, 2)))
+
+
+def _safeguards(
+    channels: Channels | None, matrices: list[Array], scheme: Scheme, block: int
+) -> tuple[Array, Array]:
+    """Give each channel's factor, and the outliers, whose factor is 0.
+
+    Each costs passes over the input or the output, so it is used only where it lowers the noise.
+    """
+    factors, outliers = np.ones(len(matrices[0]), np.float32), np.zeros(0, np.int64)
+    if channels is None:
+        return factors, outliers
+    inputs, weights = grids.sizes(channels, matrices)
+
+    def noise(factors: Array) -> float:
+        """A row's step follows its largest block, and the weights pass its error on."""
+        scaled = np.divide(inputs, factors, out=np.zeros_like(inputs), where=factors != 0)
+        step = np.linalg.norm(scaled.reshape(-1, block), axis=1).max()
+        return float(step * np.linalg.norm(weights * factors))
+
+    balanced = grids.balancing(inputs, weights, scheme.smoothing)
+    apart, without = grids.outliers(channels, matrices, scheme.outliers), balanced.copy()
+    without[apart] = 0
+    choices = (
+        (noise(factors), factors, outliers),
+        (_FOR_BALANCING * noise(balanced), balanced, outliers),
+        (_FOR_OUTLIERS * noise(without), without, apart),
+    )
+    return min(choices, key=lambda choice: choice[0])[1:]
 
 
 def _by_row(emit: Emitter, x: ir.Value) -> Sequence[ir.Value]:

@@ -32,8 +32,9 @@ class Scheme:
     bits: int = 8
     block_size: int = 32
     accuracy_level: int = 0
-    # Not a knob: every study asks for it, and recipes stored without it keep their bytes.
+    # Not knobs: every study asks for them, and recipes stored without them keep their bytes.
     store_once: bool = False
+    tied: bool = False
 
     @classmethod
     def of(cls, settings: Settings) -> Scheme:

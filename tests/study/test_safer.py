@@ -1,0 +1,107 @@
+"""What follows a quantized finalist that is out, in simulated studies."""
+
+import math
+from dataclasses import replace
+
+import pytest
+
+from autotune.objective.errors import Errors
+from autotune.space.knob import Knob
+from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Group, Ranking
+from autotune.store.records import Result, Trial
+from autotune.study.finalize.select import finalize
+from autotune.study.search.loop import Search, proposer_for
+from autotune.study.search.neighbours import safer
+from tests.study.simulator import LoneMember, MemoryStore, simulated, transforms
+
+GROUPS = 20
+QUANTIZED = {"transform": QUANTIZE, "lossy": True}
+KNOBS = (
+    Knob(
+        name=QUANTIZE,
+        type="choice",
+        default="off",
+        values=["off", "dynamic"],
+        parameter="mode",
+        **QUANTIZED,
+    ),
+    Knob(
+        name=KEEP_FLOAT,
+        type="int",
+        default=0,
+        values=[*range(GROUPS)],
+        parameter="keep_float",
+        unless={QUANTIZE: ["off"]},
+        **QUANTIZED,
+    ),
+    *transforms("exact"),
+)
+RANKING = Ranking(
+    {QUANTIZE: "dynamic"},
+    False,
+    tuple(Group((f"n{i}",), 1, 0.01, 0.2) for i in range(GROUPS)),
+    0,
+    1,
+    1,
+)
+
+
+def share(knobs):
+    return (QUANTIZE in knobs) * (1 - knobs.get(KEEP_FLOAT, 0) / GROUPS)
+
+
+def error(knobs):
+    return 0.035 * math.sqrt(share(knobs))
+
+
+def finalized(worse, stress=0, **settings):
+    """Errors are `worse` times the search's on held-out feeds, and `stress` times under stress."""
+    study = simulated(
+        0,
+        lambda k: 1 + 0.2 * ("exact" in k) + share(k),
+        error,
+        lambda k: worse * error(k),
+        KNOBS,
+        **settings,
+    )
+    study = replace(study, space=replace(study.space, rankings={"dynamic": RANKING}))
+    tried = []
+
+    def survives(candidate):
+        tried.append(candidate.recipe.knobs)
+        return stress * error(candidate.recipe.knobs) <= 0.05
+
+    study.evaluator.survives, store = survives, MemoryStore()
+    search = Search(study, proposer_for(study, 0), store, LoneMember())
+    for values in ({}, {QUANTIZE: "dynamic"}, {QUANTIZE: "dynamic", KEEP_FLOAT: 1}):
+        search.add({"exact": True} | values)
+    *_, last = finalize(study, store.trials(), [], add_trial=search.add)
+    assert last.confirmed
+    return last, len(study.evaluator.checked), tried
+
+
+@pytest.mark.parametrize(("worse", "least"), [(1.5, 9), (2, 14)])
+def test_a_new_trial_keeps_as_much_in_float_as_the_failure_calls_for(worse, least):
+    last, looks, _ = finalized(worse)
+    assert (last.trial, looks) == (3, 2)
+    assert last.recipe.knobs[KEEP_FLOAT] in (least - 1, least)
+
+
+def test_a_failure_under_stress_is_not_looked_for_in_the_exact_settings():
+    last, looks, tried = finalized(1, stress=1.8)
+    assert (last.trial, looks) == (3, 2)
+    assert all("exact" in knobs for knobs in tried)
+
+
+@pytest.mark.parametrize("case", [{"worse": 5}, {"worse": 2, "trials": 3}])
+def test_without_a_safer_trial_the_exact_one_follows(case):
+    last, *_ = finalized(**case)
+    assert last.recipe.knobs == {"exact": True}
+
+
+@pytest.mark.parametrize(("excess", "counts"), [(-0.1, []), (0.05, [6]), (0.5, [13]), (3, [])])
+def test_a_rejected_trial_is_followed_by_one_that_should_fit(excess, counts):
+    space = replace(simulated(0, None, knobs=KNOBS).space, rankings={"dynamic": RANKING})
+    result = Result("rejected", errors=Errors(), excess=excess)
+    trial = Trial(0, space.recipe({QUANTIZE: "dynamic"}, {}), "", result)
+    assert [values[KEEP_FLOAT] for values in safer(space, trial)] == counts
