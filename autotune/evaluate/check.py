@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import partial
+from statistics import median, quantiles
 from typing import TypeVar
 
 from autotune.builder.cache import Candidate
@@ -56,6 +57,9 @@ _ROUNDING = 1e-3
 _REPEAT_SECONDS = 0.02
 # The reference's outputs on all feeds are kept for the next finalist, if they fit these bytes.
 _KEPT_BYTES = 128 << 20
+# Search feeds that take these seconds are not timed again, if the quartiles of the two sides'
+# ratio on so many held-out feeds are this close.
+_WORTH_SPARING, _FEWEST_RATIOS, _STEADY = 2.0, 8, 1.3
 
 
 def compare(
@@ -158,15 +162,18 @@ class Checker:
         unseen = count - len(self._expected)
         return unseen * self.reference.seconds_a_feed + own + stress + long_run
 
-    def final_check(self, candidate: Candidate) -> FinalCheck:
-        """Check a finalist on the held-out feeds, on stress inputs, and on its own state."""
+    def final_check(self, candidate: Candidate, *, tail: bool = False) -> FinalCheck:
+        """Check a finalist on the held-out feeds, on stress inputs, and on its own state.
+
+        It ends after the feeds if they break the limits, or if their `tail` counts and does.
+        """
         self._failed = None
         processes = self.processes
         with processes.worker(allocator=HUGE_PAGES) as worker, processes.host_worker() as control:
             held_out, seconds = self._held_out(candidate, worker, control)
             errors = held_out.errors()
             check = FinalCheck(errors, Errors(), (), seconds=seconds, revision=REVISION)
-            if self.limits.violation(errors):
+            if (self.limits.with_tail() if tail else self.limits).violation(errors):
                 return check
             test = self._stress_test(candidate, held_out)
             stressed = test.run(worker, self._stress_inputs(candidate), self.times.stress, control)
@@ -233,11 +240,16 @@ class Checker:
                     expected[feed] = due.result()
                 return due.result(), actual
 
-            # The search feeds go first, and one of them twice, since a session's first run is slow.
-            for feed in (feeds.typical, *feeds.search) if timed else ():
-                both(feed)
+            if timed:  # A session's first run is slow.
+                both(feeds.typical)
             for feed in _for_seconds(feeds.held_out, _HELD_OUT_TRIALS * self.times.trial):
                 tracker.add(feed, *both(feed))
+            ratios = [own[feed] / reference.seconds[feed] for feed in feeds.held_out if timed]
+            if _predicts(ratios, len(feeds.search) * reference.seconds_a_feed):
+                own |= {feed: median(ratios) * reference.seconds[feed] for feed in feeds.search}
+            elif timed:
+                for feed in feeds.search:
+                    both(feed)
             on_failure.pop_all()
         self._expected |= expected
         every = feeds.weights if timed else ()
@@ -295,6 +307,14 @@ class Checker:
                 reference, self.rules, pairs, stream, seconds, extended=final
             )
         return self._long_runs[pairs, final]
+
+
+def _predicts(ratios: Sequence[float], seconds: float) -> bool:
+    """Tell whether a candidate's times follow the reference's, so that some runs can be spared."""
+    if seconds < _WORTH_SPARING or len(ratios) < _FEWEST_RATIOS:
+        return False
+    low, _, high = quantiles(ratios)
+    return high < _STEADY * low
 
 
 def _for_seconds(items: Iterable[T], seconds: float) -> Iterator[T]:

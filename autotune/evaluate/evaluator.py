@@ -159,7 +159,8 @@ class TargetEvaluator:
         return candidate
 
     def final_check(self, candidate: Candidate) -> FinalCheck:
-        check = self._retried(lambda: self.checker.final_check(candidate))
+        tail = self.searches and candidate.recipe.rounds
+        check = self._retried(lambda: self.checker.final_check(candidate, tail=tail))
         if self.scorer and not check.violation(self.conditions.limits):
             failure = Findings(failure=self.scorer.held_out_failure(candidate))
             return replace(check, findings=check.findings + failure)

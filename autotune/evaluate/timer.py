@@ -18,6 +18,7 @@ C = TypeVar("C")
 
 _READING_SECONDS = 0.8
 _MAX_ROUNDS = 8
+_REPEAT_SECONDS = 1.5
 
 
 class Side(Protocol):
@@ -65,7 +66,15 @@ class Timer(Generic[C]):
     def reading_seconds(self) -> float:
         """What a full reading takes, warming each stratum up included, at the baseline's speed."""
         strata = len({slot.stratum for slot in self.slots})
-        return (strata + self.rounds * (1 + 3 * self.bursts)) * self.round_seconds
+        usual_repeats = self._repeats / 2
+        return (strata + usual_repeats + self.rounds * (1 + 3 * self.bursts)) * self.round_seconds
+
+    @property
+    def _repeats(self) -> int:
+        """The disturbed rounds that a reading may take again. A tail has to keep its slow runs."""
+        if self.min_runs or not self.slots:
+            return 0
+        return min(self.rounds, int(_REPEAT_SECONDS / self.round_seconds))
 
     def read(self, baseline: Side, candidate: Side, bar: float = 0.0) -> Reading:
         """Time two loaded sides. A candidate whose speed-up is clearly below `bar` stops early."""
@@ -74,9 +83,8 @@ class Timer(Generic[C]):
 
     def _read(self, baseline: Side, candidate: Side, bar: float) -> Reading:
         pairs: list[Pair] = []
-        for more in itertools.islice(
-            rounds(baseline.block, candidate.block, self.slots), self.rounds
-        ):
+        every = rounds(baseline.block, candidate.block, self.slots, self._repeats)
+        for more in itertools.islice(every, self.rounds):
             pairs += more
             seen = {pair.stratum for pair in pairs} == {slot.stratum for slot in self.slots}
             if seen and max(map(pair_ratio, pairs)) < bar * (0.93 if len(pairs) > 2 else 0.7):

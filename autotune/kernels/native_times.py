@@ -25,6 +25,8 @@ from autotune.space.recipe import Recipe
 _TOGETHER, _BYTES_TOGETHER = 4, 2 << 30
 # A detail has to gain this much to be kept, and the stock kernel this much to be tried.
 _DETAIL_GAIN, _STOCK_GAIN = 1.02, 1.1
+# Weights in 4 bits have to gain this much over all other formats.
+_FOUR_BIT_GAIN = 1.2
 # A task with less of the run than this keeps the usual details.
 _MIN_SHARE = 0.005
 
@@ -46,8 +48,14 @@ class Task:
     stock: float = math.inf
 
     def options(self, *, lossy: bool) -> dict[Schedule, float]:
-        """Give the timed schedules that it may take."""
-        return {s: t for s, t in self.seconds.items() if lossy or s.format not in LOSSY_FORMATS}
+        """Give the timed schedules that it may take.
+
+        Sensitivities are measured at the fastest. The error of 4 bits is mostly so large that it
+        says little of 8, so they have to save much to count.
+        """
+        own = {s: t for s, t in self.seconds.items() if lossy or s.format not in LOSSY_FORMATS}
+        bar = min(t for s, t in own.items() if s.format != "w4") / _FOUR_BIT_GAIN
+        return {s: t for s, t in own.items() if s.format != "w4" or t < bar}
 
     def fastest(self, *, lossy: bool) -> Schedule:
         """Give the fastest of those."""

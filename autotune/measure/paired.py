@@ -5,10 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 # Short enough that both blocks of a pair meet the same load; long enough to time.
 BLOCK_SECONDS = 0.025
 _MAX_RUNS = 32
+# A round is disturbed if one side's two blocks differ by this factor.
+_DISTURBED = 1.12
 
 
 # Runs the feed in a slot: given the slot, the runs and the warm-up runs, it returns seconds.
@@ -45,14 +48,33 @@ class Pair:
     stratum: int = 0
 
 
-def rounds(baseline: Block, candidate: Block, slots: Sequence[Slot]) -> Iterator[list[Pair]]:
-    """Yield an AB and a BA pair for each slot in turn, without end."""
+def rounds(
+    baseline: Block, candidate: Block, slots: Sequence[Slot], repeats: int = 0
+) -> Iterator[list[Pair]]:
+    """Yield an AB and a BA pair for each slot in turn, without end.
+
+    Up to `repeats` rounds in all are taken again because the load changed during them. That shows
+    in each side's own two blocks, so neither side is favoured.
+    """
     for index, slot in itertools.cycle(enumerate(slots)):
-        first, second, third, fourth = (
-            tuple(round(seconds, 9) for seconds in side(index, slot.runs, slot.warm_up))
-            for side in (baseline, candidate, candidate, baseline)
-        )
-        yield [
-            Pair(slot.shape, first, second, slot.feeds, slot.stratum),
-            Pair(slot.shape, fourth, third, slot.feeds, slot.stratum),
-        ]
+        best = _round(baseline, candidate, index, slot)
+        while repeats and _change(best) > _DISTURBED:
+            repeats -= 1
+            best = min(best, _round(baseline, candidate, index, slot), key=_change)
+        yield best
+
+
+def _round(baseline: Block, candidate: Block, index: int, slot: Slot) -> list[Pair]:
+    first, second, third, fourth = (
+        tuple(round(seconds, 9) for seconds in side(index, slot.runs, slot.warm_up))
+        for side in (baseline, candidate, candidate, baseline)
+    )
+    return [
+        Pair(slot.shape, first, second, slot.feeds, slot.stratum),
+        Pair(slot.shape, fourth, third, slot.feeds, slot.stratum),
+    ]
+
+
+def _change(pairs: Sequence[Pair]) -> float:
+    sides = ([median(p.baseline) for p in pairs], [median(p.candidate) for p in pairs])
+    return max(max(times) / min(times) for times in sides)

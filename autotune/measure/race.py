@@ -21,7 +21,7 @@ _HOPELESS = 0.7
 _STANDARD_ERRORS = 1.5
 # The share of the time that the strata seen so far must stand for.
 _COVERED = 0.5
-_FIRST_NOISE, _LEAST_NOISE = 0.03, 0.005
+_FIRST_NOISE, _LEAST_NOISE = 0.05, 0.005
 _REMEMBERED = 40
 # The median of |a - b| for two normal draws, in their standard deviations.
 _MEDIAN_GAP = 0.954

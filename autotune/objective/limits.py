@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from autotune.documents import shipped
 from autotune.model.facts import ModelFacts
@@ -45,6 +45,10 @@ class Limits:
         """Return the tighter limits that trials keep to."""
         losses = {label: allowed * SEARCH_SHARE for label, allowed in self.losses.items()}
         return Limits(self.error * SEARCH_SHARE, self.mismatches * SEARCH_SHARE, losses, self.error)
+
+    def with_tail(self) -> Limits:
+        """Return the limits that the errors' estimated tail has to keep to as well."""
+        return replace(self, reach=self.error)
 
     def violation(self, errors: Errors) -> str:
         """Say how these errors break the limits, or return "" if they do not."""

@@ -50,6 +50,8 @@ class Ranking:
     seed: int
     feeds: int
     seconds: float
+    # What a run took when the nodes were timed.
+    run_seconds: float = 0
 
     def float_nodes(self, count: int) -> dict[str, str]:
         """Give the reason for each node of the first `count` groups."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from autotune.model.calibration import CENTERING, CHANNELS
-from autotune.native.settings import NATIVE
+from autotune.native.settings import MARGIN, NATIVE
 from autotune.space.arguments import FREEZE as FREEZE
 from autotune.space.arguments import Arguments, to_stored
 from autotune.space.precision import QUANTIZE
@@ -50,6 +50,11 @@ class Recipe:
     def changes_graph(self) -> bool:
         """Whether it needs a build, or runs the original file."""
         return bool(self.transforms or self.sites)
+
+    @property
+    def rounds(self) -> bool:
+        """Whether it is lossy, or its native layers may round."""
+        return self.lossy or MARGIN in self.knobs
 
     @property
     def bounds_shapes(self) -> bool:

@@ -38,7 +38,7 @@ class Result:
 
     A trial that was timed `against` another has that one's gain multiplied into its readings.
     One that was `pruned` could not have gained 2% over it, and has seen only a few feeds. An
-    `unrepeated` one took the lead, but the search ended before it had been timed again.
+    `unrepeated` one took the lead, but was not timed again.
     """
 
     status: Status

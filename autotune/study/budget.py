@@ -186,11 +186,10 @@ def layer_seconds(
     return min(wanted, max(room, 0 if optional else LAYER_SHARE * clock.budget))
 
 
-def quantization_first(space: Space, run_seconds: float) -> bool:
+def quantization_first(space: Space) -> bool:
     """Tell whether a quantized trial promises more than the standard kernels usually gain."""
-    timed = (each for each in space.rankings.values() if not each.by_size)
-    promise = max((each.gain(each.seed) for each in timed), default=0)
-    return promise > _QUANTIZED_SAVING * run_seconds and not is_native(space)
+    shares = (r.gain(r.seed) / r.run_seconds for r in space.rankings.values() if r.run_seconds)
+    return max(shares, default=0) > _QUANTIZED_SAVING and not is_native(space)
 
 
 def needed(evaluator: TargetEvaluator, spec: Spec) -> str:

@@ -1,5 +1,6 @@
 """Finalists that are right on every feed and wrong elsewhere, made by hand."""
 
+import math
 from contextlib import contextmanager
 
 import numpy as np
@@ -51,6 +52,21 @@ def test_a_second_finalist_is_judged_alike_without_running_the_reference_again(t
         check = evaluator.final_check(Candidate(Recipe(), Built(file), original.plan))
     assert check.held_out.error == pytest.approx(0.01, rel=1e-3)
     assert len(check.seconds) == len(feeds)
+
+
+def test_a_slow_models_search_feeds_are_not_run_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.evaluate.check._STEADY", math.inf)
+    net = Net()
+    net.op("Relu", "x", out="y")
+    model = net.model([tensor("x", [4])], [tensor("y", [4])])
+    feeds = [{"x": np.arange(4, dtype=np.float32) + index} for index in range(24)]
+    with evaluating(model, tmp_path, inputs=save_feeds(feeds, tmp_path / "in")) as evaluator:
+        reference, ran = evaluator.checker.reference, []
+        run, reference.seconds_a_feed = reference.run, 1
+        reference.run = lambda worker, feed, *rest: ran.append(feed) or run(worker, feed, *rest)
+        check = evaluator.final_check(evaluator.builds.original())
+    assert ran == [reference.feeds.typical, *reference.feeds.held_out]
+    assert len(check.seconds) == len(feeds) and all(min(each) > 0 for each in check.seconds)
 
 
 def square(wrong):

@@ -7,7 +7,7 @@ from scipy import stats
 from autotune import InputError
 from autotune.kernels import analyze_latencies
 from autotune.measure.paired import Slot, rounds
-from autotune.measure.stats import jackknife, typical_ratio
+from autotune.measure.stats import jackknife, pair_ratio, typical_ratio
 
 TABLE = [[2, 8, 10], [1, 4, 20], [4, 4, 5]]
 
@@ -66,3 +66,16 @@ def test_a_timed_out_baseline_leaves_only_latency_criteria():
 def test_bad_tables(table):
     with pytest.raises(InputError):
         analyze_latencies(table, "sum")
+
+
+@pytest.mark.parametrize(("repeats", "ratios"), [(0, [0.5, 2]), (1, [2, 2])])
+def test_a_round_in_which_the_load_changed_is_taken_again(repeats, ratios):
+    load = iter([1, 4, 1, 1, *[3] * 4, 1, 4, 1, 1])
+
+    def side(seconds):
+        return lambda slot, runs, warm_up: [seconds * next(load)]
+
+    taken = rounds(side(2), side(1), [Slot("", 1, 0)], repeats)
+    assert [*map(pair_ratio, next(taken))] == ratios
+    if repeats:  # They are used up.
+        assert [*map(pair_ratio, next(taken))] == [0.5, 2]

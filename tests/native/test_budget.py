@@ -140,3 +140,9 @@ def test_a_generators_step_rounds_only_its_weights():
     assert usual_schedule(layer, isa, 1, rounds=False, decodes=True).format == "float"
     assert {each.format for each in algorithms(layer, 1, isa, 1, lossy=False)} == {"float", "w16"}
     assert "int16" in {each.format for each in algorithms(layer, 8, isa, 1, lossy=False)}
+
+
+@pytest.mark.parametrize(("seconds", "fastest"), [(6.5, "int8"), (5, "w4")])
+def test_four_bits_count_only_where_they_save_much(seconds, fastest):
+    task = Task("all", LAYER, SITES, 1, FLOAT, True, TASK.seconds | {Schedule("w4"): seconds})
+    assert task.fastest(lossy=True).format == fastest

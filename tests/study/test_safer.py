@@ -105,3 +105,23 @@ def test_a_rejected_trial_is_followed_by_one_that_should_fit(excess, counts):
     result = Result("rejected", errors=Errors(), excess=excess)
     trial = Trial(0, space.recipe({QUANTIZE: "dynamic"}, {}), "", result)
     assert [values[KEEP_FLOAT] for values in safer(space, trial)] == counts
+
+
+def test_a_lossy_native_finalist_is_followed_by_a_margin_that_should_pass():
+    margins = {"type": "int", "default": 100, "values": [25, 40, 55, 70, 85]}
+    knobs = (
+        Knob(name="native.lossy", config="lossy", type="bool", default=False, lossy=True),
+        Knob(name="native.margin", config="margin", **margins),
+    )
+
+    def left(knobs):
+        return 1 - knobs.get("native.margin", 100) / 100
+
+    study = simulated(
+        0, lambda k: 1 + left(k), lambda k: 0.05 * left(k), lambda k: 0.1 * left(k), knobs
+    )
+    store = MemoryStore()
+    search = Search(study, proposer_for(study, 0), store, LoneMember())
+    search.add({"native.lossy": True, "native.margin": 40})
+    *_, last = finalize(study, store.trials(), [], add_trial=search.add)
+    assert last.confirmed and last.recipe.knobs["native.margin"] == 70

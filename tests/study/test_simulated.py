@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -246,11 +247,17 @@ def test_a_study_has_its_answer_in_time_to_publish(budget, gain, monkeypatch):
     monkeypatch.setattr("autotune.measure.clock.time", SimpleNamespace(monotonic=machine.time))
     study = replace(study, clock=Clock(budget))
     reasons, trials = search(study)
-    searched = machine.now
-    finalists = finalists_of(study, trials)
+    searched, tested = machine.now, {}
+    # A real worker is stopped at the deadline. A tie may need that, and a gain must not.
+    spend, publish = machine.spend, study.evaluator.durations(None).publish
+    machine.spend = lambda seconds: study.clock.check() or spend(seconds)
+    with suppress(*[OutOfTime] * (gain == 1)), study.clock.within(study.clock.left - publish):
+        for finalist in finalize(study, trials, []):
+            tested[finalist.key] = finalist
+    finalists = [*tested.values()]
     decision = decide(finalists, study.objectives, study.conditions.baseline, finished=True)
     assert (reasons, decision.verdict) == (["budget"], "tie" if gain == 1 else "improved")
-    assert machine.now + study.evaluator.durations(None).publish <= 1.02 * budget
+    assert machine.now + publish <= 1.02 * budget
     assert searched >= budget / 2 or budget < 60
 
 
@@ -293,7 +300,7 @@ def test_a_result_is_confirmed_though_the_machine_gets_twice_as_slow(monkeypatch
 
 @pytest.mark.parametrize("lossy", [False, True])
 def test_a_finalist_that_rounds_too_much_is_followed_by_a_larger_margin(lossy):
-    margin = Knob(name="native.margin", type="choice", default="", values=["55", "85"], config="m")
+    margin = Knob(name="native.margin", type="choice", default="0", values=["55", "85"], config="m")
     eight_bits = Knob(name="native.lossy", type="bool", default=False, config="l", lossy=True)
 
     def error(knobs):

@@ -21,7 +21,7 @@ from autotune.store.records import Trial
 from autotune.study.budget import FinalTime
 from autotune.study.context import Study
 from autotune.study.finalize.ablate import ablate, repair, with_more_margin
-from autotune.study.finalize.safer import more_in_float, needed_share, quantizes_as_much
+from autotune.study.finalize.safer import needed_share, quantizes_as_much, safer_values
 from autotune.study.finalize.validate import confirm, rechecked, validate
 from autotune.study.search.initial_recipes import Values
 
@@ -45,7 +45,7 @@ def finalize(
 
     An `early` one keeps all settings but those that grow the file for nothing, and its
     confirmation ends at a win. If it stays the best, the last one narrows its interval.
-    `add_trial` tries a safer recipe after a quantized finalist is out, and gives all trials.
+    `add_trial` tries a safer recipe after a lossy finalist is out, and gives all trials.
     """
     finalists = {each.key: each for each in earlier}
     while top := _candidates(study, trials, finalists.values()):
@@ -61,7 +61,7 @@ def finalize(
         finalists[finalist.key] = finalist
         if not finalist.breach or _looks(finalists.values()) > MAX_LOOKS:
             return
-        safer = more_in_float(study.space, finalist, study.conditions.limits)
+        safer = safer_values(study.space, finalist, study.conditions.limits)
         if safer and add_trial and _looks(finalists.values()) < MAX_LOOKS:
             trials = add_trial(safer)
 

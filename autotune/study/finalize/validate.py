@@ -9,7 +9,6 @@ from functools import partial
 from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import Finalist
 from autotune.measure.child import ChildError
-from autotune.native.settings import MARGIN
 from autotune.objective.objective import settled
 from autotune.objective.resource_limits import over_resource_limit
 from autotune.store.records import Trial
@@ -108,10 +107,9 @@ def _checked(study: Study[FinalEvaluator], finalist: Finalist) -> Finalist:
     except ChildError as error:
         return _failed(finalist, error)
     breach = check.violation(limits)
-    rounds = finalist.recipe.lossy or MARGIN in finalist.recipe.knobs
-    if rounds and study.spec.searches and not breach:
+    if finalist.recipe.rounds and study.spec.searches and not breach:
         # The search chose it for doing well on its own feeds, so those understate its tail.
-        breach = replace(limits, reach=limits.error).violation(check.held_out)
+        breach = limits.with_tail().violation(check.held_out)
     return replace(finalist, vetting=check, breach=breach, confirmation=())
 
 

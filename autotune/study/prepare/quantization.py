@@ -36,7 +36,7 @@ class _Form:
 _DYNAMIC: Values = {QUANTIZE: "dynamic", "quantize.operators": "all", "quantize.pointwise": True}
 _PLAIN: Values = {"quantize.per_row": False, "quantize.smoothing": 0, "quantize.outliers": 0}
 _PACKED: Values = {QUANTIZE: "weight_only", "quantize.accuracy_level": 4}
-# Each mode's most exact form, and its fastest.
+# Each mode's most exact form and its fastest. A handicap is about a form's error over the first's.
 _FORMS = (
     _Form(_DYNAMIC | {"quantize.rotation": 32}),
     _Form(_DYNAMIC | {"quantize.rotation": 16, "quantize.per_row": False}, 1.6),
@@ -133,7 +133,7 @@ class QuantizationPlanner:
             if not waiting:
                 return
             index = waiting.pop(0)
-            ranking = self._rank(forms[index].values, savings.saved[index])
+            ranking = self._rank(forms[index].values, savings.saved[index], savings.run_seconds)
             best = max(best, ranking.gain(ranking.seed))
             whole = all(group.gain <= 0 for group in ranking.groups[: ranking.seed])
             if whole and ranking.strain(0) < _ROOM and ranking.seconds < self._left(_CHEAP):
@@ -157,7 +157,7 @@ class QuantizationPlanner:
                 distinct.setdefault(self._recipe(values).graph_key, replace(form, values=values))
         return list(distinct.values())
 
-    def _rank(self, values: Values, saved: dict[str, float] | None) -> Ranking:
+    def _rank(self, values: Values, saved: dict[str, float] | None, run: float = 0) -> Ranking:
         builds, processes, start = self._builds, self._processes, time.monotonic()
         recipe = self._recipe(values)
         ranges = builds.ranges_of(recipe)
@@ -186,6 +186,7 @@ class QuantizationPlanner:
             seed=ranked.needed,
             feeds=ranked.feeds,
             seconds=round(time.monotonic() - start, 1),
+            run_seconds=run,
         )
         mode = str(values[QUANTIZE])
         both = [ranking, *filter(None, [self._rankings.get(mode)])]

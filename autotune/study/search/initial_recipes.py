@@ -101,7 +101,7 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
         # A kernel's site stays in float. That breaks a chain of integer operators, and needs
         # ranges of its own, so with fixed ranges the kernels come second.
         fixed = str(ranking.knobs.get(QUANTIZE)).startswith("static")
-        first, second = ({}, seeds) if fixed else (seeds, {})
+        first, second = ({}, seeds) if fixed else (_beside_products(space, seeds), {})
         rotates = int(ranking.knobs.get(_ROTATION, 0)) > 16
         leaner = [each for each in _LEANER if rotates or _ROTATION not in each]
         yield from (first | values for values in mixtures[:1])
@@ -117,6 +117,17 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
         if knob.lossy and knob.first is not None and not (knob.name == QUANTIZE and rankings):
             yield exact | seeds | {knob.name: knob.first}
             yield exact | {knob.name: knob.first}
+
+
+def _beside_products(space: Space, seeds: Values) -> Values:
+    """Leave out the kernels for products, which would take those from quantization."""
+    rivals = {
+        kernel
+        for kernel, sites in space.sites.items()
+        if any(site.case.op_type in ("MatMul", "Gemm") for site in sites)
+    }
+    taken = {knob.name for knob in space.knobs if knob.kernel in rivals}
+    return {name: value for name, value in seeds.items() if name not in taken}
 
 
 def _native(space: Space) -> Iterator[Values]:

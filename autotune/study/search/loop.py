@@ -5,6 +5,7 @@ A study's coordinator opens and closes its search, and any number of distributed
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
@@ -29,8 +30,9 @@ from autotune.study.search.initial_recipes import Values, initial_recipes, wants
 from autotune.study.search.proposer import Proposal, Proposer
 from autotune.study.search.stopping import StopRules
 
-# Leads multiply, so lucky ones would add up. One below each of these takes one more reading.
-_CLEAR_LEADS = (2, 1.06)
+# Leads multiply, so lucky ones would add up. One below each of these takes one more reading. A
+# process that shares its core is twice as slow, so no lead is clear at once unless time is short.
+_CLEAR_LEADS, _CLEAR_LEADS_IF_SLOW = (math.inf, 1.06), (1.2, 1.06)
 _SLIGHT_GAIN, _SLIGHT_BESIDE_QUANTIZATION = 1.1, 1.3
 # Of the budget, kept back in case a finalist turns up in the last trials.
 _LATE_SHARE = 0.25
@@ -189,14 +191,16 @@ class Search:
         if result is None or number is None:
             return
         try:
-            for clear in _CLEAR_LEADS:
+            slow = FinalTime.of(study.evaluator, best).is_long(study.clock)
+            for again, clear in enumerate(_CLEAR_LEADS_IF_SLOW if slow else _CLEAR_LEADS):
                 if best and result.status == "measured" and not result.pruned:
                     gain = study.gains(result.readings)[0]
                     lead = discounted_gain(gain, recipe) / discounted_gain(best.gain, best.recipe)
-                    # A trial that will not be confirmed has no lead that is worth making sure of.
-                    matters = gain > WORTH_CONFIRMING or study.conditions.baseline.unfit
-                    if matters and 1 < lead < clear:
+                    # A slow model has no time for the lead of a trial that will not be confirmed.
+                    if 1 < lead < clear and not (slow and gain <= WORTH_CONFIRMING):
                         result = self._timed_again(recipe, result, best)
+                    elif lead > 1 and not again:
+                        result = replace(result, unrepeated=True)
         except OutOfTime:  # The search ends at its next step, and this result is kept.
             result = replace(result, unrepeated=True)
         measured = result.status == "measured"
