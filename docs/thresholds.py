@@ -71,6 +71,7 @@ THRESHOLDS = {
         ("Gain over the best trial that a race looks for", TIMES, "measure.race:_WORTHWHILE"),
         ("Gain that counts as progress for `--patience`", TIMES, "study.search.stopping:_PROGRESS"),
         ("Trials of the last sweep without progress", PLAIN, "study.search.stopping:_SWEPT"),
+        ("Saving that puts quantization before the kernels", SHARE, "space.precision:_PROMISING"),
         ("Gains that the sampler treats as equal", TIMES, "study.search.sampler:_NOISE"),
         ("Trials before TPE begins to propose", PLAIN, "study.search.sampler:_STEPS_ONLY"),
     ),

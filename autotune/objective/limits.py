@@ -85,7 +85,7 @@ class Limits:
     def excess(self, errors: Errors) -> float:
         """Return a constraint value for Optuna: above zero exactly when there is a breach."""
         over = self.used(errors) - 1
-        if over > 0 or not self.violation(errors):
+        if over <= 0 and not self.violation(errors):
             return over
-        tail = errors.reach / self.reach - 1 if self.reach and not errors.fault else 0
-        return tail if tail > 0 else 1.0
+        over = max(over, errors.reach / self.reach - 1 if self.reach else 0)
+        return over if over > 0 else 1.0

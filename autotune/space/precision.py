@@ -14,6 +14,8 @@ KEEP_FLOAT = "quantize.keep_float"
 OFF = "off"
 # A safer mixture has to keep this share of the gain.
 _LEAST_GAIN = 0.25
+# A mixture that saves this share of a run comes before the standard kernels.
+_PROMISING = 0.06
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,11 @@ class Ranking:
     seconds: float
     # What a run took when the nodes were timed.
     run_seconds: float = 0
+
+    @property
+    def promising(self) -> bool:
+        """Whether the first mixture should gain more than the standard kernels usually do."""
+        return bool(self.run_seconds) and self.gain(self.seed) > _PROMISING * self.run_seconds
 
     def float_nodes(self, count: int) -> dict[str, str]:
         """Give the reason for each node of the first `count` groups."""

@@ -50,6 +50,11 @@ class Space:
         """The knobs that the search varies."""
         return [knob for knob in self.knobs if knob.name not in self.pinned]
 
+    @property
+    def quantization_promises(self) -> bool:
+        """Whether a ranking expects quantization to gain more than the standard kernels."""
+        return any(ranking.promising for ranking in self.rankings.values())
+
     def negligible(self, knob: str) -> bool:
         """Tell whether a knob touches too little of a run to be worth a trial of its own."""
         return self.shares.get(knob, 1) < NEGLIGIBLE

@@ -13,11 +13,9 @@ from autotune.measure.clock import Clock
 from autotune.native.settings import NATIVE
 from autotune.objective.objective import MIN_PROCESS_PAIRS, USUAL_PROCESS_PAIRS
 from autotune.space.precision import QUANTIZE
-from autotune.space.space import Space
 from autotune.spec import Spec
 from autotune.store.ranking import promising
 from autotune.store.records import Result, Trial
-from autotune.study.prepare.native import is_native
 
 # Probes and the timing of layers together, and with the ranking for quantization.
 PREPARATION_SHARE = 0.2
@@ -30,8 +28,6 @@ LONG_FINAL_SHARE = 0.15
 LAYER_SHARE = 0.08
 # The same for native layers, whose schedules are most of what such a study finds.
 NATIVE_SHARE = 0.33
-# They get nothing of it where quantization saves this share of a run, and the time is short.
-_QUANTIZED_SAVING = 0.06
 # The trials that a suggested budget has room for.
 TRIALS = 20
 # Timing the best trials again and ablation, which a result can do without.
@@ -184,12 +180,6 @@ def layer_seconds(
     """Limit the timing of layers, so that the seconds that are needed `afterwards` remain."""
     room = clock.left + clock.overtime - afterwards
     return min(wanted, max(room, 0 if optional else LAYER_SHARE * clock.budget))
-
-
-def quantization_first(space: Space) -> bool:
-    """Tell whether a quantized trial promises more than the standard kernels usually gain."""
-    shares = (r.gain(r.seed) / r.run_seconds for r in space.rankings.values() if r.run_seconds)
-    return max(shares, default=0) > _QUANTIZED_SAVING and not is_native(space)
 
 
 def needed(evaluator: TargetEvaluator, spec: Spec) -> str:

@@ -197,8 +197,9 @@ class Run:
         kernels = store.get(state.KERNEL_CALIBRATION)
         if spaces.needs_kernel_times(evaluator) and not (kernels and kernels.complete):
             least = budget.NATIVE_SHARE if is_native(probed.space) else budget.LAYER_SHARE
-            if optional := budget.quantization_first(probed.space):
-                least *= not final.is_long(clock)
+            optional = probed.space.quantization_promises and not is_native(probed.space)
+            if optional and final.is_long(clock):
+                least = 0
             seconds = max(start + share * clock.budget - clock.spent, least * clock.budget)
             seconds = budget.layer_seconds(clock, seconds, final.after_layers, optional=optional)
             with clock.within(seconds):

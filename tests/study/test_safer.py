@@ -11,7 +11,7 @@ from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Group, Ranking
 from autotune.store.records import Result, Trial
 from autotune.study.finalize.select import finalize
 from autotune.study.search.loop import Search, proposer_for
-from autotune.study.search.neighbours import safer
+from autotune.study.search.neighbours import bolder, safer
 from tests.study.simulator import LoneMember, MemoryStore, simulated, transforms
 
 GROUPS = 20
@@ -125,3 +125,33 @@ def test_a_lossy_native_finalist_is_followed_by_a_margin_that_should_pass():
     search.add({"native.lossy": True, "native.margin": 40})
     *_, last = finalize(study, store.trials(), [], add_trial=search.add)
     assert last.confirmed and last.recipe.knobs["native.margin"] == 70
+
+
+def test_another_flag_gives_the_same_quantization_no_second_look():
+    flag = Knob(name="flag", type="bool", default=False, config="flag")
+
+    def lucky(knobs):
+        return error(knobs) / (4 if "flag" in knobs else 1)
+
+    study = simulated(
+        0,
+        lambda k: 1 + share(k) - 0.1 * ("flag" in k),
+        lucky,
+        lambda k: 2 * lucky(k),
+        (*KNOBS, flag),
+    )
+    study = replace(study, space=replace(study.space, rankings={"dynamic": RANKING}))
+    store = MemoryStore()
+    search = Search(study, proposer_for(study, 0), store, LoneMember())
+    for values in ({}, {"flag": True}):
+        search.add({QUANTIZE: "dynamic"} | values)
+    tested = finalize(study, store.trials(), [], add_trial=search.add)
+    assert {finalist.trial for finalist in tested} == {0, 2}
+
+
+@pytest.mark.parametrize(("reach", "tries"), [(0.013, 1), (0.03, 0)])
+def test_a_long_tail_leaves_no_room_to_quantize_more(reach, tries):
+    space = replace(simulated(0, None, knobs=KNOBS).space, rankings={"dynamic": RANKING})
+    result = Result("measured", errors=Errors(error=0.01, reach=reach), excess=-0.75)
+    trial = Trial(0, space.recipe({QUANTIZE: "dynamic", KEEP_FLOAT: 10}, {}), "", result, (2,))
+    assert len([*bolder(space, [trial])]) == tries

@@ -12,6 +12,8 @@ from autotune.study.search.initial_recipes import Values
 
 # A stress input ends the check at the first breach, so the worst error is taken to be this large.
 _UNDER_STRESS = 1.5
+# The tail is itself far beyond the errors that were seen, so it may come nearer to the limit.
+_TAIL_SHARE = 0.92
 
 
 def needed_share(failed: Finalist, limits: Limits) -> float:
@@ -20,7 +22,8 @@ def needed_share(failed: Finalist, limits: Limits) -> float:
         return 1
     errors = failed.vetting.held_out
     stressed = _UNDER_STRESS * bool(failed.vetting.findings.failure)
-    return SEARCH_SHARE / max(limits.used(errors), errors.reach / limits.error, stressed, 1)
+    over = max(limits.used(errors), stressed) / SEARCH_SHARE
+    return 1 / max(over, errors.reach / limits.error / _TAIL_SHARE, 1 / _TAIL_SHARE)
 
 
 def safer_values(space: Space, failed: Finalist, limits: Limits) -> Values | None:
@@ -51,10 +54,13 @@ def _more_in_float(space: Space, failed: Finalist, limits: Limits) -> Values | N
 def quantizes_as_much(space: Space, trial: Trial, failed: Finalist, limits: Limits) -> bool:
     """Tell whether a trial keeps too little in float.
 
-    Its own errors can show otherwise, but not from a few feeds, and not for a stress input.
+    Its own errors can show otherwise, but not from a few feeds, and not for a stress input. Nor can
+    they in the same form, where any other setting changes the rounding by chance.
     """
-    own, mode = trial.recipe.knobs, failed.recipe.knobs.get(QUANTIZE)
-    unknown = trial.result.pruned or (failed.vetting and failed.vetting.findings.failure)
+    own, other, mode = trial.recipe.knobs, failed.recipe.knobs, failed.recipe.knobs.get(QUANTIZE)
+    form = (knob.name for knob in space.knobs if knob.lossy and knob.name != KEEP_FLOAT)
+    alike = all(own.get(name) == other.get(name) for name in form)
+    unknown = alike or trial.result.pruned or (failed.vetting and failed.vetting.findings.failure)
     if not unknown or mode not in space.rankings or own.get(QUANTIZE) != mode:
         return False
     safer = _more_in_float(space, failed, limits)

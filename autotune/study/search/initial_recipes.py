@@ -94,7 +94,7 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
         yield from (exact | values for values in _native(space))
         # The runtime's own quantization runs without them.
         exact = exact_values(space, native=False)
-    if not seeds or not any(ranking.gain(ranking.seed) for ranking in rankings):
+    if not (seeds and space.quantization_promises):
         yield exact | seeds
     for ranking in rankings:
         mixtures = list(_mixtures(ranking))

@@ -256,7 +256,8 @@ class Search:
         study, best = self._study, best_trial(trials)
         needed = FinalTime.of(study.evaluator, best)
         # The first informed recipes are worth more than confirming a slight gain.
-        untried = study.space.rankings and not any(t.recipe.lossy for t in self._ended.values())
+        lossy = any(trial.recipe.lossy for trial in self._ended.values())
+        untried = study.space.quantization_promises and not lossy
         least_gain = _SLIGHT_BESIDE_QUANTIZATION if untried else _SLIGHT_GAIN
         slight = best and best.gain < least_gain and len(self._ended) < _BEFORE_ABLATION
         if best and ((promising(best) and not slight) or study.conditions.baseline.unfit):
