@@ -72,6 +72,8 @@ class Ranges:
     tensors: dict[str, tuple[FiniteFloat, FiniteFloat]] = field(default_factory=dict)
     channels: dict[str, Channels] = field(default_factory=dict)
     centering: dict[str, Centering] = field(default_factory=dict)
+    # Of each channel of a Conv's input.
+    means: dict[str, tuple[FiniteFloat, ...]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -258,6 +258,32 @@ def test_a_pointwise_convolution_becomes_a_product(sides: tuple, rotation: int) 
     assert error(proto, model, feeds) < 0.03
 
 
+@pytest.mark.parametrize("mode", ["static_qdq", "static_operators", "gated"])
+@pytest.mark.parametrize(("group", "biased"), [(1, True), (4, False)])
+@pytest.mark.parametrize("per_channel", [True, False])
+def test_a_convolutions_bias_makes_up_for_its_rounded_weights(
+    mode: str, group: int, biased: bool, per_channel: bool
+) -> None:
+    net = Net()
+    weight = net.normal(32, 32 // group, 3, 3)
+    weight[:, 0, 0, 0] = 20  # So the steps are coarse. That channel's input is zero.
+    bias = [net.const(net.normal(32))] * biased
+    net.op("Conv", "x", net.const(weight), *bias, group=group, out="y")
+    proto = net.model([tensor("x", [1, 32, 8, 8])], [tensor("y", None)])
+    used = (np.arange(32) % 8 > 0)[:, None, None]
+    feeds = [{"x": used * (1 + net.normal(1, 32, 8, 8, scale=0.1))} for _ in range(4)]
+    errors, ranges = [], collect(normalized(proto), feeds, "minmax", 1)
+    for own in (replace(ranges, means={}), ranges):
+        model, settings = normalized(proto), {"mode": mode, "per_channel": per_channel}
+        if mode == "gated":
+            scheme = Scheme.of(settings | {"mode": "static_qdq"})
+            model = gates.alone(model, next(iter(model.graph)), scheme, own)
+        else:
+            quantize(model, settings, {}, own)
+        errors.append(error(proto, model, feeds))
+    assert errors[1] < errors[0] / 3
+
+
 def test_steering_helps_on_feeds_that_it_never_saw() -> None:
     net = Net()
     net.op("MatMul", "x", net.matrix(), out="y")

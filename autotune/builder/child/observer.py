@@ -112,6 +112,8 @@ def collect(model: ir.Model, feeds: Sequence[Arrays], method: str, threads: int 
     observer = Observer(model, [*inputs, *(images if method == CHANNELS else floats)], threads)
     seen: dict[str, list[tuple[Array, Array]]] = {}
     sampled: dict[str, list[Array]] = {}
+    convolved = {operand(node).name for node in weighted(model) if node.op_type == "Conv"}
+    sums: dict[str, list[tuple[Array, int]]] = {}
 
     def note(name: str, rows: Array, *, sample: bool) -> None:
         seen.setdefault(name, []).append((rows.min(0), rows.max(0)))
@@ -124,6 +126,9 @@ def collect(model: ir.Model, feeds: Sequence[Arrays], method: str, threads: int 
         note(name, value.reshape(-1, width), sample=name in inputs)
         if name in images:
             note(images[name], np.moveaxis(value, 1, -1).reshape(-1, value.shape[1]), sample=True)
+        if name in convolved and method != CHANNELS:
+            total = value.sum((0, *range(2, value.ndim)), np.float64)
+            sums.setdefault(name, []).append((total, value.size // value.shape[1]))
     tensors, channels = {}, dict[str, Channels]()
     for name, parts in seen.items():
         low, high = (float(f([f(part) for part in parts])) for f in (np.min, np.max))
@@ -136,7 +141,12 @@ def collect(model: ir.Model, feeds: Sequence[Arrays], method: str, threads: int 
             channels |= dict.fromkeys(pool, _channels(ends.min(0), ends.max(0), rows))
     if method in ("entropy", "percentile"):
         tensors = _clipped(observer, feeds, tensors, method)
-    return Ranges(method, len(feeds), {} if method == CHANNELS else tensors, channels)
+    means = {
+        name: _short(np.sum([total for total, _ in parts], 0) / sum(count for _, count in parts))
+        for name, parts in sums.items()
+        if name in tensors
+    }
+    return Ranges(method, len(feeds), {} if method == CHANNELS else tensors, channels, means=means)
 
 
 def _channels(low: Array, high: Array, rows: Array) -> Channels:

@@ -23,6 +23,7 @@ from autotune.transforms.graph.nodes import (
 )
 from autotune.transforms.graph.normalize import prune
 from autotune.transforms.quantization import grids
+from autotune.transforms.quantization.bias_correction import correct_bias, means_of
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import PRODUCTS, has_ranges, matrix_of, weight_of
 from autotune.transforms.quantization.stage import write
@@ -115,6 +116,8 @@ def _fix_ranges(node: ir.Node, original: ir.Node, scheme: Scheme, ranges: Ranges
     stored = emit.const(values, kind), emit.const(grid.scale), emit.const(grid.zero, kind)
     x = _quantize_dequantize(emit, x, *limits)
     inputs = [x, emit.op("DequantizeLinear", *stored, axis=axis)]
+    if scheme.corrects_biases and (means := means_of(original, ranges)) is not None:
+        correct_bias(node, values * grid.scale.reshape(-1, *[1] * (weight.ndim - 1)), means)
     bias = optional(node, 2)
     if bias is not None and is_weight(bias) and bias.shape == (moved.shape[-1],):
         scale = _step(*limits) * grid.scale

@@ -53,6 +53,11 @@ class Scheme:
         return self.symmetric or not self.weight_type.startswith("u")
 
     @property
+    def corrects_biases(self) -> bool:
+        """Whether its weights are those for which the quantizer's rounding is known beforehand."""
+        return self.weight_type == "int8" and self.symmetric_weights and not self.wide
+
+    @property
     def static(self) -> bool:
         """Whether activations get fixed ranges."""
         return self.mode.startswith("static")

@@ -12,17 +12,19 @@ import onnx
 import onnx_ir as ir
 
 from autotune.model.calibration import Ranges
-from autotune.transforms.graph.emit import Emitter
+from autotune.transforms.graph.emit import Emitter, array
 from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, is_weight, operand
 from autotune.transforms.graph.normalize import adopt, quiet
 from autotune.transforms.quantization import grids
+from autotune.transforms.quantization.bias_correction import correct_bias, means_of
 from autotune.transforms.quantization.scheme import Scheme
-from autotune.transforms.quantization.sites import PRODUCTS, matrix_of, sharing
+from autotune.transforms.quantization.sites import PRODUCTS, matrix_of, sharing, weight_of
 
 _TYPES = {"int8": "QInt8", "uint8": "QUInt8", "int16": "QInt16", "uint16": "QUInt16"}
 # Between two integer nodes, these save a conversion to float and back.
 _ALWAYS_BETWEEN = ("Relu", "Clip", "MaxPool")
 _BETWEEN = ("Add", "Mul", "Concat", "AveragePool", "GlobalAveragePool", "Sigmoid", "LeakyRelu")
+_LEAST_PEAK = 1e-30
 
 
 class QuantizerError(Exception):
@@ -40,6 +42,7 @@ def static(
 
     chosen = _with_neighbours(model, nodes, scheme, ranges, kept)
     limits = ranges.tensors | _smooth(nodes, scheme, ranges)
+    _correct_biases(nodes, scheme, ranges)
     data = {
         name: TensorData(lowest=np.array(low, np.float32), highest=np.array(high, np.float32))
         for name, (low, high) in limits.items()
@@ -100,6 +103,22 @@ def dynamic(model: ir.Model, nodes: Sequence[ir.Node], scheme: Scheme) -> list[s
 def _reduced(scheme: Scheme) -> bool:
     """These quantizers know nothing of pairs, so to be safe they give up the whole bit."""
     return (scheme.unpaired() if scheme.weight_type == "int8" else scheme).reduce_range == "true"
+
+
+def _correct_biases(nodes: Sequence[ir.Node], scheme: Scheme, ranges: Ranges) -> None:
+    """Round the weights of convolutions as the runtime's quantizer is about to."""
+    from onnxruntime.quantization.quant_utils import get_qmin_qmax_for_qType
+
+    if not scheme.corrects_biases:
+        return
+    top = get_qmin_qmax_for_qType(onnx.TensorProto.INT8, _reduced(scheme), symmetric=True)[1]
+    for node in nodes:
+        if (means := means_of(node, ranges)) is not None:
+            weight = array(weight_of(node))
+            axes = tuple(range(scheme.per_channel, weight.ndim))
+            peaks = np.abs(weight).max(axes, keepdims=True).astype(np.float64)
+            steps = np.where(peaks > _LEAST_PEAK, peaks / int(top), 1).astype(np.float32)
+            correct_bias(node, np.rint(weight / steps) * steps, means)
 
 
 def _with_neighbours(
