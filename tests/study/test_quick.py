@@ -48,9 +48,9 @@ def test_each_task_is_an_optuna_study_of_its_choices(tmp_path, monkeypatch):
 def test_a_rewrite_that_fails_under_stress_is_left_out_of_the_search(tmp_path, monkeypatch):
     final_check, failed = Checker.final_check, []
 
-    def failing(checker, candidate):
+    def failing(checker, candidate, **options):
         if "one_hot_gather" not in candidate.recipe.knobs:
-            return final_check(checker, candidate)
+            return final_check(checker, candidate, **options)
         failed.append(candidate.recipe)
         findings = Findings(failure="wrong under stress")
         return replace(final_check(checker, candidate), findings=findings, failed_under_stress=True)

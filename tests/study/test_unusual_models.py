@@ -107,7 +107,7 @@ def passthrough_outputs():
 def test_padded_steps_of_a_recurrent_model_stay_zero_at_other_lengths(tmp_path):
     case = ragged_recurrent()
     report, champion, reference = tune(
-        case, tmp_path, quality="close", trials=2, space="quantization"
+        case, tmp_path, quality="close", trials=2, space="quantization", set={"quantize": "dynamic"}
     )
     assert any("quantize" in row.knobs for row in report.history)
     for feed in case.later:
