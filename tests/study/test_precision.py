@@ -141,15 +141,3 @@ def test_a_ranking_covers_every_group_however_short_the_time(seconds: float) -> 
     assert len(groups) == 4 and all(group.strain > 0 for group in groups) and needed > 0
     if seconds:
         assert (groups[0].nodes, needed) == (("MatMul_2",), 1)
-
-
-def test_a_hopeless_ranking_ends_early_when_time_is_short() -> None:
-    net, x = Net(), "x"
-    for _ in range(12):
-        x = net.op("MatMul", x, net.matrix())
-    net.op("Identity", x, out="y")
-    model, feeds = normalized(net.model([rows("x")], [rows("y")])), [{"x": net.normal(ROWS, WIDTH)}]
-    probe = SensitivityProbe(model, Scheme(), {}, Ranges(), None, 1)
-    groups, needed, _ = probe.rank(feeds, Rules(), Limits(1e-4, 0), time.monotonic())
-    assert needed == len(groups) == 12
-    assert len({group.error for group in groups}) == 4

@@ -28,9 +28,6 @@ _RANKING_FEEDS = 3
 _LONG_TAIL_FEEDS = 6
 # At this many times the limit, most groups will stay in float in any order.
 _FAR_OFF = 5
-# Then so many parts are measured first. If a group of the best takes this much of the limit, next
-# to nothing can be quantized.
-_PARTS, _HOPELESS_GROUP = 4, 0.4
 # Shares of the time: for all groups together, then for each alone. The rest is for mixtures.
 _TOGETHER_SHARE = 0.3
 _ALONE_SHARE = 0.6
@@ -90,11 +87,6 @@ class SensitivityProbe:
         if errors.doubt > LONG_TAIL and _strain(errors, limits) < _FAR_OFF:
             wanted = _LONG_TAIL_FEEDS
         runs = max(int((_part(end, _ALONE_SHARE) - time.monotonic()) / run_seconds), 1)
-        if runs < _RANKING_FEEDS * len(self._groups) and _strain(errors, limits) > _FAR_OFF:
-            # Time is short, so it goes to other knobs if no part of the model comes near the limit.
-            rough = tuple(self._alone(hardest[:1], together, limits, _PARTS))
-            if min(group.strain for group in rough) > _HOPELESS_GROUP:
-                return self._useless + costliest_first(rough), len(self._useless + rough), 1
         count = min(max(runs // len(self._groups), 1), wanted)
         used = hardest[:count]
         ranking = costliest_first(self._alone(used, together, limits, runs // count))
