@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+from autotune.measure.clock import Clock
 from autotune.objective.errors import Errors
 from autotune.space.knob import Knob
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Group, Ranking
@@ -155,3 +156,15 @@ def test_a_long_tail_leaves_no_room_to_quantize_more(reach, tries):
     result = Result("measured", errors=Errors(error=0.01, reach=reach), excess=-0.75)
     trial = Trial(0, space.recipe({QUANTIZE: "dynamic", KEEP_FLOAT: 10}, {}), "", result, (2,))
     assert len([*bolder(space, [trial])]) == tries
+
+
+@pytest.mark.parametrize(
+    ("values", "unrepeated"), [({QUANTIZE: "dynamic"}, True), ({"other": True}, False)]
+)
+def test_only_quantization_leads_without_a_second_timing_when_time_is_short(values, unrepeated):
+    study = simulated(0, lambda k: 1.6 ** len(k), knobs=(*KNOBS, *transforms("other")), trials=2)
+    study, store = replace(study, clock=Clock(60)), MemoryStore()
+    proposer = proposer_for(study, 0, earlier=[{"exact": True}, {"exact": True} | values])
+    Search(study, proposer, store, LoneMember()).coordinate()
+    assert store[1].gain > store[0].gain
+    assert store[1].result.unrepeated == unrepeated

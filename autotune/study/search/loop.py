@@ -192,7 +192,9 @@ class Search:
             return
         try:
             slow = FinalTime.of(study.evaluator, best).is_long(study.clock)
-            for again, clear in enumerate(_CLEAR_LEADS_IF_SLOW if slow else _CLEAR_LEADS):
+            # Quantization explains a large lead. After a flag, one is more likely noise.
+            expected = slow and recipe.lossy and not (best and best.recipe.lossy)
+            for again, clear in enumerate(_CLEAR_LEADS_IF_SLOW if expected else _CLEAR_LEADS):
                 if best and result.status == "measured" and not result.pruned:
                     gain = study.gains(result.readings)[0]
                     lead = discounted_gain(gain, recipe) / discounted_gain(best.gain, best.recipe)
