@@ -36,6 +36,8 @@ class PlacementRules:
             placement = self.placer.probe(candidate, worker)
             if reason := self.objection(placement) or self._behind(placement, opponent, bar):
                 return 0.0, placement, reason
+            if not self._target.runner:
+                worker.restart()  # Ending a provider's session can hang; ending a process cannot.
         seconds, placement = self.placer.open(candidate, worker)
         reason = self.objection(placement) or self._behind(placement, opponent, bar)
         return seconds, placement, reason

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -32,6 +33,8 @@ _LONG_WAIT = 60.0
 # Windows documents its crashes in hexadecimal, such as 0xC0000005.
 _WINDOWS_FAULT = 0xC0000000
 _MEMORY_SHARE = 0.9
+# A process that gets less than this share of a processor is waiting, not working.
+_IDLE_SHARE = 0.01
 _PIPE_BYTES = 256 << 10
 # Settings of glibc's allocator, with which large models load faster. Huge pages also change the
 # time of a run, so they are for processes that time nothing.
@@ -53,6 +56,10 @@ class RequestFailed(ChildError):
 
 class Crashed(ChildError):
     """The child died, or was ended for exceeding its time or memory limit."""
+
+
+class Stalled(Crashed):
+    """The child was ended since it neither answered nor used the processor, as in a deadlock."""
 
 
 class Unanswered(OutOfTime):
@@ -116,8 +123,10 @@ class Child:
         """Whether it can still answer."""
         return self._process.poll() is None
 
-    def ask(self, header: dict[str, Any], arrays: Arrays | None, limit: float) -> Message:
-        """Send a request and wait for the reply, at most `limit` seconds."""
+    def ask(
+        self, header: dict[str, Any], arrays: Arrays | None, limit: float, idle: float = math.inf
+    ) -> Message:
+        """Send a request and wait for the reply, at most `limit` seconds, or `idle` of no work."""
         self.clock.check()
         replies: list[Message] = []
         self._out_of_memory = False
@@ -126,10 +135,15 @@ class Child:
         exchange.daemon = True
         start = time.monotonic()
         exchange.start()
+        next_look, worked = start + idle, -math.inf
         try:
             while exchange.is_alive():
                 if time.monotonic() > start + limit:
                     raise Crashed(f"the {self.role} gave no answer within {limit:.3g} s")
+                if time.monotonic() > next_look:
+                    next_look, before, worked = time.monotonic() + idle, worked, self._cpu_seconds()
+                    if 0 <= worked - before < _IDLE_SHARE * idle:
+                        raise Stalled(f"the {self.role} did nothing for {idle:.3g} s")
                 self.clock.check()
                 exchange.join(min(_WAIT_STEP, limit))
                 self.check_memory(self._held_bytes(answered=bool(replies)))
@@ -181,6 +195,13 @@ class Child:
             return sum(process.memory_info().rss for process in self._family)
         self._family = []  # One of them has ended.
         return 0
+
+    def _cpu_seconds(self) -> float:
+        """Count its children too: some providers compile in another process."""
+        with contextlib.suppress(psutil.Error):
+            own = psutil.Process(self._process.pid)
+            return sum(sum(each.cpu_times()[:4]) for each in (own, *own.children(recursive=True)))
+        return -math.inf
 
     def _kill(self) -> None:
         others: list[psutil.Process] = []

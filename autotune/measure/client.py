@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 import time
 import uuid
@@ -16,7 +17,7 @@ from pydantic import TypeAdapter
 
 from autotune.errors import AutotuneError, InputError
 from autotune.measure import machine
-from autotune.measure.child import Child, ChildError, Crashed
+from autotune.measure.child import Child, ChildError, Crashed, Stalled
 from autotune.measure.clock import Clock
 from autotune.measure.protocol import Message
 from autotune.measure.replies import Group, NodeRun, ProfiledRun, Runtime
@@ -28,6 +29,8 @@ from autotune.model.feeds import Arrays, Feed
 _START_LIMIT = 120.0
 # The pauses before a runner that did not start is tried again, as after a board's restart.
 _PAUSES = (1, 2, 4, 8, 15, 30)
+# A load that does no work for this long may be in a deadlock, as QNN's is on rare occasions.
+_IDLE_LOAD = 10.0
 _CHUNK = 8 << 20
 _LOG_DELAY = 2.0
 _RECEIVED_MODEL = "model.onnx"
@@ -57,7 +60,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
     caches: Caches | None = None
 
     def __post_init__(self) -> None:
-        self._ready = False
+        self._ready = self._has_reference = False
         # The shapes of the feeds that the open session has returned outputs for.
         self.shapes_run: set[str] = set()
         self._child = self._start()
@@ -82,9 +85,13 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
                     raise
                 if not pauses:
                     raise Unreachable(f"The runner no longer starts: {error}.") from None
-                self._child.close()
                 time.sleep(pauses.pop(0))
-                self._child = self._start()
+                self.restart()
+
+    def restart(self) -> None:
+        """Replace the process with a new one, which has no session and an empty log."""
+        self._child.close()
+        self._child, self._ready = self._start(), False
 
     def describe(
         self,
@@ -122,14 +129,24 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
         return tuple(self._ask("known_keys", keys=list(keys))[0]["keys"])
 
     def open(self, model: ModelFile, plan: Mapping[str, Any]) -> float:
-        """Load and compile a model in place of the last; return the seconds that took."""
+        """Load and compile a model in place of the last; return the seconds that took.
+
+        A load that stalls is begun again in a new process. That one may wait as long as any step,
+        since a driver can be at work where it is not seen.
+        """
         self.shapes_run.clear()
         libraries = (*self.libraries, *filter(None, [model.library]))
         plan = {**plan, "libraries": [self._path(each, each.path.name) for each in libraries]}
         path = self._path(model, _RECEIVED_MODEL)
         options, folders = self.caches(model.sha256, plan) if self.caches else ({}, {})
         plan["provider_options"] = plan["provider_options"] | options
-        return float(self._ask("open", model=path, plan=plan, caches=folders)[0]["seconds"])
+        request = {"do": "open", "model": path, "plan": plan, "caches": folders}
+        try:
+            idle = math.inf if self.runner or self._has_reference else _IDLE_LOAD
+            return float(self._send(request, None, idle)[0]["seconds"])
+        except Stalled:
+            self.restart()
+            return float(self._send(request, None)[0]["seconds"])
 
     def assignment(self) -> list[Group]:
         """Say which provider took which nodes, in a session that recorded it."""
@@ -170,6 +187,7 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
     def set_aside(self) -> None:
         """Keep the open session as the evaluator's reference."""
         self._ask("set_aside")
+        self._has_reference = True
 
     def evaluate(
         self, file: Path, function: str, folder: Path, *, held_out: bool = False
@@ -211,8 +229,13 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
         self._child.close()
 
     def _ask(self, do: str, arrays: Arrays | None = None, **arguments: object) -> Message:
+        return self._send({"do": do, **arguments}, arrays)
+
+    def _send(
+        self, request: dict[str, Any], arrays: Arrays | None, idle: float = math.inf
+    ) -> Message:
         self.ready()
-        reply = self._child.ask({"do": do, **arguments}, arrays, self.limit)
+        reply = self._child.ask(request, arrays, self.limit, idle)
         if self.memory:  # A short peak, or one on a runner's machine, is not seen from here.
             self._child.check_memory(reply[0].get("peak", 0))
         return reply

@@ -1,12 +1,14 @@
 import io
+import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import psutil
 import pytest
 
-from autotune.measure.child import Crashed, RequestFailed, Unanswered
+from autotune.measure.child import Crashed, RequestFailed, Stalled, Unanswered
 from autotune.measure.client import WorkerClient
 from autotune.measure.clock import Clock, OutOfTime
 from autotune.measure.protocol import read_message, write_message
@@ -73,6 +75,38 @@ def test_a_deadline_names_a_step_that_may_have_hung(tmp_path, model, monkeypatch
         worker.open(model, PLAN)
         with pytest.raises(Unanswered, match="the worker had been at 'run'"), clock.within(1):
             worker.run(count_to(2**60))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
+@pytest.mark.parametrize("recovers", [True, False])
+def test_a_stalled_load_is_begun_once_more(tmp_path, model, monkeypatch, recovers):
+    monkeypatch.setattr("autotune.measure.client._IDLE_LOAD", 0.2)
+    os.mkfifo(blocking := tmp_path / "blocking.onnx")
+    with WorkerClient(tmp_path, Clock(), 60) as worker:
+        restart = worker.restart
+
+        def restarted():
+            if recovers:
+                model.path.replace(blocking)
+            else:
+                worker.limit = 1
+            restart()
+
+        worker.restart = restarted
+        if recovers:
+            worker.open(replace(model, path=blocking), PLAN)
+            assert worker.run(count_to(5))["y"] == 10
+        else:
+            with pytest.raises(Crashed, match="no answer within 1 s"):
+                worker.open(replace(model, path=blocking), PLAN)
+
+
+def test_a_worker_that_computes_has_not_stalled(tmp_path, model):
+    with WorkerClient(tmp_path, Clock(), 2) as worker:
+        worker.open(model, PLAN)
+        with pytest.raises(Crashed) as ended:
+            worker._send({"do": "run"}, count_to(2**60).arrays, idle=0.7)
+        assert not isinstance(ended.value, Stalled)
 
 
 def test_only_keys_of_the_runtime_are_known(tmp_path):
