@@ -106,7 +106,9 @@ class TargetEvaluator:
         original, load = self.conditions.model.file.size, self.conditions.baseline.load_seconds
         size = like.size if like and like.size else original
         # A file with its weights inside loads more slowly than a trial with shared ones.
-        start = self.start_seconds + (max(like.load_seconds, load * size / original) if like else 0)
+        own_load = max(like.load_seconds, load * size / original) if like else 0
+        start = self.start_seconds + own_load
+        reading = start + self.reading_seconds - self.timing.load_overlap * min(load, own_load)
         feed_seconds = like.feed_seconds if like else self.checker.reference.seconds_a_feed
         saving, python = size / _SAVED_BYTES, self.start_seconds - load
         publish = _PUBLISH_IN_STARTS * python + (size + original) / _COPIED_BYTES
@@ -115,7 +117,7 @@ class TargetEvaluator:
             publish += _BUILDER_IN_STARTS * python + like.rebuild_seconds + saving + replay
         return Durations(
             build=min(like.build_seconds, like.rebuild_seconds or math.inf) + saving if like else 0,
-            reading=start + self.reading_seconds + self.builds.processes.timing_lock.usual_wait,
+            reading=reading + self.builds.processes.timing_lock.usual_wait,
             final_check=2 * start + self.checker.final_check_seconds(feed_seconds),
             publish=publish,
         )

@@ -15,6 +15,7 @@ from autotune.model.facts import Port
 from autotune.model.feeds import Feed
 from autotune.model.resize import batched
 from autotune.objective.metrics import Footprint
+from autotune.objective.objective import USUAL_PROCESS_PAIRS
 
 _CHEAP_RUN = 0.1
 # The readings that time the loads for the report, each side loading first once.
@@ -102,6 +103,12 @@ class Loader:
         self._inputs = inputs
         self._placer = placer
         self._times_loads = times_loads
+
+    @property
+    def overlap(self) -> float:
+        """The share of a usual confirmation's readings in which both sides load in parallel."""
+        parallel = not self._times_loads and self.processes.runtime.allowed_cpus > 1
+        return parallel * (1 - TIMED_LOADS / USUAL_PROCESS_PAIRS)
 
     def hold(self, worker: WorkerClient, candidate: Candidate, feeds: Sequence[Feed]) -> Loaded:
         """Hand the feeds to a worker that has the candidate open."""

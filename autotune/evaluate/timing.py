@@ -41,6 +41,7 @@ class Timing:
         feeds: tuple[Feed, ...] = (),
     ) -> None:
         self.opponent = opponent
+        self.load_overlap = loader.overlap
         self._loader = loader
         self._objectives = objectives
         self._feeds = feeds

@@ -44,7 +44,8 @@ class Limits:
     def for_search(self) -> Limits:
         """Return the tighter limits that trials keep to."""
         losses = {label: allowed * SEARCH_SHARE for label, allowed in self.losses.items()}
-        return Limits(self.error * SEARCH_SHARE, self.mismatches * SEARCH_SHARE, losses, self.error)
+        error, mismatches = self.error * SEARCH_SHARE, self.mismatches * SEARCH_SHARE
+        return replace(self.with_tail(), error=error, mismatches=mismatches, losses=losses)
 
     def with_tail(self) -> Limits:
         """Return the limits that the errors' estimated tail has to keep to as well."""

@@ -175,11 +175,17 @@ def only_native(trials: Iterable[Trial], final: FinalTime, clock: Clock) -> bool
 
 
 def layer_seconds(
-    clock: Clock, wanted: float, afterwards: float, *, optional: bool = False
+    clock: Clock, unused: float, final: FinalTime, *, native: bool, quantizes: bool
 ) -> float:
-    """Limit the timing of layers, so that the seconds that are needed `afterwards` remain."""
-    room = clock.left + clock.overtime - afterwards
-    return min(wanted, max(room, 0 if optional else LAYER_SHARE * clock.budget))
+    """Give the timing of layers the `unused` seconds of the preparation, or its least share.
+
+    Time for a result has to remain. Where quantization promises a gain, it may get nothing.
+    """
+    optional = quantizes and not native
+    least = NATIVE_SHARE if native else 0 if optional and final.is_long(clock) else LAYER_SHARE
+    room = clock.left + clock.overtime - final.after_layers
+    room = max(room, 0 if optional else LAYER_SHARE * clock.budget)
+    return min(max(unused, least * clock.budget), room)
 
 
 def needed(evaluator: TargetEvaluator, spec: Spec) -> str:

@@ -196,12 +196,11 @@ class Run:
             store.put(state.PROBED, probed)
         kernels = store.get(state.KERNEL_CALIBRATION)
         if spaces.needs_kernel_times(evaluator) and not (kernels and kernels.complete):
-            least = budget.NATIVE_SHARE if is_native(probed.space) else budget.LAYER_SHARE
-            optional = probed.space.quantization_promises and not is_native(probed.space)
-            if optional and final.is_long(clock):
-                least = 0
-            seconds = max(start + share * clock.budget - clock.spent, least * clock.budget)
-            seconds = budget.layer_seconds(clock, seconds, final.after_layers, optional=optional)
+            seconds = budget.layer_seconds(
+                *(clock, start + share * clock.budget - clock.spent, final),
+                native=is_native(probed.space),
+                quantizes=probed.space.quantization_promises,
+            )
             with clock.within(seconds):
                 kernels = spaces.calibrate_kernels(evaluator, probed, store.trials(), progress)
             store.put(state.PROBED, probed := spaces.with_kernel_times(probed, kernels))

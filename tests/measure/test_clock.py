@@ -1,4 +1,5 @@
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -25,7 +26,9 @@ def test_a_study_of_its_own_has_no_overtime():
 @pytest.mark.parametrize(("afterwards", "expected"), [(100, 330), (600, 200), (900, 80)])
 def test_timing_layers_leaves_time_for_a_result(afterwards, expected):
     clock = Clock(1000, time.monotonic() - 200)
-    assert layer_seconds(clock, 330, afterwards) == pytest.approx(expected, abs=5)
+    final = SimpleNamespace(after_layers=afterwards)
+    seconds = layer_seconds(clock, 0, final, native=True, quantizes=False)
+    assert seconds == pytest.approx(expected, abs=5)
 
 
 @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ class MemoryStore(list):
         return len(self) - 1
 
     def finish(self, number, result, gains):
-        self[number] = replace(self[number], result=result, gains=gains)
+        self[number] = replace(self[number], result=result, gains=gains or ())
 
 
 class LoneMember:

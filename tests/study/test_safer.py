@@ -108,6 +108,23 @@ def test_a_rejected_trial_is_followed_by_one_that_should_fit(excess, counts):
     assert [values[KEEP_FLOAT] for values in safer(space, trial)] == counts
 
 
+def test_safer_trials_follow_a_rejected_one_in_growing_steps():
+    """The error falls far more slowly than the ranking says."""
+    study = simulated(0, lambda k: 1 + share(k), lambda k: 0.045 * share(k) ** 0.12, knobs=KNOBS)
+    study = replace(study, space=replace(study.space, rankings={"dynamic": RANKING}))
+    check, limits = study.evaluator.check, study.conditions.limits.for_search()
+
+    def limited(candidate):
+        result = check(candidate)
+        excess = limits.excess(result.errors)
+        return replace(result, status="rejected" if excess > 0 else "measured", excess=excess)
+
+    study.evaluator.check = limited
+    search = Search(study, proposer_for(study, 0), MemoryStore(), LoneMember())
+    trials = search.add({QUANTIZE: "dynamic"})
+    assert [trial.result.status for trial in trials] == ["rejected", "rejected", "measured"]
+
+
 def test_a_lossy_native_finalist_is_followed_by_a_margin_that_should_pass():
     margins = {"type": "int", "default": 100, "values": [25, 40, 55, 70, 85]}
     knobs = (

@@ -11,13 +11,14 @@ from autotune.builder.cache import Candidate
 from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import MAX_GROWTH, Finalist
 from autotune.measure.child import ChildError
-from autotune.native.settings import MARGIN, WHOLE_MARGIN
+from autotune.native.settings import MARGIN
 from autotune.objective.limits import SEARCH_SHARE
 from autotune.objective.metrics import EXACT
 from autotune.objective.resource_limits import over_resource_limit
 from autotune.report.history import worth_in_search
 from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import Recipe
+from autotune.space.safer import larger_margins
 from autotune.store.records import Result, Trial
 from autotune.study.context import Study
 
@@ -103,12 +104,8 @@ def with_more_margin(
     A margin that leaves too much of an error that `used` this share of the limit is passed over.
     """
     evaluator, own = study.evaluator, failed.recipe.knobs
-    margins = (m for k in study.space.free if k.name == MARGIN in own for m in k.choices)
-    larger = sorted((m for m in margins if int(m) > int(own[MARGIN])), key=int)
-    for margin in larger:
-        left = (WHOLE_MARGIN - int(margin)) / (WHOLE_MARGIN - int(own[MARGIN]))
-        if used * left > SEARCH_SHARE and margin != larger[-1]:
-            continue
+    enough = larger_margins(study.space, own, SEARCH_SHARE / max(used, SEARCH_SHARE))
+    for margin in enough or larger_margins(study.space, own)[-1:]:
         recipe = study.space.recipe(own | {MARGIN: margin}, study.kernels.timings)
         with suppress(ChildError):
             before, built = evaluator.build(failed.recipe).fingerprint, evaluator.build(recipe)

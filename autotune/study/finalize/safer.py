@@ -6,6 +6,7 @@ from autotune.evaluate.records import Finalist
 from autotune.native.settings import LOSSY, MARGIN, WHOLE_MARGIN
 from autotune.objective.limits import SEARCH_SHARE, Limits
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE
+from autotune.space.safer import larger_margins, more_in_float
 from autotune.space.space import Space
 from autotune.store.records import Trial
 from autotune.study.search.initial_recipes import Values
@@ -28,27 +29,13 @@ def needed_share(failed: Finalist, limits: Limits) -> float:
 
 def safer_values(space: Space, failed: Finalist, limits: Limits) -> Values | None:
     """Round less by enough to reach that share, if there is a knob for it."""
-    step = _more_in_float if QUANTIZE in failed.recipe.knobs else _more_margin
-    return step(space, failed, limits)
-
-
-def _more_margin(space: Space, failed: Finalist, limits: Limits) -> Values | None:
-    knobs = failed.recipe.knobs
-    if not (failed.vetting and {LOSSY, MARGIN} <= knobs.keys()):
+    knobs, share = failed.recipe.knobs, needed_share(failed, limits)
+    if failed.vetting is None:
         return None
-    left = needed_share(failed, limits) * (WHOLE_MARGIN - int(knobs[MARGIN]))
-    margins = (int(each) for knob in space.free if knob.name == MARGIN for each in knob.choices)
-    larger = [each for each in margins if 0 < WHOLE_MARGIN - each <= left]
-    return knobs | {MARGIN: min(larger)} if larger else None
-
-
-def _more_in_float(space: Space, failed: Finalist, limits: Limits) -> Values | None:
-    knobs = failed.recipe.knobs
-    ranking = space.rankings.get(str(knobs.get(QUANTIZE)))
-    if not (ranking and failed.vetting) or KEEP_FLOAT in space.pinned:
-        return None
-    count = ranking.safer(int(knobs.get(KEEP_FLOAT, 0)), needed_share(failed, limits))
-    return knobs | {KEEP_FLOAT: count} if count else None
+    if QUANTIZE in knobs:
+        return more_in_float(space, knobs, share)
+    margins = [each for each in larger_margins(space, knobs, share) if int(each) < WHOLE_MARGIN]
+    return knobs | {MARGIN: margins[0]} if margins and LOSSY in knobs else None
 
 
 def quantizes_as_much(space: Space, trial: Trial, failed: Finalist, limits: Limits) -> bool:
@@ -63,5 +50,5 @@ def quantizes_as_much(space: Space, trial: Trial, failed: Finalist, limits: Limi
     unknown = alike or trial.result.pruned or (failed.vetting and failed.vetting.findings.failure)
     if not unknown or mode not in space.rankings or own.get(QUANTIZE) != mode:
         return False
-    safer = _more_in_float(space, failed, limits)
+    safer = safer_values(space, failed, limits)
     return safer is None or int(own.get(KEEP_FLOAT, 0)) < int(safer[KEEP_FLOAT])

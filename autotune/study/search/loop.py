@@ -141,16 +141,23 @@ class Search:
         return self._catch_up()[-1]
 
     def add(self, values: Values) -> list[Trial]:
-        """Try one more recipe once the search has closed, on all feeds. Give all trials."""
-        trials = self._catch_up()
-        proposal = self._proposer.informed(values, trials)
-        wanted = proposal and not self._rules.has_its_trials(trials)
-        if proposal and wanted and self._approval.granted(proposal.recipe, best_trial(trials)):
+        """Try a recipe once the search has closed, then safer ones if it is rejected.
+
+        Each is checked on all feeds. Give all trials.
+        """
+        wanted, trials = [values], self._catch_up()
+        while not self._rules.has_its_trials(trials):
+            proposal, count = self._proposer.informed(wanted, trials), len(trials)
+            if not (proposal and self._approval.granted(proposal.recipe, best_trial(trials))):
+                break
             try:
                 self._try(proposal, None, alone=True)
             finally:
                 self._membership.release(OUT_OF_TIME)
-            self._catch_up()
+            trials = self._catch_up()
+            if len(trials) == count or trials[-1].result.status != "rejected":
+                break
+            wanted = [*self._proposer.safer(trials)]
         return self._store.trials()
 
     def _step(self, trials: Sequence[Trial], best: Trial | None) -> list[StopReason]:
@@ -190,24 +197,31 @@ class Search:
         result = study.evaluator.trial(recipe, claim, best)
         if result is None or number is None:
             return
-        try:
-            slow = FinalTime.of(study.evaluator, best).is_long(study.clock)
-            # Quantization explains a large lead. After a flag, one is more likely noise.
-            expected = slow and recipe.lossy and not (best and best.recipe.lossy)
-            for again, clear in enumerate(_CLEAR_LEADS_IF_SLOW if expected else _CLEAR_LEADS):
-                if best and result.status == "measured" and not result.pruned:
-                    gain = study.gains(result.readings)[0]
-                    lead = discounted_gain(gain, recipe) / discounted_gain(best.gain, best.recipe)
-                    # A slow model has no time for the lead of a trial that will not be confirmed.
-                    if 1 < lead < clear and not (slow and gain <= WORTH_CONFIRMING):
-                        result = self._timed_again(recipe, result, best)
-                    elif lead > 1 and not again:
-                        result = replace(result, unrepeated=True)
-        except OutOfTime:  # The search ends at its next step, and this result is kept.
-            result = replace(result, unrepeated=True)
+        if best:
+            result = self._lead_tested(recipe, result, best)
         measured = result.status == "measured"
         self._store.finish(number, result, study.gains(result.readings) if measured else None)
         self.own_trials += 1
+
+    def _lead_tested(self, recipe: Recipe, result: Result, best: Trial) -> Result:
+        """Time a trial again for as long as its lead over the best one could be luck."""
+        study = self._study
+        slow = FinalTime.of(study.evaluator, best).is_long(study.clock)
+        # Quantization explains a large lead. After a flag, one is more likely noise.
+        expected = slow and recipe.lossy and not best.recipe.lossy
+        for again, clear in enumerate(_CLEAR_LEADS_IF_SLOW if expected else _CLEAR_LEADS):
+            if result.status != "measured" or result.pruned:
+                break
+            gain = study.gains(result.readings)[0]
+            lead = discounted_gain(gain, recipe) / discounted_gain(best.gain, best.recipe)
+            # A slow model has no time for the lead of a trial that will not be confirmed.
+            if not 1 < lead < clear or (slow and gain <= WORTH_CONFIRMING):
+                return replace(result, unrepeated=lead > 1 and not again)
+            try:
+                result = self._timed_again(recipe, result, best)
+            except OutOfTime:  # The search ends at its next step, and this result is kept.
+                return replace(result, unrepeated=True)
+        return result
 
     def _timed_again(self, recipe: Recipe, result: Result, best: Trial) -> Result:
         """Time it in fresh processes, against the same opponent. The lesser lead counts."""

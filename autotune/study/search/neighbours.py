@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from autotune.space.knob import Knob
 from autotune.space.potential import MINOR, potential
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE
+from autotune.space.safer import more_in_float
 from autotune.space.sites import ALL
 from autotune.space.space import Space
 from autotune.spec import Value
@@ -21,18 +22,19 @@ _NEAR_THE_LIMIT = -0.75
 # A quantized trial within three quarters of the limit goes further, if that saves so much more.
 _ROOM, _MORE_GAIN = -0.25, 1.05
 # One that was over the limit is followed by one that should take this share of it.
-_SAFER = 0.9
+_SAFER, _AFTER_A_MISS = 0.9, 0.75
 
 
-def safer(space: Space, trial: Trial) -> Iterator[Values]:
-    """Follow a trial that was over the limit, or in float and near it, with a safer form."""
+def safer(space: Space, trial: Trial, misses: int = 0) -> Iterator[Values]:
+    """Follow a trial that was over the limit, or in float and near it, with a safer form.
+
+    Each of the `misses` in a row before it shows that the error falls less than was estimated.
+    """
     now, result = space.settled(trial.recipe.knobs), trial.result
     if result.errors and QUANTIZE in trial.recipe.transforms:
-        ranking = space.rankings.get(str(now.get(QUANTIZE)))
-        over = result.excess > 0 and KEEP_FLOAT not in space.pinned
-        share = _SAFER / (1 + max(result.excess, 0))
-        if ranking and over and (count := ranking.safer(int(now.get(KEEP_FLOAT, 0)), share)):
-            yield now | {KEEP_FLOAT: count}
+        share = _SAFER * _AFTER_A_MISS**misses / (1 + max(result.excess, 0))
+        if result.excess > 0 and (values := more_in_float(space, now, share)):
+            yield values
     elif result.errors:
         for knob in space.free:
             if knob.safer and knob.name in now and result.excess > _NEAR_THE_LIMIT:

@@ -9,11 +9,13 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 import optuna
 from optuna.trial import TrialState
 
 from autotune.measure.clock import Clock
+from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import Recipe
 from autotune.space.sites import SiteTimings
 from autotune.space.space import Space
@@ -121,16 +123,25 @@ class Proposer:
             return None
         return self._proposal(asked, values, self._ours.origin)
 
-    def informed(self, values: Values, trials: Sequence[Trial]) -> Proposal | None:
-        """Propose these values, unless their recipe has been tried."""
+    def informed(self, wanted: Iterable[Values], trials: Sequence[Trial]) -> Proposal | None:
+        """Propose the first of these values whose recipe has not been tried."""
         self._learn(trials)
-        return self._proposal(*self._ask(values), QUEUED) if self._is_new(values) else None
+        values = next(filter(self._is_new, wanted), None)
+        return None if values is None else self._proposal(*self._ask(values), QUEUED)
+
+    def safer(self, trials: Sequence[Trial]) -> Iterator[Values]:
+        """Give safer forms of the last trial, if it was an informed one and too near the limit."""
+        done = [trial for trial in reversed(trials) if trial.finished]
+        if done and (last := done[0]).origin == QUEUED and self._ours.is_current(last):
+            mode = last.recipe.knobs.get(QUANTIZE)
+            misses = takewhile(
+                lambda t: t.recipe.knobs.get(QUANTIZE) == mode and t.result.excess > 0, done[1:]
+            )
+            yield from moves.safer(self._space, last, len([*misses]))
 
     def _next_informed(self, trials: Sequence[Trial]) -> Iterator[Values]:
         """Answer what the trials have shown, and then go on with the queue."""
-        last = next((trial for trial in reversed(trials) if trial.finished), None)
-        if last and last.origin == QUEUED and self._ours.is_current(last):
-            yield from moves.safer(self._space, last)
+        yield from self.safer(trials)
         yield from moves.closing(self._space, trials)
         yield from moves.bolder(self._space, trials)
         # A recipe stays until it gives nothing new: `--max-changes` may take it in parts.
