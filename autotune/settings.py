@@ -23,6 +23,11 @@ PATHS = {
     *("load_calibration", "save_calibration", "warm_start", "custom_ops"),
     *("session", "hub_folder", "ep_library"),
 }
+# Groups of settings that several commands take.
+TARGET = ("ep", "ep_option", "ep_library", "threads", "session", "runner", "custom_ops")
+FEEDS = ("inputs", "dataset", "batch_size", "shape")
+QUALITY = ("quality", "measure", "mask", "state", "evaluator", "max_drop", "lower_is_better")
+BUILD_SETTINGS = ("out", *TARGET, "context", *FEEDS, *QUALITY, "objective", "leave_out")
 _DURATION_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*")
 
 

@@ -51,7 +51,8 @@ def facts(entry: Entry) -> dict[str, Any]:
     found: dict[str, Any] = {"seconds": float(entry.path.with_name("seconds").read_text())}
     if entry.kind == "bundle":
         report = _report(entry)
-        found |= {"verdict": report["verdict"], "reported": report["speedup"]["estimate"]}
+        claimed = (report["speedup"] or {}).get("estimate")
+        found |= {"verdict": report["verdict"], "reported": claimed}
     return found
 
 

@@ -4,7 +4,7 @@ Usage: python benchmarks/record.py STUDY_DIR TABLE.json
 
 The study gives the model, its feeds, its space and its calibration. The table is every recipe of
 as many of its knobs as fit: switches of the graph and of the session in turn, in the catalogs'
-order, without regard to any result. The knobs that do not fit keep the value of the first opening,
+order, without regard to any result. The knobs that do not fit keep the value of the first recipe,
 if they belong to the graph, and otherwise their default. Rows that TABLE.json has already are kept.
 """
 
@@ -62,10 +62,10 @@ def every_recipe(space: Space, seeds: KernelCalibration) -> dict[str, Recipe]:
 
 def narrowed(space: Space, seeds: KernelCalibration) -> Space:
     """Free one knob after another, for as long as the table stays small enough."""
-    opening = exact_values(space) | seeds.values
+    initial = exact_values(space) | seeds.values
     knobs = [knob for knob in space.free if knob.name != LEFT_OUT and not knob.optimizer]
     held = {
-        k.name: opening.get(k.name, k.default) if k.stage == "graph" else k.default for k in knobs
+        k.name: initial.get(k.name, k.default) if k.stage == "graph" else k.default for k in knobs
     }
     space = replace(space, knobs=tuple(knobs), pinned=held, findings={})
     kernels = [k for k in knobs if k.kernel and not k.parameter]

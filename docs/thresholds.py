@@ -33,7 +33,7 @@ THRESHOLDS = {
             SHARE,
             "objective.limits:SEARCH_SHARE",
         ),
-        ("Error at which a channel counts as wiped out", PLAIN, "objective.limits:_CHANNEL_ERROR"),
+        ("Largest error of a single channel", PLAIN, "objective.limits:_CHANNEL_ERROR"),
         (
             "Least peak of such a channel, over the output's",
             PLAIN,

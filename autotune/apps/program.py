@@ -23,7 +23,7 @@ _BY_SIGNAL = 128
 
 
 @dataclass(frozen=True)
-class Part:
+class ProcessRecord:
     """What one process noted of one model, in a `folder`: calls and seconds for each shape."""
 
     folder: Path
@@ -43,7 +43,7 @@ class Finished:
     status: int
     seconds: float
     output: bytes
-    parts: list[Part]
+    parts: list[ProcessRecord]
 
 
 def run_program(
@@ -74,7 +74,7 @@ def run_program(
         output = process.communicate()[0] or b""
     seconds, code = time.perf_counter() - start, process.returncode
     parts = [
-        Part(about.parent, json.loads(about.read_bytes()), [*read_counts(about.parent)])
+        ProcessRecord(about.parent, json.loads(about.read_bytes()), [*read_counts(about.parent)])
         for about in sorted(scratch.glob(f"*/{ABOUT}"))
         if about.stat().st_size
     ]

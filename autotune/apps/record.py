@@ -20,7 +20,7 @@ from autotune.apps.batches import cut_slow_batches
 from autotune.apps.hooks import sampling
 from autotune.apps.hooks.counts import Shapes
 from autotune.apps.hooks.observe import MODELS
-from autotune.apps.program import Part, run_program
+from autotune.apps.program import ProcessRecord, run_program
 from autotune.apps.recording import INPUTS, MODEL, SESSION, RecordedModel, Recording, ShapeCount
 from autotune.builder.child.model_jobs import weight_files
 from autotune.builder.client import Builder
@@ -60,20 +60,20 @@ def record(command: Sequence[str], folder: Path) -> Recording:
                 folder.rmdir()
 
 
-def _copy_of(part: Part) -> Path:
+def _copy_of(part: ProcessRecord) -> Path:
     return part.folder.parent / MODELS / str(part.about["copy"])
 
 
-def _by_model(parts: Sequence[Part]) -> list[list[Part]]:
+def _by_model(parts: Sequence[ProcessRecord]) -> list[list[ProcessRecord]]:
     """Group the parts whose models are the same, with the slowest parts and groups first."""
-    groups: list[list[Part]] = []
+    groups: list[list[ProcessRecord]] = []
     for part in sorted(parts, key=lambda part: -part.seconds):
         group = next((group for group in groups if _same_model(group[0], part)), None)
         groups.append([part]) if group is None else group.append(part)
     return sorted(groups, key=lambda group: -sum(part.seconds for part in group))
 
 
-def _same_model(one: Part, other: Part) -> bool:
+def _same_model(one: ProcessRecord, other: ProcessRecord) -> bool:
     a, b = _copy_of(one), _copy_of(other)
     # Two graphs may be the same and have other weights beside them.
     return a == b or (filecmp.cmp(a, b, shallow=False) and not _has_external_weights(a))
@@ -94,7 +94,7 @@ def _name(about: dict[str, str], taken: Container[str]) -> str:
     return next(name for name in names if name.lower() not in taken)
 
 
-def _merge(parts: Sequence[Part], folder: Path) -> RecordedModel:
+def _merge(parts: Sequence[ProcessRecord], folder: Path) -> RecordedModel:
     """Write one model's folder. The session that took the most time gives the settings."""
     about = parts[0].about
     (folder / INPUTS).mkdir(parents=True)
@@ -122,7 +122,7 @@ def _merge(parts: Sequence[Part], folder: Path) -> RecordedModel:
     return cut_slow_batches(folder, model, about["session"])
 
 
-def _move_feeds(parts: Sequence[Part], folder: Path) -> int:
+def _move_feeds(parts: Sequence[ProcessRecord], folder: Path) -> int:
     """Keep the feeds of highest priority, and count the calls that each stands for.
 
     The calls of a shape that has no feed go to the feeds that are nearest in size.
@@ -153,7 +153,7 @@ def _size(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
-def _move_sequences(parts: Sequence[Part], folder: Path) -> list[Path]:
+def _move_sequences(parts: Sequence[ProcessRecord], folder: Path) -> list[Path]:
     files = [f for part in parts for f in sorted((part.folder / sampling.SEQUENCES).glob("*.npz"))]
     if files:
         (folder / SEQUENCES).mkdir()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +12,7 @@ from optuna.samplers import BaseSampler
 from autotune.apps.plan import IN_PARTS, ModelStudy, Plan, share_of_budget
 from autotune.bundle.contents import PAGE, REPORT, json_bytes
 from autotune.disk import write_whole
-from autotune.errors import InputError, Interrupted, Unavailable, quoted
+from autotune.errors import InputError, Interrupted, Unavailable
 from autotune.report.html.page import render_program_page
 from autotune.report.program import ProgramReport, combine
 from autotune.spec import Spec, as_given, seconds
@@ -22,11 +21,9 @@ from autotune.study import folder as folders
 from autotune.study.launch import check_settings, resume_study, start
 from autotune.study.progress import Progress, duration_text
 from autotune.study.published import published
+from autotune.study.several import LEAST_SECONDS, require_common
 from autotune.study.study_file import make_spec
 
-_RESUMABLE = ("budget", "trials", "runner", "leave_out", "memory_limit", "sampler")
-# No study comes to anything in less.
-_LEAST_SECONDS = 1.0
 # Of the later studies' time, what one may take to confirm a finalist that has passed its checks.
 _OVERTIME_SHARE = 0.3
 
@@ -39,9 +36,7 @@ def tune_recording(
 ) -> ProgramReport:
     """Tune the models of a recording."""
     started, source = time.monotonic(), source.expanduser().resolve()
-    names = (f"{source.name}{f'-{n}' * (n > 1)}.autotune" for n in itertools.count(1))
-    out = as_given(settings).get("out") or next(name for name in names if not Path(name).exists())
-    folder = Path(out).absolute()
+    folder = Path(as_given(settings).get("out") or folders.unused(source.name)).absolute()
     plan = Plan.of(source, folder, settings)
     folders.require_unused(folder)
     if folder.is_relative_to(source):
@@ -60,9 +55,7 @@ def resume_recording(
     """Go on with the studies that have no answer yet or, if all have one, with all."""
     started, folder, given = time.monotonic(), folder.expanduser().resolve(), as_given(changes)
     plan = Plan.read(folder)
-    if other := [name for name in given if name not in _RESUMABLE]:
-        words = quoted(["autotune", "resume", str(folder / next(iter(plan.seconds)))])
-        raise InputError(f"--{other[0].replace('_', '-')} is for one model's study, as in: {words}")
+    require_common(given, folder / next(iter(plan.seconds)), "model")
     budget = seconds("budget", given.pop("budget", plan.budget))
     Spec.parse(given | {"model": folder})
     with folders.hold(folder):
@@ -95,7 +88,7 @@ def _tune(
     weights = [plan.seconds[name] / gains.get(name, 1) for name in names]
     for index, name in enumerate(names):
         started = time.monotonic()
-        if (budget := share_of_budget(deadline - started, weights[index:])) < _LEAST_SECONDS:
+        if (budget := share_of_budget(deadline - started, weights[index:])) < LEAST_SECONDS:
             continue
         share = plan.seconds[name] / sum(plan.seconds.values())
         progress.begin(

@@ -10,6 +10,7 @@ from autotune.bundle.manifest import MANIFEST
 from autotune.disk import write_whole
 from autotune.model.facts import file_hash
 from autotune.report.schema import Report
+from autotune.report.wording import count
 
 
 def write_handoff(folder: Path, report: Report, gates: Mapping[str, str | None]) -> None:
@@ -32,15 +33,19 @@ def write_handoff(folder: Path, report: Report, gates: Mapping[str, str | None])
 
 def _claims(report: Report) -> Iterator[tuple[bool, str]]:
     quality, placement = report.quality, report.placement
-    seen = f"{quality.search_feeds} search feeds"
+    seen = count(quality.search_feeds, "search feed")
     if quality.status == "verified":
-        seen += f" and {quality.held_out_feeds} held-out feeds"
-    yield True, f"The outputs are within {quality.limit:.3g} of the reference on {seen}."
+        seen += f" and {count(quality.held_out_feeds, 'held-out feed')}"
+    if quality.error is not None:
+        which = "outputs that the study's limit judges" if quality.losses else "outputs"
+        yield True, f"The {which} are within {quality.limit:.3g} of the reference on {seen}."
+    for loss in quality.losses:
+        yield True, f"The {loss.measure} is within {loss.limit:.3g} on {seen}."
     yield from ((False, f"Quality on new inputs: {caveat}.") for caveat in quality.doubts)
     yield from ((False, assumption) for assumption in quality.assumptions)
     yield from ((False, f"The output '{name}' was not judged.") for name in quality.ignored)
     if quality.other_shapes:
-        yield True, f"It ran at {len(quality.other_shapes)} other sizes."
+        yield True, f"It ran at {count(len(quality.other_shapes), 'other size')}."
     if state := quality.state:
         yield quality.status == "verified", f"A run of {state.steps} steps on its own state."
     if score := quality.score:

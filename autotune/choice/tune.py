@@ -14,7 +14,7 @@ from autotune.bundle.contents import BUNDLE, PAGE, REPORT, json_bytes, read
 from autotune.choice.confirm import against_baseline
 from autotune.choice.plan import DATABASE, Plan
 from autotune.disk import write_whole
-from autotune.errors import InputError, Interrupted, Unavailable, quoted
+from autotune.errors import InputError, Interrupted, Unavailable
 from autotune.measure.clock import Clock
 from autotune.report.choice import NOT_TIMED, ChoiceReport, Standing, choose, own_standing
 from autotune.report.html.page import render_choice_page
@@ -27,13 +27,11 @@ from autotune.study.folder import TARGETS_PLAN
 from autotune.study.launch import check_settings, resume_study, start
 from autotune.study.progress import Progress, duration_text
 from autotune.study.published import published
+from autotune.study.several import LEAST_SECONDS, require_common
 from autotune.targets.target import Target
 
-_RESUMABLE = ("budget", "trials", "runner", "leave_out", "memory_limit", "sampler")
 # Of the budget, for the confirmation against the one baseline.
 _CONFIRMING_SHARE = 0.2
-# No study comes to anything in less.
-_LEAST_SECONDS = 1.0
 
 
 def tune_targets(
@@ -78,11 +76,7 @@ def resume_targets(
     """Go on with whatever has no answer yet or, if all has one, with every study."""
     folder, given = folder.expanduser().resolve(), as_given(changes)
     plan = Plan.read(folder)
-    if other := [name for name in given if name not in _RESUMABLE]:
-        words = quoted(["autotune", "resume", str(folder / plan.baseline)])
-        raise InputError(
-            f"--{other[0].replace('_', '-')} is for one target's study, as in: {words}"
-        )
+    require_common(given, folder / plan.baseline, "target")
     clock = Clock(seconds("budget", given.pop("budget", plan.budget)), started)
     with folders.hold(folder):
         common = _stored_spec(folder / plan.baseline)
@@ -127,7 +121,7 @@ class _Studies:
         try:
             for index, name in enumerate(names):
                 budget = round((self._clock.left - reserve) / (len(names) - index), 1)
-                if budget >= _LEAST_SECONDS or not holds_study(folder / plan.baseline):
+                if budget >= LEAST_SECONDS or not holds_study(folder / plan.baseline):
                     self._study(name, common, {**changes, "budget": max(budget, 1)}, absolute)
             report = self._compare(common.objective[0])
             if self._can_use_the_reserve(report):
@@ -149,7 +143,7 @@ class _Studies:
         others = [each for name, each in report.standings.items() if name != report.baseline]
         if any(each.gain or each == NOT_TIMED for each in others):
             return False
-        return report.verdict == "unconfirmed" and self._clock.left >= _LEAST_SECONDS
+        return report.verdict == "unconfirmed" and self._clock.left >= LEAST_SECONDS
 
     def _study(
         self, name: str, common: Spec, changes: Mapping[str, Any], absolute: Sequence[str]

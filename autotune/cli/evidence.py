@@ -10,14 +10,13 @@ import typer
 
 from autotune.cli import options
 from autotune.cli.output import print_json, print_table
+from autotune.settings import FEEDS, QUALITY, TARGET
 
 if TYPE_CHECKING:
     from autotune.bundle.compare import Validation
 
 
-@options.takes(
-    *options.TARGET, "freeze_shapes", *options.FEEDS, *options.QUALITY, "objective", "seed"
-)
+@options.takes(*TARGET, "freeze_shapes", *FEEDS, *QUALITY, "objective", "seed")
 def validate(
     baseline: Annotated[Path, typer.Argument(metavar="BASELINE", help="The model in use now.")],
     candidate: Annotated[

@@ -12,6 +12,7 @@ import typer
 from autotune.cli import options
 from autotune.cli.output import print_result, print_table, size
 from autotune.cli.placement import placement_rows
+from autotune.settings import FEEDS, TARGET
 
 if TYPE_CHECKING:
     from autotune.commands.inspect import Inspection, KnobStatus
@@ -25,9 +26,7 @@ _PORTS = 8
 _SHAPES = 2
 
 
-@options.takes(
-    *options.TARGET, "config", "freeze_shapes", *options.FEEDS, "quality", "space", "set", "allow"
-)
+@options.takes(*TARGET, "config", "freeze_shapes", *FEEDS, "quality", "space", "set", "allow")
 def inspect(
     source: options.Source,
     settings: options.Given,

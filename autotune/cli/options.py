@@ -16,10 +16,6 @@ Command = Callable[..., None]
 # The settings that a command was given, by name.
 Given = dict[str, Any]
 
-TARGET = ("ep", "ep_option", "ep_library", "threads", "session", "runner", "custom_ops")
-FEEDS = ("inputs", "dataset", "batch_size", "shape")
-QUALITY = ("quality", "measure", "mask", "state", "evaluator", "max_drop", "lower_is_better")
-
 
 def flag(metavar: str, text: str, *names: str) -> Any:
     """Declare an option."""

@@ -103,7 +103,8 @@ def run(
         status, used = done.status, runs.champions_used([done])
     if champions and not used:
         print_notes(
-            f"Note: No champion was used: the program ran none of their originals. {_NOT_SEEN}"
+            "Note: No champion was used. Unless a reason is given above, the program ran none of "
+            f"their originals. {_NOT_SEEN}"
         )
     if compare:
         print_result(result, _print_comparison, json=json)

@@ -12,6 +12,7 @@ from autotune.cli import options
 from autotune.cli.options import flag
 from autotune.cli.output import print_notes, print_result
 from autotune.errors import InputError, quoted
+from autotune.settings import BUILD_SETTINGS, FEEDS, QUALITY, TARGET
 
 if TYPE_CHECKING:
     from autotune.api import AnyReport
@@ -29,8 +30,8 @@ def init(
 
 
 @options.takes(
-    *("out", *options.TARGET, "config", "freeze_shapes", "require_offload", "context"),
-    *(*options.FEEDS, "distribution", *options.QUALITY, "objective", "limit", "criterion"),
+    *("out", *TARGET, "config", "freeze_shapes", "require_offload", "context"),
+    *(*FEEDS, "distribution", *QUALITY, "objective", "limit", "criterion"),
     *("space", "set", "allow", "exclude", "load_calibration", "save_calibration"),
     *("budget", "quick", "trials", "patience", "goal", "trial_timeout", "memory_limit", "storage"),
     *("approve", "max_changes", "sampler", "warm_start", "leave_out", "seed"),
@@ -154,9 +155,7 @@ def export(
     _finish(export(folder, trial, out), json=json)
 
 
-@options.takes(
-    "out", *options.TARGET, "context", *options.FEEDS, *options.QUALITY, "objective", "leave_out"
-)
+@options.takes(*BUILD_SETTINGS)
 def build(
     source: options.Source,
     recipe: Annotated[

@@ -11,7 +11,7 @@ from autotune.commands.status import Status
 from autotune.errors import quoted, resume_command
 from autotune.objective.metrics import Amounts
 from autotune.objective.resource_limits import show_amount
-from autotune.report import wording as page_words
+from autotune.report import wording
 from autotune.report.schema import Change, Quality, Report
 from autotune.report.wording import HOLDS, STOPS
 from autotune.space.recipe import Recipe
@@ -48,7 +48,7 @@ def print_status(status: Status, folder: Path) -> None:
     rows += [("Missing", f"{path}; `resume` takes its new place") for path in status.missing]
     if status.changed:
         what = " and ".join(status.changed)
-        rows.append(("Void", f"the {what} changed, so no trial or result so far counts"))
+        rows.append(("Outdated", f"the {what} changed, so no trial or result so far counts"))
     if status.state == "interrupted" or (status.gate and status.state != "running"):
         rows.append(("Go on", resume_command(folder)))
     print_table("", rows)
@@ -59,10 +59,10 @@ def print_status(status: Status, folder: Path) -> None:
 
 
 def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
-    if page_words.has_own_champion(report):
+    if wording.has_own_champion(report):
         yield from _amounts(report)
         yield from quality_rows(report.quality)
-    costs = (f"{tile.label.lower()} {tile.figure}" for tile in page_words.costs(report))
+    costs = (f"{tile.label.lower()} {tile.figure}" for tile in wording.costs(report))
     if text := ", ".join(costs).replace("→", "->"):
         yield "Costs", text
     yield from (("Warning", warning) for warning in report.warnings)
@@ -73,7 +73,7 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
         where = "; report.json says why" if left else ""
         yield "Precision", f"{done} of {done + left} nodes quantized, {left} in float{where}"
     for index, layer in enumerate(report.hotspots.layers):
-        yield "" if index else "Time goes to", page_words.hot_layer(layer)
+        yield "" if index else "Time goes to", wording.hot_layer(layer)
     yield from _target(report)
     for out in report.disqualified:
         yield "Dropped", f"#{out.trial}: {out.reason}"
@@ -95,7 +95,7 @@ def _rows(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
 def _serving(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
     if report.changes:
         yield "Use it", f"{folder / 'bundle' / 'load.py'}: load() returns the tuned session"
-    if alone := page_words.replacing_the_file(report):
+    if alone := wording.replacing_the_file(report):
         yield "File alone", alone
     if report.serving and report.serving.folder:
         yield "Model folder", f"{folder / report.serving.folder}, with its config and preprocessor"
@@ -136,7 +136,7 @@ def _amounts(report: Report) -> Iterator[tuple[str, str]]:
                 "",
                 "the first figure is a plain CPU session's, for want of a baseline on the target",
             )
-        if shapes and not page_words.is_total(shapes, report.criterion):
+        if shapes and not wording.is_total(shapes, report.criterion):
             yield "", f"the feeds are combined by {report.criterion}"
 
 
@@ -144,7 +144,7 @@ def amount_rows(
     metric: str, strata: Sequence[Amounts], criterion: str = "sum"
 ) -> Iterator[tuple[str, str]]:
     """Show a metric over all feeds and on each stratum, losses included."""
-    for index, (where, each) in enumerate(page_words.labelled(strata, criterion)):
+    for index, (where, each) in enumerate(wording.labelled(strata, criterion)):
         before, after = (show_amount(metric, x) for x in (each.baseline, each.candidate))
         text = f"{before} -> {after} ({each.baseline / each.candidate:.2f}x) {where}"
         yield "" if index else metric.capitalize(), text.rstrip()
@@ -155,7 +155,8 @@ def _front(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
         gains = ", ".join(f"{name} ~{gain:.2f}x" for name, gain in point.gains.items())
         yield "" if index else "Front", f"#{point.trial}: {gains}"
     if report.front:
-        yield "", f"for another point: autotune export {folder} --trial N --out DIR"
+        command = quoted(["autotune", "export", str(folder), "--trial", "N", "--out", "DIR"])
+        yield "", f"for another point: {command}"
 
 
 def quality_rows(quality: Quality) -> Iterator[tuple[str, str]]:
@@ -166,15 +167,15 @@ def quality_rows(quality: Quality) -> Iterator[tuple[str, str]]:
     own = [f"{each.measure} {each.loss:.2g} (limit {each.limit:.2g})" for each in quality.losses]
     if score := quality.score:
         own.append(f"score {score.baseline:.4g} -> {score.champion:.4g}")
-    yield "Quality", "; ".join([text, *page_words.agreement(quality), *own, *quality.doubts])
-    yield "Checked on", ", ".join(page_words.checks(quality))
+    yield "Quality", "; ".join([text, *wording.agreement(quality), *own, *quality.doubts])
+    yield "Checked on", ", ".join(wording.checks(quality))
     yield from (("Caveat", assumption) for assumption in quality.assumptions)
     if quality.unchecked:
         yield "Not checked", "; ".join(quality.unchecked)
 
 
 def _change(change: Change) -> str:
-    facts = [f"{change.sites} site{'s' * (change.sites > 1)}"] if change.sites else []
+    facts = [wording.count(change.sites, "site")] if change.sites else []
     facts += [f"worth about {change.worth:.2f}x"] if change.worth else []
     return str(Recipe({change.knob: change.value})) + (f" ({', '.join(facts)})" if facts else "")
 
@@ -182,4 +183,4 @@ def _change(change: Change) -> str:
 def _counts(trials: Mapping[str, int]) -> str:
     total = sum(trials.values())
     parts = ", ".join(f"{count} {status}" for status, count in trials.items())
-    return f"{total} trial{'s' * (total > 1)} ({parts})" if trials else "no trials"
+    return f"{wording.count(total, 'trial')} ({parts})" if trials else "no trials"

@@ -25,7 +25,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from autotune.apps.plan import is_program
 from autotune.choice.plan import is_choice
-from autotune.commands.trials import inert
+from autotune.commands.trials import escape_formula
 from autotune.errors import InputError
 from autotune.report.history import history
 from autotune.store.address import Address, holds_study
@@ -44,7 +44,7 @@ _LOWEST_PRIORITY = 19
 def serve(folder: Path, port: int | None, ready: Callable[[str], None]) -> None:
     """Serve until interrupted. `ready` gets the address once it answers."""
     folder = folder.expanduser()
-    _step_back()
+    _lower_priority()
     # Several studies share a database, which the first page lists.
     if whole := is_program(folder) or is_choice(folder):
         places = sorted(folder.iterdir())
@@ -186,7 +186,9 @@ def _refuse(start: StartResponse, reason: str) -> list[bytes]:
 
 def _inert_csv(data: bytes) -> bytes:
     rows, safe = csv.reader(io.StringIO(data.decode(), newline="")), io.StringIO()
-    csv.writer(safe).writerows([c if _NUMBER.fullmatch(c) else inert(c) for c in r] for r in rows)
+    csv.writer(safe).writerows(
+        [c if _NUMBER.fullmatch(c) else escape_formula(c) for c in r] for r in rows
+    )
     return safe.getvalue().encode()
 
 
@@ -221,7 +223,7 @@ def _listening(port: int | None) -> _Server:
         return _Server((HOST, 0), _Quiet)
 
 
-def _step_back() -> None:
+def _lower_priority() -> None:
     """Leave the processor to a study that is timing."""
     with suppress(psutil.Error):
         if sys.platform == "win32":

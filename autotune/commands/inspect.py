@@ -30,7 +30,7 @@ from autotune.spec import Spec, Value
 from autotune.study.budget import Costs
 from autotune.study.prepare.probes import probe
 from autotune.targets.placement import Placement
-from autotune.targets.readback import Hotspot, hotspots, plain_error, telling_lines
+from autotune.targets.readback import Hotspot, error_lines, hotspots, plain_error
 from autotune.targets.target import Target
 
 _PROFILED_RUNS = 7
@@ -113,7 +113,7 @@ def inspect(spec: Spec, *, quick: bool = False) -> Inspection:
         try:
             builds = BuildCache(processes, model, load_feeds(spec, model))
             found.notices = builds.feeds.notices
-            # After a failure the long way is taken, on which the reference tells whose fault it is.
+            # After a failure, a run of the reference shows whether the model or the target failed.
             with suppress(ChildError):
                 if quick and not processes.target.emulated and _can_skip_knobs(spec, model):
                     _measure(builds, read, found)
@@ -123,7 +123,7 @@ def inspect(spec: Spec, *, quick: bool = False) -> Inspection:
         except ChildError as error:
             found.problem = f"The model does not run on {target.name}: {plain_error(str(error))}."
         except InputError as error:
-            # What the user gave must be right. A model that needs more still has its census.
+            # What the user gave must be right. A model that needs more is still described.
             if spec.inputs or spec.dataset or spec.shape or spec.set:
                 raise
             found.problem = str(error)
@@ -186,7 +186,7 @@ def _place(builds: BuildCache, candidate: Candidate, found: Inspection) -> Place
                 worker.run(feed)
             return placer.timed(candidate, worker)
         finally:
-            found.log = telling_lines(worker.log(), warnings=False)
+            found.log = error_lines(worker.log(), warnings=False)
 
 
 def _knobs(space: Space) -> tuple[KnobStatus, ...]:

@@ -49,7 +49,7 @@ class Table:
     def columns(self) -> list[str]:
         """The header. With its prefix, no knob's name can clash or be taken for a formula."""
         gains = [f"gain.{name}" for name in self.objectives]
-        knobs = [inert(f"knob.{name}") for name in self.knobs]
+        knobs = [escape_formula(f"knob.{name}") for name in self.knobs]
         return [*_FIRST_COLUMNS, *gains, "error", "offload", "reason", *knobs]
 
     def excerpt(self, *, best: int, latest: int) -> list[TrialRow]:
@@ -66,11 +66,11 @@ class Table:
             gains = [row.gains.get(name) for name in self.objectives]
             values = [row.knobs.get(name, self.defaults.get(name)) for name in knobs]
             facts = [row.trial, row.status, row.origin, *gains, row.error, row.offload, row.reason]
-            laid_out.append([inert(cell) for cell in (*facts, *values)])
+            laid_out.append([escape_formula(cell) for cell in (*facts, *values)])
         return laid_out
 
 
-def inert(cell: Cell) -> Cell | str:
+def escape_formula(cell: Cell) -> Cell | str:
     """Put an apostrophe before text that a spreadsheet would run. Numbers stay as they are."""
     return _FORMULA.sub("'", cell) if isinstance(cell, str) else cell
 

@@ -107,9 +107,9 @@ class _Reader:
         return {"loader.task", "eval.task", "eval.dataset"}
 
     def export(self, export: Export) -> None:
+        if "batch_size" in export.model_fields_set:
+            self.settings["batch_size"] = export.batch_size
         if self.exporting:
-            if "batch_size" in export.model_fields_set:
-                self.settings["batch_size"] = export.batch_size
             self.skip(
                 _given(export, "export", Export.model_fields.keys() - _EXPORT_FIELDS),
                 "the preprocessor gives the inputs, and their batch and length stay free",
@@ -130,8 +130,6 @@ class _Reader:
             values += _given(tensor, "export.input_tensors", ("dtype", "value_range"))
         if shapes:
             self.settings["shape"] = shapes
-        if "batch_size" in export.model_fields_set:
-            self.settings["batch_size"] = export.batch_size
         if export.dynamic_axes:
             self.skip(["export.dynamic_axes"], "every axis that is free in the model stays free")
         elif shapes or "batch_size" in self.settings:
@@ -231,7 +229,7 @@ class _Reader:
         members = [name for family in families for name in tables.FAMILIES[family]]
         if added := [name for name in members if asked.pop(name.lower(), None) is None]:
             self.notices.append(
-                f"quant.op_types_to_quantize also takes in {', '.join(added)}: "
+                f"quant.op_types_to_quantize also includes {', '.join(added)}: "
                 "matrix products are quantized as one family."
             )
         self.skip(
@@ -243,8 +241,8 @@ class _Reader:
         own: Compile | EpConfig
         if section.ep_config and "execution_provider" not in section.model_fields_set:
             own, where, key = section.ep_config, "compile.ep_config", "provider"
-            flat = (*EpConfig.model_fields, "execution_provider")
-            self.skip(_given(section, "compile", flat), "compile.ep_config is read in its place")
+            flat = _given(section, "compile", EpConfig.model_fields)
+            self.skip(flat, "compile.ep_config is read in its place")
         else:
             own, where, key = section, "compile", "execution_provider"
             self.skip(_given(section, "compile", ["ep_config"]), "winml reads the fields beside it")

@@ -1,4 +1,4 @@
-"""Models that amplify rounding: no two ways of computing them agree, and nobody is to blame."""
+"""Models that amplify rounding: no two ways of computing them agree."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def find_amplification(
 ) -> Amplification | None:
     """Run the reference, which the worker holds, on inputs moved by their last bit.
 
-    `baseline` has the errors of a default session on the CPU that is about to be blamed.
+    `baseline` has the errors of a default session on the CPU that breaks the limits.
     """
     feed, noise = _noisiest(worker, reference, rules, limits, every=bool(baseline))
     breaks = bool(limits.violation(noise))

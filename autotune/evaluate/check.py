@@ -67,16 +67,16 @@ def compare(
     rules: Rules,
     worker: WorkerClient,
     seconds: float,
-    hopeless: float = math.inf,
+    stop_above: float = math.inf,
 ) -> Errors:
-    """Compare a worker's model on the search feeds, until the error is `hopeless` or time is up."""
+    """Compare a worker's model on the search feeds, until time is up or the error is too large."""
     tracker, known = (
         ErrorTracker(rules),
         zip(reference.feeds.search, reference.outputs, strict=True),
     )
     for count, (feed, expected) in enumerate(_for_seconds(known, seconds), 1):
         tracker.add(feed, expected, worker.run(feed))
-        if count % _LOOK_EVERY == 0 and tracker.errors().error > hopeless:
+        if count % _LOOK_EVERY == 0 and tracker.errors().error > stop_above:
             break
     return tracker.errors()
 
@@ -122,20 +122,20 @@ class Checker:
         self,
         candidate: Candidate,
         worker: WorkerClient,
-        hopeless: float = math.inf,
+        stop_above: float = math.inf,
         *,
         drift: bool = False,
         seconds: float = math.inf,
     ) -> Errors:
         """Check a candidate, which the worker has loaded, on the search feeds.
 
-        The check ends early after some `seconds`, or once the error is `hopeless`. With `drift`
-        it adds a quick long run.
+        The check ends early after some `seconds`, or once the error passes `stop_above`. With
+        `drift` it adds a quick long run.
         """
         with self.reference.comparable_in(worker, candidate) as checked:
             seconds = min(seconds, self.times.trial)
-            errors = compare(self.reference, self.rules, checked, seconds, hopeless)
-            if not drift or errors.fault or errors.error > hopeless:
+            errors = compare(self.reference, self.rules, checked, seconds, stop_above)
+            if not drift or errors.fault or errors.error > stop_above:
                 return errors
             later = self._long_run(self.state.certain, final=False).errors(checked)[1]
         loss = 1.0 if later.fault else min(later.error, 1.0)
@@ -273,7 +273,7 @@ class Checker:
         if (batch := candidate.plan.batch) > 1:
             served = partial(batched, feeds.typical, model.inputs, batch)
             found.insert(0, Stress("other sizes", served))
-        # How the user's own model bears extreme values is not for a study to judge.
+        # The unchanged model is not tested on extreme values.
         own = candidate.built.file.sha256 == model.file.sha256 and not candidate.recipe.session
         return [each for each in found if not (own and each.kind in EXTREME)]
 

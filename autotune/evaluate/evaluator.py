@@ -32,12 +32,12 @@ from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.store.ranking import discounted_gain
 from autotune.store.records import Result, Trial
-from autotune.targets.readback import plain_error, telling_lines
+from autotune.targets.readback import error_lines, plain_error
 
 T = TypeVar("T")
 
 # A check ends early at this many times the limit.
-_HOPELESS = 1.25
+_STOP_ABOVE = 1.25
 # Before it is timed, a trial is checked on as many feeds as fit these seconds, and at least one.
 _FIRST_CHECK_SECONDS = 0.03
 # The bytes of a model that are saved and hashed, or copied and hashed, in a second at the least.
@@ -193,12 +193,12 @@ class TargetEvaluator:
         """Check a candidate on a few feeds, race it, and check it on all if it has not lost."""
         leader = best if best and (best.gain > 1 or self.conditions.baseline.unfit) else None
         bar = best.gain if best else 0
-        result = self._check(candidate, worker, bar, hastily=best is not None)
+        result = self._check(candidate, worker, bar, on_few_feeds=best is not None)
         if result.status != "measured":
             return result
         try:
-            if not timing.stands((leader or timing.opponent).recipe.key):
-                timing.stand(self.build(leader.recipe) if leader else timing.opponent)
+            if not timing.has_opponent((leader or timing.opponent).recipe.key):
+                timing.set_opponent(self.build(leader.recipe) if leader else timing.opponent)
             if best is None:
                 return replace(result, readings=timing.trial(candidate, worker, 0))
             reading, lost = timing.race(candidate, worker)
@@ -227,11 +227,11 @@ class TargetEvaluator:
         return replace(result, readings=readings)
 
     def _check(
-        self, candidate: Candidate, worker: WorkerClient, bar: float, *, hastily: bool = False
+        self, candidate: Candidate, worker: WorkerClient, bar: float, *, on_few_feeds: bool = False
     ) -> Result:
         """Compile a candidate in the worker and hold it to a trial's limits.
 
-        One that passes `hastily`, on a few feeds, counts as pruned until it has passed on all.
+        One that passes `on_few_feeds`, on a few feeds, counts as pruned until it has passed on all.
         """
         fingerprint, rules = candidate.fingerprint, self.placement_rules
         for limit in self.conditions.resource_limits:
@@ -243,7 +243,7 @@ class TargetEvaluator:
                 log = refusal_log(worker, placement)
                 return Result("rejected", reason, fingerprint, placement=placement, log=log)
             opened = Result("measured", "", fingerprint, load_seconds=seconds, placement=placement)
-            if hastily and not rules.placer.own_rounding:
+            if on_few_feeds and not rules.placer.own_rounding:
                 errors = self.checker.search(candidate, worker, seconds=_FIRST_CHECK_SECONDS)
                 # A few feeds can mislead either way, so only all of them can reject.
                 if (excess := self.conditions.limits.for_search().excess(errors)) <= 0:
@@ -263,11 +263,11 @@ class TargetEvaluator:
         if drift:
             limits = replace(limits, losses=limits.losses | {DRIFT: limits.error})
         # Elsewhere the whole error is wanted, to name a limit that would pass.
-        hasty = self.searches and not rules.placer.own_rounding
-        hopeless = _HOPELESS * limits.error if hasty else math.inf
+        stops_early = self.searches and not rules.placer.own_rounding
+        stop_above = _STOP_ABOVE * limits.error if stops_early else math.inf
         try:
             start = time.perf_counter()
-            errors = self.checker.search(candidate, worker, hopeless, drift=drift)
+            errors = self.checker.search(candidate, worker, stop_above, drift=drift)
             feed_seconds = (time.perf_counter() - start) / (errors.feeds + STEPS * drift)
             placement = rules.placer.timed(candidate, worker)
         except ChildError as error:
@@ -298,4 +298,4 @@ def _reading(
 
 
 def _failed_on_target(error: ChildError, worker: WorkerClient, fingerprint: str) -> Result:
-    return replace(Result.failed(error, "target", fingerprint), log=telling_lines(worker.log()))
+    return replace(Result.failed(error, "target", fingerprint), log=error_lines(worker.log()))

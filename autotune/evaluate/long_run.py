@@ -119,7 +119,8 @@ class LongRun:
 
     @cached_property
     def _expected(self) -> _Expected:
-        kept, steps, ended, every = {}, 0, "", _COMPARED_EVERY
+        kept, last = dict[int, Arrays](), dict[int, Arrays]()
+        steps, ended, every = 0, "", _COMPARED_EVERY
         with self._reference.opened() as worker:
             start, run = time.monotonic(), self._steps(worker)
             while steps < self._most and self._has_time(steps, time.monotonic() - start):
@@ -136,9 +137,10 @@ class LongRun:
                     ended = "then the original's outputs are no longer finite"
                     break
                 steps += 1
+                last = {steps: outputs}
                 if steps % every == 0:
-                    kept[steps] = outputs
-        return _Expected(steps, kept, ended)
+                    kept |= last
+        return _Expected(steps, kept | last, ended)
 
     def _has_time(self, steps: int, spent: float) -> bool:
         return spent < (self._seconds if steps < self.needed else min(self._seconds, _QUICK))

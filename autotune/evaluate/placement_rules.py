@@ -10,7 +10,7 @@ from autotune.objective.metrics import left_over
 from autotune.objective.objective import MIN_GAIN, objectives_of
 from autotune.spec import Spec
 from autotune.targets.placement import NONE_GIVEN, Placement, percent
-from autotune.targets.readback import telling_lines
+from autotune.targets.readback import error_lines
 from autotune.targets.target import Target
 
 
@@ -62,7 +62,7 @@ class PlacementRules:
 
 
 def refusal_log(worker: WorkerClient, placement: Placement) -> tuple[str, ...]:
-    """Find why nothing was placed. Warnings are mostly idle, so a provider's reason goes first."""
+    """Find why nothing was placed. Few warnings matter, so a provider's reason goes first."""
     if placement.partitions:
         return ()
-    return telling_lines(worker.log(), warnings=all(g.reason == NONE_GIVEN for g in placement.gap))
+    return error_lines(worker.log(), warnings=all(g.reason == NONE_GIVEN for g in placement.gap))

@@ -41,7 +41,7 @@ class RacingTiming(PairedTiming):
     ) -> None:
         super().__init__(loader, opponent, worker, objectives, reference, placer)
         self._noise = Noise()
-        self._standing_key = opponent.recipe.key
+        self._opponent_key = opponent.recipe.key
         self._spare: tuple[WorkerClient, dict[str, str], int] | None = None
 
     @contextmanager
@@ -62,19 +62,19 @@ class RacingTiming(PairedTiming):
             if self._spare is None:
                 worker.close()
 
-    def stands(self, key: str) -> bool:
+    def has_opponent(self, key: str) -> bool:
         """Tell whether the recipe with this key is open as the opponent of trials."""
-        return self._standing.worker.alive and self._standing_key == key
+        return self._loaded_opponent.worker.alive and self._opponent_key == key
 
-    def stand(self, leader: Candidate) -> None:
+    def set_opponent(self, leader: Candidate) -> None:
         """Open the opponent of the next trials, in a fresh process."""
-        self._standing_key = ""
-        self._stand(leader)
-        self._standing_key = leader.recipe.key
+        self._opponent_key = ""
+        self._open_opponent(leader)
+        self._opponent_key = leader.recipe.key
 
     def race(self, candidate: Candidate, worker: WorkerClient) -> tuple[Reading, bool]:
         """Time a candidate that a worker has open, and tell whether it lost."""
         self._prepare(candidate, worker)
         loaded = self._loader.hold(worker, candidate, self._feeds)
-        reading, lost = self._timer.race(self._standing, loaded, self._noise)
+        reading, lost = self._timer.race(self._loaded_opponent, loaded, self._noise)
         return replace(reading, baseline=self.footprint), lost

@@ -88,11 +88,11 @@ class Reference:
         return self.seconds[near] * max(feed.size, 1) / max(near.size, 1)
 
     def run(
-        self, worker: WorkerClient, feed: Feed, patience: float = 0, loaded: Feed | None = None
+        self, worker: WorkerClient, feed: Feed, max_seconds: float = 0, loaded: Feed | None = None
     ) -> Arrays:
         """Run one of the user's feeds, which it has to accept. `loaded` is its copy in memory."""
         try:
-            outputs, seconds = worker.timed_run(loaded or feed, patience)
+            outputs, seconds = worker.timed_run(loaded or feed, max_seconds)
         except ChildError as error:
             advice = " Give real feeds with --inputs, or sizes with --shape." * self.feeds.made_up
             raise InputError(

@@ -33,7 +33,7 @@ from autotune.objective.rules import Rules
 from autotune.objective.task import DROP, Task
 from autotune.spec import Spec
 from autotune.targets.placement import Placement
-from autotune.targets.readback import plain_error, telling_lines
+from autotune.targets.readback import error_lines, plain_error
 
 # A step may take this many times what the baseline took, plus the target's least, or it has hung.
 _TIMEOUT_FACTOR = 20
@@ -80,10 +80,10 @@ def make_evaluator(
 
     limits = replace(Limits.of(spec.quality, model, baseline.errors), losses=rules.allowed)
     wrong = baseline.errors and limits.violation(baseline.errors) and not placer.own_rounding
-    blamed, amplification = baseline.errors if wrong else None, None
-    if blamed or not model.quantized:  # That limit allows for the steps that rounding moves.
-        amplification = find_amplification(processes, host, reference, rules, limits, blamed)
-    if blamed and amplification and amplification.sound:
+    wrong_by, amplification = baseline.errors if wrong else None, None
+    if wrong_by or not model.quantized:  # That limit allows for the steps that rounding moves.
+        amplification = find_amplification(processes, host, reference, rules, limits, wrong_by)
+    if wrong_by and amplification and amplification.sound:
         reference.optimize(host)
         baseline = replace(baseline, errors=errors_in(worker))
     if baseline.errors:
@@ -165,7 +165,7 @@ def _run_baseline(
         placement = placer.timed(default, worker)
         placer.make_timeable(default, worker)
     except ChildError as error:
-        log = telling_lines(worker.log())
+        log = error_lines(worker.log())
         worker.close()
         return Baseline(False, f"it does not run: {plain_error(str(error))}", None, 0.0, log=log)
     return Baseline(True, "", errors, seconds, over, placement, log)

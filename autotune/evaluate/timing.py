@@ -45,11 +45,11 @@ class Timing:
         self._loader = loader
         self._objectives = objectives
         self._feeds = feeds
-        self._standing = loader.hold(worker, opponent, feeds)
+        self._loaded_opponent = loader.hold(worker, opponent, feeds)
         self._timer: Timer[Candidate] = Timer(partial(loader.fresh, [feeds]), (), 0.0)
-        self._warm_seconds = self._standing.warm_up()
+        self._warm_seconds = self._loaded_opponent.warm_up()
         self._by_latency = [objective.metric for objective in objectives] == ["latency"]
-        self.footprint = self._standing.footprint()
+        self.footprint = self._loaded_opponent.footprint()
 
     def worker(self, plan: Plan) -> AbstractContextManager[WorkerClient]:
         """Give a process in which to open a trial with this plan."""
@@ -60,11 +60,11 @@ class Timing:
         if any(objective.fresh_pairs for objective in self._objectives):
             worker.close()
             return self.fresh(candidate)
-        if not self._standing.worker.alive:  # A deadline or a hang has ended it.
-            self._stand(self.opponent)
+        if not self._loaded_opponent.worker.alive:  # A deadline or a hang has ended it.
+            self._open_opponent(self.opponent)
         self._prepare(candidate, worker)
         (loaded := self._loader.hold(worker, candidate, self._feeds)).warm_up()
-        return (self._timer.read(self._standing, loaded, bar * self._by_latency),)
+        return (self._timer.read(self._loaded_opponent, loaded, bar * self._by_latency),)
 
     def fresh(self, candidate: Candidate, opponent: Candidate | None = None) -> Readings:
         """Take the fewest readings in fresh processes. A clear loss to an `opponent` ends one."""
@@ -81,9 +81,11 @@ class Timing:
         """Give the time of each node in `PROFILED_RUNS` runs."""
         return []
 
-    def _stand(self, opponent: Candidate) -> None:
-        self._standing.worker.close()
-        self._standing = self._loader.open(self._loader.processes.worker(), opponent, self._feeds)
+    def _open_opponent(self, opponent: Candidate) -> None:
+        self._loaded_opponent.worker.close()
+        self._loaded_opponent = self._loader.open(
+            self._loader.processes.worker(), opponent, self._feeds
+        )
 
     def _prepare(self, candidate: Candidate, worker: WorkerClient) -> None:
         pass
@@ -107,7 +109,7 @@ class PairedTiming(Timing):
         self._placer = placer
         slots, start = workload.slots(self._warm_seconds), time.perf_counter()
         for index, slot in enumerate(slots):
-            self._standing.block(index, slot.runs, slot.warm_up)
+            self._loaded_opponent.block(index, slot.runs, slot.warm_up)
         self._timer = replace(
             self._timer,
             slots=slots,

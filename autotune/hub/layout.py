@@ -50,7 +50,7 @@ def write_back(source: Path, champion: ModelFile, to: Path, *, code: bool) -> No
         shutil.copyfile(path, to / name)
 
 
-def withdraw(to: Path) -> None:
+def remove_written_back(to: Path) -> None:
     """Remove the files of an earlier `write_back`, whose champion may no longer stand."""
     if (to / _WRITTEN).is_file():
         written = set(read_json(to / _WRITTEN).get("files", ()))

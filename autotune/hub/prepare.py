@@ -45,7 +45,9 @@ def prepare(
             count = child.run(_LIMIT, count_samples, spec.samples, task)
             if exports:
                 weights = [path for each in _WEIGHTS for path in sorted(folder.glob(each))]
-                key = [*map(file_hash, [folder / CONFIG, *weights]), task.loader, opset, versions]
+                # The preprocessor gives the export its inputs and their fixed sizes.
+                sources = [*side_files(folder), *weights]
+                key = [*map(file_hash, sources), task.loader, opset, versions]
                 name = folder.parent.name if folder.is_relative_to(cache_folder()) else folder.name
                 model = cache_folder() / "exports" / digest(key)[:16] / name / "model.onnx"
                 if not model.is_file():

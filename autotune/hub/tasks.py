@@ -30,15 +30,15 @@ TEXT = Task("text-classification", _SEQUENCES, "logits", "+top1", "text")
 RERANKING = Task("reranking", _SEQUENCES, "logits", "+order", "text")
 IMAGES = Task("image-classification", "AutoModelForImageClassification", "logits", "+top1", "image")
 SOUNDS = Task("audio-classification", "AutoModelForAudioClassification", "logits", "+top1", "sound")
-PICTURES = Task("image-embedding", "AutoModel", "last_hidden_state", "+cosine", "image")
-_TASKS = {task.name: task for task in (EMBEDDING, TEXT, RERANKING, IMAGES, SOUNDS, PICTURES)}
+IMAGE_EMBEDDING = Task("image-embedding", "AutoModel", "last_hidden_state", "+cosine", "image")
+_TASKS = {task.name: task for task in (EMBEDDING, TEXT, RERANKING, IMAGES, SOUNDS, IMAGE_EMBEDDING)}
 # The names that the hub and winml give them.
 _ALIASES = {
     "feature-extraction": EMBEDDING,
     "sentence-similarity": EMBEDDING,
     "sentiment-analysis": TEXT,
     "text-ranking": RERANKING,
-    "image-feature-extraction": PICTURES,
+    "image-feature-extraction": IMAGE_EMBEDDING,
 }
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel", "EncoderDecoderModel")
 
@@ -54,9 +54,9 @@ def find_task(folder: Path, name: str | None) -> Task:
         return replace(TEXT, measure=RERANKING.measure) if task == TEXT and one_score else task
     described = folder / "preprocessor_config.json"
     processor = read_json(described) if described.is_file() else None
-    hears = processor is not None and "sampling_rate" in processor
+    takes_audio = processor is not None and "sampling_rate" in processor
     if architecture.endswith(("ForSequenceClassification", "ForAudioClassification")):
-        return SOUNDS if hears else RERANKING if one_score else TEXT
+        return SOUNDS if takes_audio else RERANKING if one_score else TEXT
     if "ForImageClassification" in architecture:
         return IMAGES
     if (folder / "modules.json").is_file():
@@ -66,8 +66,8 @@ def find_task(folder: Path, name: str | None) -> Task:
             f"{architecture} generates in a loop, which only a program can drive. Export it with "
             "`optimum-cli export onnx`, then: autotune record --out rec -- python app.py"
         )
-    if architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining")) and not hears:
-        return EMBEDDING if processor is None else PICTURES
+    if architecture.endswith(("Model", "ForMaskedLM", "ForPreTraining")) and not takes_audio:
+        return EMBEDDING if processor is None else IMAGE_EMBEDDING
     raise InputError(
         f"{architecture} has none of the tasks that autotune exports: {', '.join(_TASKS)}. Name "
         "one with --task, or run your own export under `autotune record -- python app.py`."

@@ -16,7 +16,7 @@ from autotune.errors import InputError
 from autotune.kernels.cache import Cache, Host
 from autotune.kernels.host import kernel_processes
 from autotune.kernels.ladders import ladder
-from autotune.kernels.schema import MIN_SIZE, schema, variant_of
+from autotune.kernels.schema import MIN_SIZE, MIN_TASKS, VARIANT, schema, variant_of
 from autotune.kernels.timer import KernelTimer, Timing
 from autotune.measure.clock import OutOfTime
 from autotune.measure.criteria import Scores, analyze_latencies, check_criterion
@@ -137,7 +137,7 @@ def _with_values(
     best = max((measure(site, each) for each in variants), key=lambda timing: timing.speedup)
     if best.failure:
         return best
-    lost = variant == AUTO and best.speedup < WIN
+    lost = values.get(VARIANT) == AUTO and best.speedup < WIN
     return stock if lost else Timing(stock.stock_seconds, best.speedup)
 
 
@@ -147,6 +147,8 @@ def _alternatives(kernel: str, parameters: Mapping[str, Sequence[Value]]) -> dic
         if len(values) < 2 or values[0] != _DEFAULT:
             raise InputError(f"Give '{name}' the baseline first, then others: {name}=default,a,b.")
         parsed = [own.parse(name, value) for value in values[1:]]
+        if parsed[0][0] == MIN_TASKS:
+            raise InputError(f"The cases do not depend on '{name}', so it cannot be compared.")
         if parsed[0][0] in alternatives:
             raise InputError(f"The parameter '{name}' is given twice.")
         alternatives[parsed[0][0]] = [value for _, value in parsed]

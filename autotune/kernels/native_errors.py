@@ -27,9 +27,9 @@ _LEAST_SENSITIVITY = 0.01
 # From the squared error on a typical feed to that on the worst; more only if all checks show it.
 _USUAL_CORRECTION, _MOST_CORRECTION = 2.0, 50.0
 # Until a check passes, each one that fails makes the next so much more cautious.
-_RETREAT = 1.6
-# A squared error beyond which a group has no more at stake for being larger still.
-_HOPELESS = 4.0
+_BACKOFF = 1.6
+# A squared error beyond which a group gets no higher priority for being larger still.
+_MAX_SQUARED_ERROR = 4.0
 # Schedules that take this much of their budget are not worth improving on.
 _WELL_USED = 0.75
 # Halves whose squared errors for each second saved differ by this factor were well divided.
@@ -88,15 +88,15 @@ class ErrorBudget:
         return self.error({s: self._fastest[s] for s in (self._inner if inner else self._fastest)})
 
     def refine(self, measure: Measure) -> bool:
-        """Halve the group with the most error and time at stake; False if none is left."""
-        stakes = {
-            g: min(error, _HOPELESS) * self._saving(g)
+        """Halve the group whose error times its saving is largest; False if none is left."""
+        priorities = {
+            g: min(error, _MAX_SQUARED_ERROR) * self._saving(g)
             for g, error in self._groups.items()
             if len(g) > 1
         }
-        if not any(stake > 0 for stake in stakes.values()):
+        if not any(priority > 0 for priority in priorities.values()):
             return False
-        group = max(stakes, key=stakes.__getitem__)
+        group = max(priorities, key=priorities.__getitem__)
         by_kind = group in self._by_kind
         halves = self._halves(group, by_kind=by_kind)
         self._groups |= {half: self._measured(measure, half) for half in halves}
@@ -130,7 +130,7 @@ class ErrorBudget:
         """One check can be far off by chance, so all are averaged, once one has passed."""
         ratios = [(error**2 - self._floor**2) / sum for _, sum, error in self._checks if sum > 0]
         if ratios and not self.passed:
-            return max(ratios[-1], 1 / _MOST_CORRECTION) * _RETREAT ** (len(ratios) - 1)
+            return max(ratios[-1], 1 / _MOST_CORRECTION) * _BACKOFF ** (len(ratios) - 1)
         most = max(_MOST_CORRECTION, min(ratios, default=0))
         bounded = [min(max(ratio, 1 / _MOST_CORRECTION), most) for ratio in ratios]
         return geometric_mean(bounded or [self._first_correction])

@@ -140,7 +140,10 @@ class _Tuner:
         return self._probe.choose_inputs(self._recipe({}), self._recipe(fastest))
 
     def _chosen(self, margin: int, *, lossy: bool) -> dict[str, Schedule]:
-        return self._budgets[lossy].within(self._shares[lossy] * (1 - margin / WHOLE_MARGIN))
+        return self._budgets[lossy].within(self._allowed(margin, lossy=lossy))
+
+    def _allowed(self, margin: int, *, lossy: bool) -> float:
+        return self._shares[lossy] * (1 - margin / WHOLE_MARGIN)
 
     def _learn(self, *, lossy: bool, seconds: float) -> None:
         """Measure sensitivities for some seconds, unless the fastest schedules fit anyway."""
@@ -148,7 +151,7 @@ class _Tuner:
         end = self._clock.spent + seconds
         least = _LEAST_SAVING * (self._probe.spread > _LONG_TAIL and not lossy)
         budget = ErrorBudget(self.timer.tasks, self._found.layers, lossy=lossy, least_saving=least)
-        allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
+        allowed = self._allowed(self._first, lossy=lossy)
         measure = partial(self._typical, centered=False)
         budget.start(measure)
         self._budgets[lossy], self._centered[lossy] = budget, False
@@ -166,7 +169,7 @@ class _Tuner:
         self._correct(lossy=lossy)
 
     def _correct(self, *, lossy: bool) -> None:
-        allowed = self._shares[lossy] * (1 - self._first / WHOLE_MARGIN)
+        allowed = self._allowed(self._first, lossy=lossy)
         budget, worst = self._budgets[lossy], partial(self._worst, centered=self._centered[lossy])
         for count in range(2 * _MAX_CHECKS):
             if (budget.passed and count >= _MAX_CHECKS) or not budget.check(allowed, worst):

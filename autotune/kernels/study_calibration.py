@@ -231,4 +231,4 @@ class KernelCalibrator:
         for case, share in self._shares.items():
             kernel = THREAD_OPERATORS.get(case.op_type, "threads.elementwise")
             small += share * (work(case) < int(self._profiles[kernel].active[MIN_SIZE]))
-        return {knob.name: 1} if knob and small >= sum(self._shares.values()) / 2 else {}
+        return {knob.name: 1} if knob and small >= 1 / 2 else {}

@@ -86,19 +86,19 @@ class KernelTimer(AbstractContextManager["KernelTimer"]):
         elements = math.prod(case.input_shape) + math.prod(case.weight_shape)
         return 4 * elements * _MEMORY_FACTOR <= self._max_bytes
 
-    def time(self, case: Case, kernel: str, variant: str, *, precise: bool = True) -> Timing:
+    def time(self, case: Case, kernel: str, variant: str) -> Timing:
         """Time a kernel's variant against the stock operator, or with no variant that one alone.
 
         For the `THREADED` kernels, the stock operator on all threads is timed against it on one.
         """
         self.ready()
-        threaded, count = kernel in THREADED, _ROUNDS if precise else _ROUNDS // 2
+        threaded = kernel in THREADED
         stock, other = self._workers
         try:
             feed, expected, slot = self._load_stock(case, kernel, 1 if threaded else self._threads)
             if not variant:
                 with self.processes.timing_lock.take():
-                    blocks = [stock.block(0, slot.runs, slot.warm_up) for _ in range(count)]
+                    blocks = [stock.block(0, slot.runs, slot.warm_up) for _ in range(_ROUNDS)]
                 return Timing(median(map(median, blocks)), 1.0)
             file = self._build(case, "alternative.onnx", kernel, "" if threaded else variant)
             other.open(file, self._plan(self._threads).data())
@@ -109,7 +109,7 @@ class KernelTimer(AbstractContextManager["KernelTimer"]):
             other.keep(0, feed)
             pairs: list[Pair] = []
             with self.processes.timing_lock.take():
-                for more in itertools.islice(rounds(stock.block, other.block, [slot]), count):
+                for more in itertools.islice(rounds(stock.block, other.block, [slot]), _ROUNDS):
                     pairs += more
                     # Only winners need precision: their variants are ranked against each other.
                     if max(map(pair_ratio, pairs)) < (0.9 if len(pairs) < 6 else WIN):

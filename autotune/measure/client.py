@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import sys
 import time
@@ -255,7 +256,10 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
         """Return a file's path on the worker's machine, sending it as `own` if it is not there."""
         if not self.runner:
             return str(model.path)
-        folder = self._ask("find", digest=model.sha256)[0]["folder"]
+        digest = model.sha256
+        if own != _RECEIVED_MODEL:  # A library keeps its name, which the user may have changed.
+            digest = hashlib.sha256(f"{digest}/{own}".encode()).hexdigest()
+        folder = self._ask("find", digest=digest)[0]["folder"]
         if folder is None:
             files = {name: model.path.parent / name for name in model.weights}
             files[own] = model.path
@@ -264,5 +268,5 @@ class WorkerClient(AbstractContextManager["WorkerClient"]):
                     chunk = np.fromfile(path, np.uint8, _CHUNK, offset=start)
                     self._ask("receive", {"bytes": chunk}, name=name)
             hashes = {name: file_hash(path) for name, path in files.items()}
-            folder = self._ask("commit", digest=model.sha256, hashes=hashes)[0]["folder"]
+            folder = self._ask("commit", digest=digest, hashes=hashes)[0]["folder"]
         return f"{folder}/{own}"

@@ -210,7 +210,12 @@ class FeedReader:
 
     def _fit_type(self, array: NDArray[Any], port: Port, file: Path) -> NDArray[Any]:
         wanted = np.dtype(port.dtype)
-        if array.dtype == wanted or (wanted.kind == "U" and array.dtype.kind in "US"):
+        if wanted.kind == "U" and array.dtype.kind == "S":
+            try:
+                return np.strings.decode(array, "utf-8")
+            except UnicodeDecodeError:
+                raise InputError(f"'{port.name}' in {file} is not UTF-8 text.") from None
+        if array.dtype == wanted or wanted.kind == array.dtype.kind == "U":
             return array.astype(port.dtype, copy=False)
         if wanted.kind != "U" and array.dtype.kind in "biuf":
             with np.errstate(all="ignore"):

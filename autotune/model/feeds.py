@@ -114,7 +114,7 @@ def divide(
     seen: Collection[str] = (),
     weights: Mapping[str, int] = {},
 ) -> Feeds:
-    """Drop repeats, shuffle, and hold out at least half.
+    """Drop repeats, shuffle, and hold out half, rounded down, or more.
 
     The result depends on the feeds' contents only, not on their names or order. But the feeds
     named in `seen`, on which an earlier search chose its champion, are never held out.

@@ -105,7 +105,11 @@ def stacks(first: np.ndarray, second: np.ndarray, whole: np.ndarray) -> bool:
     apart = np.concatenate([first, second], grown[0])
     if apart.shape != whole.shape or whole.dtype.kind != "f":
         return np.array_equal(apart, whole)
-    return bool(np.nansum((apart - whole) ** 2) <= _ROUNDING**2 * np.nansum(apart**2))
+    finite = np.isfinite(apart)
+    if not np.array_equal(apart[~finite], whole[~finite], equal_nan=True):
+        return False
+    expected, found = (each[finite].astype(np.float64) for each in (apart, whole))
+    return bool(np.linalg.norm(expected - found) <= _ROUNDING * np.linalg.norm(expected))
 
 
 def batched(feed: Feed, inputs: Sequence[Port], factor: int) -> Feed:

@@ -29,7 +29,7 @@ _CHANNEL_FLOOR = 1e-4
 # Of a normal distribution, one value in 2,000 is this many standard deviations above the mean.
 _DEVIATIONS = 3.3
 _FEEDS_FOR_SPREAD = 8
-# From this `doubt`, errors have a long tail, as those of an output that decides between classes do.
+# From this `tail_ratio`, errors have a long tail, as a classifier's do.
 LONG_TAIL = 1.6
 
 
@@ -59,7 +59,7 @@ class Errors:
     labels: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     @property
-    def doubt(self) -> float:
+    def tail_ratio(self) -> float:
         """How far the tail reaches beyond the worst feed: the further, the less is known of it."""
         return max(self.reach / self.error, 1) if self.error else 1
 

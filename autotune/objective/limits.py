@@ -62,7 +62,7 @@ class Limits:
         if errors.mismatches > self.mismatches:
             return f"{errors.mismatches:.2%} of the values of {errors.mismatches_at} differ"
         if errors.channel_error > _CHANNEL_ERROR:
-            return f"{errors.channel_at} is wiped out (error {errors.channel_error:.2g})"
+            return f"{errors.channel_at} has an error of {errors.channel_error:.2g} by itself"
         for label, allowed in self.losses.items():
             if (loss := errors.losses.get(label, 0)) > allowed:
                 return f"the {label} is {loss:.3g}, over {allowed:.3g}"
@@ -80,8 +80,8 @@ class Limits:
             return bool(noise.fault)
         if errors.mismatches > self.mismatches and not noise.mismatches:
             return False
-        wiped = errors.channel_error > max(_CHANNEL_ERROR, _ROUNDINGS * noise.channel_error)
-        return not wiped and self.used(errors) <= max(1, _ROUNDINGS * self.used(noise))
+        channel_over = errors.channel_error > max(_CHANNEL_ERROR, _ROUNDINGS * noise.channel_error)
+        return not channel_over and self.used(errors) <= max(1, _ROUNDINGS * self.used(noise))
 
     def excess(self, errors: Errors) -> float:
         """Return a constraint value for Optuna: above zero exactly when there is a breach."""

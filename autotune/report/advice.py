@@ -91,7 +91,7 @@ def advice(report: Report, record: Record) -> Iterator[str]:
     yield from _of_native(report, record)
     if conditions.made_up_feeds:
         yield "Give real feeds with --inputs, so that quality is checked on your own data."
-    elif report.quality.doubts and _too_few_held_out(report, record) and not failed:
+    elif report.quality.doubts and _too_few_held_out(record) and not failed:
         yield f"Give {2 * LOSSY_HELD_OUT} or more distinct feeds, so that enough are held out."
     if (
         not record.spec.lossy
@@ -168,8 +168,8 @@ def _of_layers(layers: Sequence[HotLayer]) -> Iterator[str]:
         )
 
 
-def _too_few_held_out(report: Report, record: Record) -> bool:
-    rounds = report.precision and report.precision.quantized_nodes
+def _too_few_held_out(record: Record) -> bool:
+    rounds = record.finalist and record.finalist.recipe.lossy
     needed = LOSSY_HELD_OUT if rounds or record.conditions.offloads else 1
     return record.conditions.held_out_feeds < needed
 

@@ -185,10 +185,11 @@ def _confirmation(
 
 
 def _front(record: Record) -> tuple[Point, ...]:
-    names = record.spec.objective
+    names, out = record.spec.objective, {each.trial for each in record.finalists if each.breach}
+    trials = [trial for trial in record.trials if trial.number not in out]
     return tuple(
         Point(trial=t.number, gains=dict(zip(names, t.gains, strict=True)), knobs=t.recipe.knobs)
-        for t in (pareto_front(record.trials) if len(names) > 1 else ())
+        for t in (pareto_front(trials) if len(names) > 1 else ())
         if max(t.gains) > 1  # The baseline beats any other.
     )
 

@@ -7,6 +7,8 @@ from pathlib import Path, PurePath
 
 from autotune.disk import cache_folder
 from autotune.errors import quoted
+from autotune.objective.rules import replaces_limit
+from autotune.settings import BUILD_SETTINGS
 from autotune.space.recipe import show
 from autotune.spec import Spec
 
@@ -23,10 +25,14 @@ def command_line(spec: Spec) -> str:
     if "inputs" in spec.leave_out:
         hidden |= {"inputs": "FEEDS", "dataset": "FEEDS", "samples": "SAMPLES"}
     words = ["autotune", "build" if spec.recipe else "tune", _model(spec)]
+    # Beside such a measure, leaving the default quality out would allow lossy recipes.
+    stated = {"quality"} if replaces_limit(spec.measure) and not spec.measures_decide else set()
     for name, field in Spec.model_fields.items():
         if name == "inputs" and spec.samples:  # They were made from the samples.
             continue
-        if name not in _LEFT_OUT and (value := getattr(spec, name)) != field.default:
+        if name in _LEFT_OUT or (spec.recipe and name not in ("recipe", *BUILD_SETTINGS)):
+            continue
+        if (value := getattr(spec, name)) != field.default or name in stated:
             flag = f"--{name.replace('_', '-')}"
             for text in [hidden[name]] if name in hidden else _values(name, value):
                 words += [flag, text] if text else [flag]

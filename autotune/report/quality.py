@@ -74,7 +74,7 @@ def quality(
 
 def long_tail(errors: Errors, limit: float) -> Iterator[str]:
     """Warn where the tail is estimated within the limit, but from too few feeds to be sure."""
-    if errors.doubt > LONG_TAIL and errors.reach <= limit < errors.doubt * errors.reach:
+    if errors.tail_ratio > LONG_TAIL and errors.reach <= limit < errors.tail_ratio * errors.reach:
         yield (
             f"The error varies much between inputs, and a rare one may exceed the limit: "
             f"{errors.feeds} held-out feeds put the tail at {errors.reach:.2g}. "

@@ -70,8 +70,8 @@ def _keep(record: Record, gain: Interval | None) -> str:
         cause = "you ended the search" if stopped else "the budget ran out"
         return f"Keep your model for now: {cause} before a result was confirmed."
     if record.final_check and (breach := record.final_check.violation(conditions.limits)):
-        better = objective.better
-        return f"Nothing tried is provably {better}, but the default session is off: {breach}."
+        tie = f"Nothing tried is provably {objective.better}"
+        return f"{tie}, but the default session exceeds the quality limit: {breach}."
     if objective.metric == "offload" and (placement := conditions.baseline.placement):
         share = f"{percent(placement.offload)} of its arithmetic on {placement.target}"
         return f"Keep your model: it has {share}, and nothing tried that is right has more."

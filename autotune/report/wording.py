@@ -1,4 +1,4 @@
-"""How report.html writes figures, and the few lines that head it."""
+"""How report.html and the terminal write figures, and the few lines that head the page."""
 
 from __future__ import annotations
 
@@ -107,7 +107,10 @@ def agreement(quality: Quality) -> list[str]:
 
 def checks(quality: Quality) -> list[str]:
     """Write what a champion was checked on."""
-    parts = [f"{quality.search_feeds} search feeds", f"{quality.held_out_feeds} held-out feeds"]
+    parts = [
+        count(quality.search_feeds, "search feed"),
+        count(quality.held_out_feeds, "held-out feed"),
+    ]
     stress = quality.stress or {"other sizes": len(quality.other_shapes)}
     if total := sum(stress.values()):
         parts.append(f"{count(total, 'stress input')} ({', '.join(stress)})")
@@ -162,7 +165,7 @@ def is_real(report: Report, metric: str) -> bool:
     return not report.placement.emulator or metric in HOLD_WHEN_EMULATED
 
 
-def rival(report: Report) -> str:
+def baseline_name(report: Report) -> str:
     """Name what candidates were paired with."""
     stood_in = report.baseline_fault and report.baseline_placement is None
     return "default CPU session" if stood_in else "baseline"

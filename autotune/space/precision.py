@@ -12,6 +12,7 @@ from autotune.spec import Value
 QUANTIZE = "quantize"
 KEEP_FLOAT = "quantize.keep_float"
 OFF = "off"
+_TYPES = ("mode", "weight_type", "activation_type")
 # A safer mixture has to keep this share of the gain.
 _LEAST_GAIN = 0.25
 # A mixture that saves this share of a run comes before the standard kernels.
@@ -99,5 +100,7 @@ def costliest_first(groups: Iterable[Group]) -> tuple[Group, ...]:
 
 def lacks_16_bits(arguments: Mapping[str, object]) -> bool:
     """Tell whether a quantization asks for 16-bit integers in a mode that has none."""
-    wide = any("16" in str(arguments.get(name)) for name in ("weight_type", "activation_type"))
-    return wide and arguments.get("mode") in ("dynamic", "static_operators")
+    mode, weights, activations = (str(arguments.get(name)) for name in _TYPES)
+    return {"dynamic": "16" in weights, "static_operators": "16" in weights + activations}.get(
+        mode, False
+    )

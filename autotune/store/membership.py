@@ -32,7 +32,7 @@ _MAX_DELAY = 6.0
 _TIMEOUT = 20.0
 _MEMBER = "member:"
 _OPEN_UNTIL = "opening"
-_PUBLISHER = "in_charge"
+_COORDINATOR = "in_charge"
 
 
 @dataclass(frozen=True)
@@ -113,12 +113,12 @@ class Membership:
             if (recovering or now - member.beat < _TIMEOUT) and not member.has_exited()
         }
 
-    def has_publisher(self) -> bool:
+    def has_coordinator(self) -> bool:
         """Tell whether another process will publish the study."""
         return any(member.folder for member in self.others().values())
 
     def require_no_coordinator(self, folder: Path) -> None:
-        """Refuse a second publisher. The caller holds the lock of its folder."""
+        """Refuse a second coordinator. The caller holds the lock of its folder."""
         for name, member in self.others().items():
             if (member.machine, member.folder) == (machine.name(), str(folder.resolve())):
                 self._write(_MEMBER + name, None)  # It has released the lock, so it has ended.
@@ -129,8 +129,8 @@ class Membership:
                 )
 
     def require_coordinator(self) -> None:
-        """Stop a publisher that another has replaced because its heartbeats had stopped."""
-        if self._read().get(_PUBLISHER, self.name) != self.name:
+        """Stop a coordinator that another has replaced because its heartbeats had stopped."""
+        if self._read().get(_COORDINATOR, self.name) != self.name:
             raise InputError("Another command took over this study while this one was stalled.")
 
     def open(self, seconds: float) -> None:
@@ -188,7 +188,7 @@ class Membership:
     def _register(self) -> None:
         if self._own.folder:
             self.require_no_coordinator(Path(self._own.folder))
-            self._write(_PUBLISHER, self.name)
+            self._write(_COORDINATOR, self.name)
         self._heartbeat()
 
     def _send_heartbeats(self, stop: threading.Event) -> None:

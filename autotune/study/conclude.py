@@ -11,7 +11,7 @@ from autotune.bundle.contents import BUNDLE
 from autotune.bundle.handoff import write_handoff
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.evaluate.records import REVISION
-from autotune.hub.layout import WRITTEN_BACK, may_write, withdraw, write_back
+from autotune.hub.layout import WRITTEN_BACK, may_write, remove_written_back, write_back
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
 from autotune.report.record import Outcome
@@ -101,7 +101,7 @@ def _published(
             gates.seal(store, "replay")
 
     outcome, report = publish(evaluator, record, to, replayed)
-    withdraw(to / WRITTEN_BACK)
+    remove_written_back(to / WRITTEN_BACK)
     if champion and source:
         code = evaluator.spec.trust_remote_code
         write_back(source, champion.file, to / WRITTEN_BACK, code=code)

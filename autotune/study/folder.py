@@ -25,7 +25,11 @@ def choose(spec: Spec) -> Path:
     """Return `--out`, or else a name in the working folder that nothing has yet."""
     if spec.out:
         return spec.out
-    stem = spec.model.parent.name if spec.model.stem == "model" else spec.model.stem
+    return unused(spec.model.parent.name if spec.model.stem == "model" else spec.model.stem)
+
+
+def unused(stem: str) -> Path:
+    """Give a name in the working folder that nothing has yet."""
     names = (f"{stem}{f'-{n}' if n > 1 else ''}.autotune" for n in itertools.count(1))
     return next(path for name in names if not (path := Path(name).absolute()).exists())
 

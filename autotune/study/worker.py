@@ -78,7 +78,7 @@ def work(
         clock = Clock(membership.seconds_open())
         with open_processes(Target.of(spec), clock) as processes, membership.joined():
             study = _study(store, spec, processes, progress)
-            coordinated = membership.seconds_open() or membership.has_publisher()
+            coordinated = membership.seconds_open() or membership.has_coordinator()
             if store.get(REPORT) is None and not coordinated:
                 raise _no_coordinator(store)
             seed = random.SystemRandom().randrange(2**30)
@@ -137,7 +137,7 @@ def _only_study(connection: Connection, last_try: bool) -> str:
     running = [
         name
         for name, membership in memberships.items()
-        if membership.has_publisher() or membership.seconds_open()
+        if membership.has_coordinator() or membership.seconds_open()
     ]
     if len(running) == 1 or (last_try and len(names) == 1):
         return (running or names)[0]
@@ -151,7 +151,7 @@ def _only_study(connection: Connection, last_try: bool) -> str:
 def _await_search(store: Store, membership: Membership, give_up: float) -> None:
     """Wait while the coordinator prepares, and for a while if there is none."""
     while not membership.seconds_open():
-        if store.get(SEARCHED) if membership.has_publisher() else time.monotonic() > give_up:
+        if store.get(SEARCHED) if membership.has_coordinator() else time.monotonic() > give_up:
             return
         time.sleep(_POLL)
         try:

@@ -12,7 +12,7 @@ from autotune.measure.child import ChildError
 from autotune.measure.client import WorkerClient
 from autotune.measure.replies import Runtime
 from autotune.targets.profile import PLUGIN
-from autotune.targets.readback import plain_error, telling_lines
+from autotune.targets.readback import error_lines, plain_error
 from autotune.targets.target import Target
 
 _MISSING_LIBRARY = re.compile(r'(\S+): cannot open shared object file|depends on "(.+?)" which is')
@@ -60,7 +60,7 @@ def start_problem(target: Target, worker: WorkerClient) -> str:
         worker.try_provider(Target(target.name, {}, None).plan().data())
     except ChildError as error:
         log = worker.log()[seen:]
-        lines = (plain_error(str(error)), *telling_lines(log))
+        lines = (plain_error(str(error)), *error_lines(log))
         missing = dict.fromkeys(a or b for a, b in _MISSING_LIBRARY.findall(f"{error}\n{log}"))
         cause = f"it cannot load {', '.join(missing)}" if missing else lines[-1]
         return " ".join([f"{cause}.", *target.profile.advise([str(error), log])[:1]])

@@ -60,7 +60,7 @@ def uncoloured(log: str) -> str:
     return re.sub(r"\x1b\[[\d;]*m", "", log)
 
 
-def telling_lines(log: str, *, warnings: bool = True) -> tuple[str, ...]:
+def error_lines(log: str, *, warnings: bool = True) -> tuple[str, ...]:
     """Pick the distinct errors of a log, or else its warnings, without colours and times."""
     lines = uncoloured(log).splitlines()
     errors = [line for line in lines if re.search(r"\[[EF]:|\berror\b|\bfailed\b", line, re.I)]

@@ -14,9 +14,9 @@ from autotune.model.load import load
 from autotune.native.settings import NATIVE
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph import kept
-from autotune.transforms.graph.normalize import normalize, prune
+from autotune.transforms.graph.normalize import normalize
 from autotune.transforms.kernels.cases import case_of
-from autotune.transforms.kernels.layout import settle_layout
+from autotune.transforms.kernels.layout import optimize_layout
 from autotune.transforms.kernels.registry import KERNELS, declined
 from autotune.transforms.native.centering import set_centering
 from autotune.transforms.native.stage import Native, native, set_schedules, structure
@@ -188,7 +188,6 @@ def replace_sites(model: ir.Model, choices: Choices) -> Outcomes:
             kernel.replace(node, variant)
             replaced[name].append(site)
     if any(replaced.values()):
-        settle_layout(model)
-        prune(model)
-    gone = "its sites did not survive the earlier stages"
+        optimize_layout(model)
+    gone = "an earlier transform removed or changed its nodes"
     return {name: Outcome(tuple(sites), "" if sites else gone) for name, sites in replaced.items()}

@@ -146,7 +146,7 @@ def test_the_database_itself_refuses_a_reader_that_writes(folder):
 @pytest.fixture
 def in_process(monkeypatch):
     """Keep the test run's own priority."""
-    monkeypatch.setattr(dashboard, "_step_back", lambda: None)
+    monkeypatch.setattr(dashboard, "_lower_priority", lambda: None)
 
 
 def test_a_busy_port_is_left_unless_it_was_asked_for(folder, monkeypatch, in_process):

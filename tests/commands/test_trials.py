@@ -7,7 +7,7 @@ import pytest
 
 import autotune
 from autotune.commands.status import status
-from autotune.commands.trials import inert, read_table, write_csv
+from autotune.commands.trials import escape_formula, read_table, write_csv
 from autotune.evaluate.records import Finalist
 from autotune.objective.errors import Errors
 from autotune.space.knob import Knob
@@ -62,13 +62,13 @@ def test_a_study_with_no_trials_gives_an_empty_frame(tmp_path):
 
 @pytest.mark.parametrize("text", ["=1", "+1", "-A1", "@A", "\tx", "\rx", " =1", "\n=1", "\uff1d1"])
 def test_no_text_can_run(text):
-    assert inert(text).startswith("'")
+    assert escape_formula(text).startswith("'")
 
 
 def test_only_what_could_run_is_changed():
-    assert inert("a;=1") == "a;'=1"
+    assert escape_formula("a;=1") == "a;'=1"
     for cell in (-1, -0.5, True, None, "", "a = b - c; d"):
-        assert inert(cell) == cell
+        assert escape_formula(cell) == cell
 
 
 def test_a_trial_that_failed_as_a_finalist_says_so_and_does_not_lead(tmp_path):

@@ -168,6 +168,12 @@ def test_an_error_that_adds_up_in_the_state_puts_the_finalist_out(tmp_path):
         assert "on its own state" in breach and found.state.steps >= 500
 
 
+def test_outputs_too_large_to_keep_are_still_compared_at_the_last_step(tmp_path, monkeypatch):
+    monkeypatch.setattr("autotune.evaluate.long_run._KEPT_BYTES", 1)
+    with checked(*drifting(("h", "h_out")), tmp_path) as (breach, _):
+        assert "on its own state" in breach
+
+
 def test_state_that_is_only_guessed_leaves_it_provisional(tmp_path):
     with checked(*drifting(("b", "q")), tmp_path) as (breach, found):
         assert not breach and "--state q=b" in found.doubts[0]

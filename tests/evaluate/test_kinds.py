@@ -2,6 +2,8 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
+import onnxruntime
 import pytest
 
 from autotune.builder.cache import Candidate
@@ -11,6 +13,7 @@ from autotune.model.facts import ModelFile
 from autotune.space.recipe import Recipe
 from autotune.study.study_file import make_spec
 from autotune.targets.target import Target
+from autotune.transforms.graph.noise import hold_noise
 from tests.kinds import KINDS
 from tests.nets import Net, rows, tensor
 from tests.support import evaluator_of, save
@@ -84,3 +87,12 @@ def test_noise_that_cannot_be_held_is_named(processes, tmp_path):
     evaluator = evaluating(processes, save(net.model([rows("x")], outputs), tmp_path))
     assert evaluator.conditions.random_outputs == ("token",)
     assert evaluator.conditions.baseline.errors.values == 4 * np.prod([32, 128])
+
+
+def test_noise_is_held_for_an_empty_input():
+    net = Net()
+    net.op("RandomNormalLike", "x", out="y")
+    model = ir.from_proto(net.model([tensor("x", [1, "n"])], [tensor("y", [1, "n"])]))
+    assert hold_noise(model) == 1
+    session = onnxruntime.InferenceSession(ir.to_proto(model).SerializeToString())
+    assert session.run(None, {"x": np.zeros((1, 0), np.float32)})[0].shape == (1, 0)

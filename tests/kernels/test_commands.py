@@ -87,6 +87,7 @@ def test_compare_counts_time_outs():
 @pytest.mark.parametrize(
     ("kernel", "parameters", "settings", "named"),
     [
+        ("threads.native", {"minimum_tasks": ["default", 4]}, {}, "cannot be compared"),
         ("tomcook", {}, {}, "Did you mean 'toom_cook'"),
         ("toom_cook", {"min_size": [1, 2]}, {}, "default,a,b"),
         ("toom_cook", {"min_size": ["default", *range(1, 257)]}, {}, "limit is 256"),

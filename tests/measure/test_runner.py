@@ -1,6 +1,7 @@
 """Workers on a board, which here is a real sshd on loopback."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -12,6 +13,7 @@ from autotune.measure import client
 from autotune.measure.client import Unreachable, WorkerClient
 from autotune.measure.clock import Clock
 from autotune.model.census import census
+from autotune.model.facts import ModelFile
 from autotune.model.feeds import Feed
 from autotune.targets.target import Target
 from tests.providers import board
@@ -39,6 +41,13 @@ def test_a_model_and_its_weights_travel_once(remote, tmp_path):
             facts.file.path.unlink(missing_ok=True)  # The next worker cannot be sent it.
     assert (received / facts.file.sha256 / facts.file.weights[0]).is_file()
     np.testing.assert_equal(outputs[0], outputs[2])
+
+
+def test_a_library_that_was_renamed_travels_again(remote, tmp_path):
+    with WorkerClient(tmp_path, Clock(), 60, remote[0]) as worker:
+        for name in ("first.so", "second.so"):
+            (tmp_path / name).write_bytes(b"the same")
+            assert Path(worker._path(ModelFile.read(tmp_path / name), name)).is_file()
 
 
 @pytest.mark.slow

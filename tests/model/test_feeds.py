@@ -8,10 +8,10 @@ from autotune import InputError
 from autotune.evaluate.workload import Workload
 from autotune.model.census import census
 from autotune.model.gather import load_feeds
-from autotune.model.resize import batched, joint_sizes, resized
+from autotune.model.resize import batched, joint_sizes, resized, stacks
 from autotune.spec import Spec
 from tests.cases import CASES
-from tests.nets import ROWS, WIDTH, plain_mlp, wide_cnn
+from tests.nets import ROWS, WIDTH, Net, plain_mlp, tensor, wide_cnn
 from tests.support import save, save_feeds
 
 
@@ -129,3 +129,21 @@ def test_external_weights_are_part_of_the_model(tmp_path):
     (tmp_path / "w.bin").unlink()
     with pytest.raises(InputError, match=r"w\.bin, which is missing"):
         census(path)
+
+
+@pytest.mark.parametrize(("dtype", "peak"), [(np.float16, 300), (np.float32, np.inf)])
+def test_large_outputs_do_not_make_any_axis_a_batch(dtype, peak):
+    one = np.array([[peak, 100, 200]], dtype)
+    assert stacks(one, one, np.concatenate([one, one]))
+    assert not stacks(one, one, np.concatenate([one, one * np.array([1, 2, 1], dtype)]))
+
+
+def test_bytes_are_read_as_utf8_text(tmp_path):
+    net, text = Net(), onnx.TensorProto.STRING
+    net.op("Identity", "x", out="y")
+    model = net.model([tensor("x", [1], text)], [tensor("y", [1], text)])
+    inputs = save_feeds([{"x": np.array(["café".encode()])}], tmp_path / "in")
+    assert gather(model, tmp_path, inputs=inputs).search[0].arrays["x"].tolist() == ["café"]
+    inputs = save_feeds([{"x": np.array(["café".encode("latin-1")])}], tmp_path / "other")
+    with pytest.raises(InputError, match="not UTF-8"):
+        gather(model, tmp_path, inputs=inputs)

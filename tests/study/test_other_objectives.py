@@ -138,6 +138,16 @@ def test_an_axis_that_is_pooled_is_no_batch(tmp_path):
         autotune.tune(save(model, tmp_path), out=tmp_path / "out", **settings)
 
 
+def test_a_limit_that_a_measure_replaces_is_not_claimed(tmp_path):
+    net = Net()
+    net.mlp("x", out="y")
+    model = save(net.model([tensor("x", [1, WIDTH])], [tensor("y", [1, WIDTH])]), tmp_path)
+    autotune.tune(model, out=tmp_path / "out", measure={"y": "cosine:0.99"}, quick=True, trials=1)
+    claims = json.loads((tmp_path / "out" / "promotion_handoff.json").read_text())["verified"]
+    assert any("cosine" in claim for claim in claims)
+    assert not any("of the reference" in claim for claim in claims)
+
+
 def test_a_measure_that_cannot_fail_is_refused(tmp_path):
     net = Net()
     net.op("Sigmoid", net.dense("x", cols=1), out="y")

@@ -65,7 +65,7 @@ def test_u8s8_saturation(processes: Processes, tmp_path: Path) -> None:
 def test_boxes_with_scores(processes: Processes, tmp_path: Path) -> None:
     evaluator = prepared(processes, "boxes_with_scores", tmp_path)
     result = checked(evaluator, mode="static_qdq", operators="all", min_size=0)
-    assert result.status == "rejected" and "wiped out" in result.reason
+    assert result.status == "rejected" and "by itself" in result.reason
     assert result.errors.error < 0.04
     assert checked(evaluator, mode="static_qdq", operators="conv").status == "measured"
 

@@ -9,7 +9,7 @@ import onnxruntime as ort
 import pytest
 
 from autotune.transforms.graph.normalize import normalize
-from autotune.transforms.kernels.layout import settle_layout, smallest_side
+from autotune.transforms.kernels.layout import minimum_cut, optimize_layout
 from autotune.transforms.kernels.registry import KERNELS
 
 CONSTANTS = """
@@ -38,7 +38,7 @@ def settled(body: str, outputs: str = "float[?,?,?,?] y") -> list[str]:
     for node in list(model.graph.all_nodes()):
         if node.op_type == "Conv" and node.inputs[1].name == "w":
             KERNELS["toom_cook"].replace(node, "4")
-    settle_layout(model)
+    optimize_layout(model)
     onnx.checker.check_model(ir.to_proto(model), full_check=True)
 
     options = ort.SessionOptions()
@@ -110,4 +110,4 @@ def test_pooling_is_not_next_to_a_transpose(keep: int, result: str) -> None:
 
 def test_the_cut_splits_fewest_groups_and_ties_go_to_the_sink() -> None:
     groups = ["Sa", "Sa", "ab", "bT", "Sc", "Sc", "cT"]
-    assert smallest_side(groups, "S", "T") == {"S", "a", "c"}
+    assert minimum_cut(groups, "S", "T") == {"S", "a", "c"}

@@ -23,8 +23,8 @@ from typing import Any
 from . import swap
 from .bindings import bound_inputs, watch_bindings
 from .counts import Counts
-from .opening import Opening, watch_options
 from .sampling import Sample, Sequences
+from .session_arguments import SessionArguments, watch_options
 
 ABOUT, MODELS = "about.json", "models"
 _MODEL = "_autotune_model"
@@ -125,7 +125,7 @@ def install(runtime: ModuleType, folder: Path, *, record: bool) -> None:
         about = {"champion": getattr(self, swap.CHAMPION, "")}
         try:
             if record:
-                about |= _describe(self, Opening.of(*args, **kwargs), runtime, folder)
+                about |= _describe(self, SessionArguments.of(*args, **kwargs), runtime, folder)
         except OSError as error:
             print(f"autotune: a model is not recorded: {error}", file=sys.stderr)
         else:
@@ -140,9 +140,11 @@ def install(runtime: ModuleType, folder: Path, *, record: bool) -> None:
     watch_bindings(runtime.IOBinding)
 
 
-def _describe(session: Any, opening: Opening, runtime: ModuleType, folder: Path) -> dict[str, Any]:
+def _describe(
+    session: Any, arguments: SessionArguments, runtime: ModuleType, folder: Path
+) -> dict[str, Any]:
     """Say how a session was opened, and copy its model at once: the file may be temporary."""
-    model = opening.model or b""
+    model = arguments.model or b""
     copy = folder / MODELS / hashlib.sha256(_identity(model)).hexdigest()
     if not copy.exists():
         draft = copy.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
@@ -151,8 +153,8 @@ def _describe(session: Any, opening: Opening, runtime: ModuleType, folder: Path)
     return {
         "copy": copy.name,
         "path": str(model) if isinstance(model, Path) else "",
-        "session": opening.settings(session.get_providers()),
-        "override": opening.override,
+        "session": arguments.settings(session.get_providers()),
+        "override": arguments.override,
         "inputs": [port.name for port in session.get_inputs()],
         "outputs": [port.name for port in session.get_outputs()],
         "python": sys.executable,

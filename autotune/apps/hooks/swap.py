@@ -1,4 +1,4 @@
-"""Opening a champion wherever the program opens its original."""
+"""SessionArguments a champion wherever the program opens its original."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from .opening import Opening, watch_options
+from .session_arguments import SessionArguments, watch_options
 
 # The attribute of a session that holds the name of its champion.
 CHAMPION = "_autotune_champion"
@@ -40,54 +40,56 @@ def _wrap(runtime: ModuleType) -> None:
 
     @functools.wraps(own_init)
     def init(self: Any, *args: Any, **kwargs: Any) -> None:
-        if loading() or not _swapped(self, Opening.of(*args, **kwargs), runtime):
+        if loading() or not _swapped(self, SessionArguments.of(*args, **kwargs), runtime):
             own_init(self, *args, **kwargs)
 
     @functools.wraps(own_set_providers)
     def set_providers(self: Any, providers: Any = None, *args: Any, **kwargs: Any) -> None:
-        # It opens the original again, which is right only for another provider.
-        wanted = Opening.of(None, None, providers).provider(runtime.get_available_providers())
-        if not (CHAMPION in vars(self) and wanted == self.get_providers()[0]):
+        # It opens the original again, which is right only for another provider or other options.
+        given = SessionArguments.of(None, None, providers, *args, **kwargs)
+        wanted = given.settings(runtime.get_available_providers())
+        same = wanted["provider"] == self.get_providers()[0] and not wanted["provider_options"]
+        if not (CHAMPION in vars(self) and same):
             vars(self).pop(CHAMPION, None)
             own_set_providers(self, providers, *args, **kwargs)
 
     session.__init__, session.set_providers = init, set_providers
 
 
-def _swapped(session: Any, opening: Opening, runtime: ModuleType) -> bool:
-    if (model := opening.model) is None or not (found := _find(model)):
+def _swapped(session: Any, arguments: SessionArguments, runtime: ModuleType) -> bool:
+    if (model := arguments.model) is None or not (found := _find(model)):
         return False
-    wanted = opening.provider(runtime.get_available_providers())
+    wanted = arguments.provider(runtime.get_available_providers())
     champion = next((each for each in found if each["provider"] == wanted), found[0])
     try:
-        if opening.override:
-            raise RuntimeError(f"the program calls {opening.override}")
-        if opening.writes_files:
+        if arguments.override:
+            raise RuntimeError(f"the program calls {arguments.override}")
+        if arguments.writes_files:
             raise RuntimeError("the program has its session write a profile or an optimized model")
         if wanted != champion["provider"]:
             raise RuntimeError(f"it is for {champion['provider']}, and the program uses {wanted}")
-        vars(session).update(vars(_load(Path(champion["bundle"]), opening, wanted)))
+        vars(session).update(vars(_load(Path(champion["bundle"]), arguments, wanted)))
     except Exception as error:  # noqa: BLE001 - whatever it is, the program goes on as it did
         print(f"autotune: the champion of {champion['name']} is not used: {error}", file=sys.stderr)
         return False
     # Libraries look for a model's other files beside this path.
     session._model_path = str(model) if isinstance(model, Path) else None
     session._model_bytes = None if isinstance(model, Path) else model
-    session._sess_options_initial = opening.options
+    session._sess_options_initial = arguments.options
     setattr(session, CHAMPION, champion["name"])
     return True
 
 
-def _load(bundle: Path, opening: Opening, provider: str) -> Any:
+def _load(bundle: Path, arguments: SessionArguments, provider: str) -> Any:
     script = bundle / "load.py"
     names: dict[str, Any] = {"__file__": str(script), "__name__": "load"}
     exec(compile(script.read_bytes(), script, "exec"), names)
     # The program knows which threads and which device this session may use.
-    if opening.threads:
-        names["PLAN"]["options"]["intra_op_num_threads"] = opening.threads
-    if opening.options:
-        names["PLAN"]["options"]["log_severity_level"] = opening.options.log_severity_level
-    names["PLAN"]["provider_options"] |= opening.settings([provider])["provider_options"]
+    if arguments.threads:
+        names["PLAN"]["options"]["intra_op_num_threads"] = arguments.threads
+    if arguments.options:
+        names["PLAN"]["options"]["log_severity_level"] = arguments.options.log_severity_level
+    names["PLAN"]["provider_options"] |= arguments.settings([provider])["provider_options"]
     _thread.loading = True
     try:
         return names["load"]()

@@ -84,7 +84,7 @@ class SensitivityProbe:
         fits = not _breach(errors, limits)
         # Where all groups fit, the ranking only offers safer steps, and one feed will do.
         wanted = 1 if fits else _RANKING_FEEDS
-        if errors.doubt > LONG_TAIL and _strain(errors, limits) < _FAR_OFF:
+        if errors.tail_ratio > LONG_TAIL and _strain(errors, limits) < _FAR_OFF:
             wanted = _LONG_TAIL_FEEDS
         runs = max(int((_part(end, _ALONE_SHARE) - time.monotonic()) / run_seconds), 1)
         count = min(max(runs // len(self._groups), 1), wanted)
@@ -183,7 +183,7 @@ def _strain(errors: Errors, limits: Limits) -> float:
 
 
 def _breach(errors: Errors, limits: Limits) -> bool:
-    return bool(limits.violation(replace(errors, reach=errors.doubt * errors.reach)))
+    return bool(limits.violation(replace(errors, reach=errors.tail_ratio * errors.reach)))
 
 
 def _gain(node: ir.Node, scheme: Scheme, saved: Mapping[str, float] | None) -> float:

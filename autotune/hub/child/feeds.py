@@ -28,7 +28,7 @@ _SOUND_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Made:
+class FeedInfo:
     """The output that the task reads, the `mask` of its padding, and what the user should know."""
 
     output: str
@@ -38,7 +38,7 @@ class Made:
 
 def write_feeds(
     folder: Path, task: Task, model: Path, source: str, size: int | None, trusted: bool, to: Path
-) -> Made:
+) -> FeedInfo:
     """Write one file for each batch of the samples."""
     graph = parse(model).graph
     stored = {tensor.name for tensor in graph.initializer}
@@ -66,7 +66,7 @@ def write_feeds(
     names = [port.name for port in graph.output]
     padded = {"last_hidden_state", "token_embeddings"} if "attention_mask" in types else set()
     mask = {name: "attention_mask" for name in names if name in padded}
-    return Made(task.output if task.output in names else names[0], mask, notices)
+    return FeedInfo(task.output if task.output in names else names[0], mask, notices)
 
 
 def _batches(samples: Sequence[Sample], task: Task, size: int | None) -> list[Sequence[Sample]]:

@@ -108,7 +108,7 @@ static Strip strip_at(const Attention *a, Index index) {
 }
 
 // The keys up to the last one that any of the strip's queries clearly sees or may see.
-static Index keys_in_view(const Attention *a, const Strip *s, float squares) {
+static Index unmasked_keys(const Attention *a, const Strip *s, float squares) {
   Index length = a->keys.length, seen = 0;
   if (!a->mask.data) return length;
   squares += sum_squares(row_of(&a->queries, s->sample, s->head, s->first), a->queries.position, s->rows, a->queries.features);
@@ -124,7 +124,7 @@ static Index keys_in_view(const Attention *a, const Strip *s, float squares) {
 }
 
 // Turn a row of scores into weights, and give the factor that makes them sum to 1.
-static float weigh(const Attention *a, const Strip *s, Index row, float *scores, Index count) {
+static float softmax_row(const Attention *a, const Strip *s, Index row, float *scores, Index count) {
   const float *mask = a->mask.data ? row_of(&a->mask, s->sample, s->head, s->first + row) : NULL;
   if (mask)
     for (Index c = 0; c < count; c += LANES)
@@ -167,7 +167,7 @@ static void attend_packed(const void *shared, Index index, void *scratch) {
   const Attention *a = shared;
   const Strip s = strip_at(a, index);
   const char *packed = a->packed + (s.sample * a->job->layer->shared_heads + s.shared_head) * a->head_bytes;
-  Index count = keys_in_view(a, &s, *(const float *)packed), features = a->queries.features;
+  Index count = unmasked_keys(a, &s, *(const float *)packed), features = a->queries.features;
   float *scores = scratch, *sums = scores + s.rows * a->score_stride, *factors = sums + s.rows * a->sum_stride;
   float *spare = factors + round_up(s.rows, LINE / 4);
   // Until the second product, the sums' room holds the scaled queries.
@@ -175,7 +175,7 @@ static void attend_packed(const void *shared, Index index, void *scratch) {
     shift_and_scale(row_of(&a->queries, s.sample, s.head, s.first + m), features, 0, a->job->layer->constant, sums + m * a->sum_stride);
   multiply_rows(&a->key_packing, sums, a->sum_stride, s.rows, packed + LINE, a->key_packing.panel_bytes, count,
                 scores, a->score_stride, spare);
-  FOR(m, s.rows) factors[m] = weigh(a, &s, m, scores + m * a->score_stride, count);
+  FOR(m, s.rows) factors[m] = softmax_row(a, &s, m, scores + m * a->score_stride, count);
   Packing in_view = with_depth(a->value_packing, count);
   multiply_rows(&in_view, scores, a->score_stride, s.rows, packed + LINE + a->key_bytes,
                 a->value_packing.panel_bytes, a->values.features, sums, a->sum_stride, spare);
@@ -198,7 +198,7 @@ static void attend_in_place(const void *shared, Index index, void *scratch) {
       sum += load(query + c, keys.features - c) * load(key + c, keys.features - c);
     scores[t] = sum_lanes(sum) * a->job->layer->constant;
   }
-  float factor = weigh(a, &s, 0, scores, keys.length);
+  float factor = softmax_row(a, &s, 0, scores, keys.length);
   for (Index c = 0; c < values.features; c += TOGETHER * LANES) {
     Floats sum[TOGETHER] = {0};
     Index left = values.features - c;

@@ -16,14 +16,14 @@ typedef struct {
   float *sums;
 } Sliding;
 
-INLINE void slide_channels(int kernel, int stride, int length, const Sliding *s, Index column, Index count) {
+INLINE void slide_channels(int kernel, int stride, int length, const Sliding *s, Index column) {
   const int span = (length - 1) * stride + kernel;
   Floats sums[LONGEST_STRIP], weights[WIDEST_WINDOW];
   UNROLL FOR(m, length) sums[m] = 0;
   NO_UNROLL FOR(line, s->lines) {
     UNROLL FOR(tap, kernel) weights[tap] = load(s->weights[line] + tap * s->stride + column, LANES);
     UNROLL FOR(at, span) {
-      Floats x = load(s->table[line * span + at] + column, count);
+      Floats x = load(s->table[line * span + at] + column, LANES);
       UNROLL FOR(m, length) {
         Index tap = at - m * stride;
         if (0 <= tap && tap < kernel) sums[m] = add_product(sums[m], x, weights[tap]);
@@ -37,7 +37,7 @@ INLINE void slide(int kernel, int stride, int length, const Sliding *given) {
   const Sliding s = *given;
   // The last vector overlaps the one before it, so that it is whole too.
   NO_UNROLL for (Index c = 0; c < s.channels; c += LANES)
-    slide_channels(kernel, stride, length, &s, MIN(c, s.channels - LANES), LANES);
+    slide_channels(kernel, stride, length, &s, MIN(c, s.channels - LANES));
 }
 
 typedef void Slide(const Sliding *);

@@ -83,14 +83,14 @@ static Error read_centering(Kernel *kernel, const void *info) {
   return NULL;
 }
 
-static Index living_kernels;
+static Index kernel_count;
 
 static void destroy(void *kernel) {
   if (!kernel) return;
   release(((Kernel *)kernel)->packed);
   release(((Kernel *)kernel)->centering);
   release(kernel);
-  if (!__atomic_sub_fetch(&living_kernels, 1, __ATOMIC_ACQ_REL)) release_scratch();
+  if (!__atomic_sub_fetch(&kernel_count, 1, __ATOMIC_ACQ_REL)) release_scratch();
 }
 
 static Status status_of(Error error) { return error ? CALL(CreateStatus, STATUS_FAIL, error) : NULL; }
@@ -103,7 +103,7 @@ static Status create(const Operator *operator, Api *unused UNUSED, const void *i
     return status_of("a native kernel was given a schedule that it does not have");
   if (!(kernel = allocate(sizeof(Kernel)))) return status_of(NO_MEMORY);
   *kernel = described;
-  __atomic_add_fetch(&living_kernels, 1, __ATOMIC_ACQ_REL);
+  __atomic_add_fetch(&kernel_count, 1, __ATOMIC_ACQ_REL);
   int constant = 0;
   const void *value;
   Tensor weights;

@@ -17,7 +17,7 @@ from autotune.transforms.base import Kernel
 from autotune.transforms.graph.emit import Array
 from autotune.transforms.graph.normalize import normalize
 from autotune.transforms.kernels.cases import OPERATORS, case_model
-from autotune.transforms.kernels.layout import settle_layout
+from autotune.transforms.kernels.layout import optimize_layout
 from autotune.transforms.kernels.registry import KERNELS
 
 LIMIT = 1e-4
@@ -89,7 +89,7 @@ def rewritten(model: ir.Model, kernel: Kernel, variant: str) -> bytes:
     normalize(model)
     for node in [node for node in model.graph.all_nodes() if node.op_type in OPERATORS]:
         kernel.replace(node, variant)
-    settle_layout(model)
+    optimize_layout(model)
     return ir.to_proto(model).SerializeToString()
 
 

@@ -11,10 +11,10 @@ from autotune.report.html.geometry import Axis, Chart, Line, Mark, Tick
 from autotune.report.schema import Report, TrialRow
 from autotune.report.wording import (
     OFFLOAD,
+    baseline_name,
     duration,
     has_own_champion,
     is_real,
-    rival,
     small,
     times,
 )
@@ -120,7 +120,7 @@ def paired_times(report: Report) -> Chart | None:
             marks.append(Mark(x, axis.at(after), "measured", duration(after)))
     ticks = [Tick(round(width * (i + 0.5), 2), str(i + 1)) for i in range(len(processes))]
     candidate = "champion" if has_own_champion(report) else "best candidate"
-    legend = {"before": rival(report), "measured": candidate}
+    legend = {"before": baseline_name(report), "measured": candidate}
     title = "time of one run"
     return Chart("pair of processes", title, ticks, axis.ticks(duration), marks, lines, legend)
 
@@ -219,7 +219,7 @@ def _legend(marks: Sequence[Mark]) -> dict[str, str]:
 def _baseline(report: Report, measure: Measure, up: Axis) -> Iterator[Line]:
     if measure.baseline is not None:
         y = up.at(measure.baseline)
-        yield Line(0, y, 100, y, "baseline", rival(report))
+        yield Line(0, y, 100, y, "baseline", baseline_name(report))
 
 
 def _steps(points: Sequence[tuple[float, float]], end: float) -> Iterator[Line]:

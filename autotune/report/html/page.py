@@ -12,7 +12,7 @@ import jinja2
 from autotune.objective.limits import SEARCH_SHARE
 from autotune.objective.metrics import Amounts
 from autotune.objective.resource_limits import show_amount
-from autotune.report import wording as page_words
+from autotune.report import wording
 from autotune.report.choice import ChoiceReport
 from autotune.report.html import charts as page_charts
 from autotune.report.program import ProgramReport
@@ -37,8 +37,8 @@ def render_page(report: Report) -> str:
     return _render(
         "page.html",
         report=report,
-        headline=page_words.headline(report),
-        rival=page_words.rival(report),
+        headline=wording.headline(report),
+        baseline_name=wording.baseline_name(report),
         charts={chart.__name__: chart(report) for chart in page_charts.CHARTS},
         measures=list(dict.fromkeys(measures)),
         search_share=SEARCH_SHARE,
@@ -59,7 +59,7 @@ def _render(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals.update(words=page_words, percent=percent, show_amount=show_amount)
+    templates.globals.update(words=wording, percent=percent, show_amount=show_amount)
     style = _source("page.css")
     # The page's policy allows this one style sheet and nothing else.
     style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
@@ -77,13 +77,13 @@ def _amounts(report: Report) -> dict[str, tuple[Amounts, ...]]:
     return {
         metric: shapes
         for metric, shapes in amounts.items()
-        if shapes and metric != page_words.OFFLOAD and page_words.is_real(report, metric)
+        if shapes and metric != wording.OFFLOAD and wording.is_real(report, metric)
     }
 
 
 def _placements(report: Report) -> dict[str, Placement]:
     before = report.baseline_placement
-    if not page_words.has_own_champion(report):
+    if not wording.has_own_champion(report):
         return {"Baseline": before} if before else {}
     if before is None or before == report.placement:
         return {"Champion": report.placement}

@@ -219,7 +219,7 @@ def _rounds_as_much(study: Study[FinalEvaluator], trial: Trial, failed: Finalist
 
 
 def _choose(study: Study[FinalEvaluator], top: Sequence[Trial]) -> Trial:
-    """Time the top trials again: the best of many noisy figures flatters its trial."""
+    """Time the top trials again: the best of many noisy figures is too high."""
     retimed = []
     if len(top) > 1 and not all(each.metric in EXACT for each in study.objectives):
         study.progress.stage(f"Timing the best {len(top)} again", study.clock.left)

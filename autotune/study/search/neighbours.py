@@ -49,7 +49,7 @@ def bolder(space: Space, trials: Sequence[Trial]) -> Iterator[Values]:
     ranking = space.rankings.get(str(now.get(QUANTIZE)))
     if not (best and ranking and best.result.excess < _ROOM) or KEEP_FLOAT in space.pinned:
         return
-    if best.result.errors and (1 + best.result.excess) * best.result.errors.doubt**2 > 1:
+    if best.result.errors and (1 + best.result.excess) * best.result.errors.tail_ratio**2 > 1:
         return  # The errors have so long a tail that the room is needed.
     high, rest = int(now.get(KEEP_FLOAT, 0)), now | {KEEP_FLOAT: 0}
     others = (space.settled(trial.recipe.knobs) for trial in trials if trial.finished)

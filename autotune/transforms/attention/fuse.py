@@ -180,10 +180,10 @@ def _deliver(emit: Emitter, found: Attention, rows: ir.Value) -> None:
     merged = [result.size("b"), result.size("l"), found.heads * features]
     split = emit.reshape(rows, 0, 0, found.heads, features)
     standing = {result.value: rearrange(emit, split, "blhd", result.layout)}
-    for turn in result.value.consumers():
-        if kind(turn) == "Transpose" and transposed(result.layout, turn) == "blhd":
-            standing[turn.outputs[0]] = split
-            for merge in turn.outputs[0].consumers():
+    for transpose in result.value.consumers():
+        if kind(transpose) == "Transpose" and transposed(result.layout, transpose) == "blhd":
+            standing[transpose.outputs[0]] = split
+            for merge in transpose.outputs[0].consumers():
                 same = None not in merged and sizes(merge.outputs[0]) == merged
                 if kind(merge) == "Reshape" and same:
                     standing[merge.outputs[0]] = rows

@@ -54,8 +54,8 @@ def fuse_rotary(model: ir.Model, settings: Settings, /) -> Outcome:
             if key not in tables:
                 tables[key] = _half(emit, table, result, rows)
             halves.append(tables[key])
-        turned = emit.op("RotaryEmbedding", rows, *halves, num_heads=result.fixed("h"))
-        split = emit.reshape(turned, 0, 0, result.fixed("h"), result.fixed("d"))
+        rotated = emit.op("RotaryEmbedding", rows, *halves, num_heads=result.fixed("h"))
+        split = emit.reshape(rotated, 0, 0, result.fixed("h"), result.fixed("d"))
         substitute(result.value, rearrange(emit, split, "blhd", result.layout))
         return True
 
@@ -89,11 +89,11 @@ def _half(emit: Emitter, table: ir.Value, result: Heads, rows: ir.Value) -> ir.V
 def _match(node: ir.Node) -> _Rotation | None:
     if kind(node) != "Add" or node.outputs[0].dtype != ir.DataType.FLOAT:
         return None
-    for kept, turned in permutations(made_by(operand(node, i), "Mul") for i in (0, 1)):
-        for i, j in ((0, 0), (0, 1), (1, 0), (1, 1)) if kept and turned else ():
-            assert kept is not None and turned is not None
-            x, tables = operand(kept, i), (operand(kept, 1 - i), operand(turned, 1 - j))
-            if rank(x) == rank(node.outputs[0]) == 4 and _swaps_halves(operand(turned, j), x):
+    for kept, rotated in permutations(made_by(operand(node, i), "Mul") for i in (0, 1)):
+        for i, j in ((0, 0), (0, 1), (1, 0), (1, 1)) if kept and rotated else ():
+            assert kept is not None and rotated is not None
+            x, tables = operand(kept, i), (operand(kept, 1 - i), operand(rotated, 1 - j))
+            if rank(x) == rank(node.outputs[0]) == 4 and _swaps_halves(operand(rotated, j), x):
                 return _rotation(x, *tables)
     return None
 

@@ -7,6 +7,8 @@ Such a model is only checked. What is timed and shipped keeps its random nodes.
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
@@ -18,8 +20,8 @@ from autotune.transforms.graph.normalize import prune
 
 # A prime, so that the noise does not repeat along any axis.
 _ENTRIES = 16381
-# Range came with this opset, and CastLike with the second.
-_MIN_OPSET, _CAST_LIKE_OPSET = 11, 15
+# The opsets that brought Range, reshaping to an empty axis, and CastLike.
+_MIN_OPSET, _ALLOW_ZERO_OPSET, _CAST_LIKE_OPSET = 11, 14, 15
 
 
 def hold_noise(model: ir.Model) -> int:
@@ -36,7 +38,7 @@ def hold_noise(model: ir.Model) -> int:
     nodes = random_nodes(model)
     for node in nodes:
         emit = Emitter(node, "noise")
-        noise = _noise(emit, node)
+        noise = _noise(emit, node, opset)
         if node.op_type == "Bernoulli":
             noise = emit.op("Less", noise, emit.op("Cast", node.inputs[0], to=ir.DataType.FLOAT))
         like = node.inputs[0] if node.inputs else None
@@ -53,7 +55,7 @@ def random_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for node in model.graph.all_nodes() if node.op_type in DRAWS and not node.domain]
 
 
-def _noise(emit: Emitter, node: ir.Node) -> ir.Value:
+def _noise(emit: Emitter, node: ir.Node, opset: int) -> ir.Value:
     rng, given = np.random.default_rng(0), node.attributes.get_float
     if "Normal" in node.op_type:
         table = rng.normal(given("mean", 0.0), given("scale", 1.0), _ENTRIES)
@@ -66,4 +68,5 @@ def _noise(emit: Emitter, node: ir.Node) -> ir.Value:
     zero, one, entries = (emit.const(number, np.int64) for number in (0, 1, _ENTRIES))
     count = emit.op("Size", emit.op("ConstantOfShape", shape))
     places = emit.op("Mod", emit.op("Range", zero, count, one), entries)
-    return emit.op("Reshape", emit.op("Gather", emit.const(table), places), shape)
+    empty: dict[str, Any] = {"allowzero": 1} if opset >= _ALLOW_ZERO_OPSET else {}
+    return emit.op("Reshape", emit.op("Gather", emit.const(table), places), shape, **empty)

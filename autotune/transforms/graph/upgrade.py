@@ -60,24 +60,24 @@ def _why_unconvertible(node: ir.Node, old: int) -> str:
 
 def _converted(model: ir.Model, opset: int) -> ir.Model:
     """Convert a copy without its weights, which may be too large to serialize."""
-    skeleton = proved.proved_copy(model)
+    without_weights = proved.proved_copy(model)
     weights = {}
-    for name, value in list(skeleton.graph.initializers.items()):
+    for name, value in list(without_weights.graph.initializers.items()):
         tensor = value.const_value
         if tensor is not None and (tensor.size > shapes.SMALL or value.is_graph_input()):
             weights[name] = tensor
-            del skeleton.graph.initializers[name]
+            del without_weights.graph.initializers[name]
             value.const_value = None
             if not value.is_graph_input():
                 value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
-                skeleton.graph.inputs.append(value)
+                without_weights.graph.inputs.append(value)
     old = model.opset_imports[""]
-    for node in skeleton.graph.all_nodes():
+    for node in without_weights.graph.all_nodes():
         if not node.domain and not onnx.defs.has(node.op_type, old):
             node.domain = _UNSEEN
-            skeleton.opset_imports[_UNSEEN] = 1
+            without_weights.opset_imports[_UNSEEN] = 1
     try:
-        converted = onnx.version_converter.convert_version(ir.to_proto(skeleton), opset)
+        converted = onnx.version_converter.convert_version(ir.to_proto(without_weights), opset)
     except (
         RuntimeError,
         onnx.version_converter.ConvertError,

@@ -12,32 +12,32 @@ from collections.abc import Hashable, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes import common
 
 from autotune.transforms.graph.emit import Emitter, array, names_in, remove
 from autotune.transforms.graph.nodes import is_weight, kind, operand
+from autotune.transforms.graph.normalize import prune
 from autotune.transforms.graph.proved import sizes
 from autotune.transforms.kernels import relayout
 
 FIRST, LAST = "channels first", "channels last"
 
 
-def settle_layout(model: ir.Model) -> None:
+def optimize_layout(model: ir.Model) -> None:
     """Remove as many Transposes as the operators between them allow, in place."""
     for graph in list(model.graphs()):
         merge_transposes(graph)
         movable = {node: data for node in graph if (data := relayout.data_inputs(node))}
-        last = smallest_side(meetings(graph, movable), LAST, FIRST)
+        last = minimum_cut(layout_groups(graph, movable), LAST, FIRST)
         taken = names_in(graph)
         for node in movable:
             if node in last or _precedes_stock_conv(node, movable[node]):
                 relayout.move(Emitter(node, "last", taken))
         merge_transposes(graph)
         _flatten_before_pooling(graph)
-    common.RemoveUnusedNodesPass()(model)
+    prune(model)
 
 
-def smallest_side(
+def minimum_cut(
     groups: Iterable[Iterable[Hashable]], source: Hashable, sink: Hashable
 ) -> set[Hashable]:
     """Give the smallest set around `source`, without `sink`, that splits the fewest groups.
@@ -67,7 +67,9 @@ def permutation(node: ir.Node | None) -> tuple[int, ...]:
     return tuple(node.attributes.get_ints("perm", ())) if node and kind(node) == "Transpose" else ()
 
 
-def meetings(graph: ir.Graph, movable: dict[ir.Node, list[ir.Value]]) -> Iterator[list[Hashable]]:
+def layout_groups(
+    graph: ir.Graph, movable: dict[ir.Node, list[ir.Value]]
+) -> Iterator[list[Hashable]]:
     """For each value at a movable node, list the nodes and fixed layouts that meet there."""
     values = {value: None for node, data in movable.items() for value in (*data, *node.outputs)}
     for value in values:

@@ -25,15 +25,17 @@ Move = tuple[list[int], list[int]]
 @sweeping("rank", f"no Transpose between Reshapes has fixed sizes and more than {_MAX_RANK} axes")
 def lower_rank(node: ir.Node, emit: Emitter) -> bool:
     """Lower every such chain whose sizes are fixed; the sites are its last Reshapes."""
-    swap = made_by(operand(node), "Transpose") if kind(node) in _RESHAPES else None
-    if swap is None or only_reader(swap.outputs[0]) is not node:
+    transpose = made_by(operand(node), "Transpose") if kind(node) in _RESHAPES else None
+    if transpose is None or only_reader(transpose.outputs[0]) is not node:
         return False
-    first = made_by(operand(swap), *_RESHAPES)
-    shape, final = fixed_shape(operand(swap)), fixed_shape(node.outputs[0])
+    first = made_by(operand(transpose), *_RESHAPES)
+    shape, final = fixed_shape(operand(transpose)), fixed_shape(node.outputs[0])
     if first is None or not shape or final is None or len(shape) <= _MAX_RANK or 0 in shape + final:
         return False
     x = operand(first)
-    for view, order in _moves(shape, swap.attributes.get_ints("perm") or range(len(shape))[::-1]):
+    for view, order in _moves(
+        shape, transpose.attributes.get_ints("perm") or range(len(shape))[::-1]
+    ):
         x = emit.transpose(emit.reshape(x, *view), *order)
     substitute(node.outputs[0], emit.reshape(x, *final))
     return True

@@ -9,11 +9,12 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from autotune.transforms.base import Outcome, Settings
-from autotune.transforms.graph.emit import Emitter, names_in
+from autotune.transforms.graph.emit import Emitter
 from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, kind, operand
 from autotune.transforms.graph.sweep import substitute, sweep
 from autotune.transforms.lowering.bodies import WITH_BODY, inline_body
 from autotune.transforms.lowering.formulas import FORMULAS, Results
+from autotune.transforms.operators.rule import all_names
 
 SPLITTABLE: frozenset[str] = WITH_BODY | {op_type for _, op_type in FORMULAS}
 # Bodies use these where Cast and Add would do, and providers often lack them.
@@ -28,7 +29,7 @@ def split_operators(model: ir.Model, settings: Settings, /) -> Outcome:
         unknown = f"there is no way to split {', '.join(sorted(listed))}"
         return Outcome(declined=unknown if listed else "no operator was named")
     original = set(model.graph.all_nodes())
-    taken = {name for graph in model.graphs() for name in names_in(graph)}
+    taken = all_names(model)
     sites = []
 
     def step(node: ir.Node, _: Emitter) -> bool:
@@ -36,7 +37,7 @@ def split_operators(model: ir.Model, settings: Settings, /) -> Outcome:
         if node not in original and _copies(node):
             results = [operand(node)]
         elif node.op_type in wanted or (node not in original and kind(node) in _INCIDENTAL):
-            # New nodes are named after the one they replace, so they inherit its treatment.
+            # New nodes are named after the one they replace, so they stay in float if it does.
             results = _split(node, Emitter(node, "split", taken), model.opset_imports[""])
         if results is None:
             return False

@@ -1,7 +1,8 @@
 """Give native layers their images channels last, and keep that layout between them.
 
 Convolutions always move. For the operators around them the choice is the minimum cut that
-`kernels/layout.py` describes, but here a tie moves too, since a kernel can then fuse the operator.
+`transforms/kernels/layout.py` describes, but here a tie moves too, since a kernel can then fuse
+the operator.
 """
 
 from __future__ import annotations
@@ -57,7 +58,7 @@ def move_images(
         if (data := [operand(node)] if node in optional else relayout.data_inputs(node, _RANKS))
     }
     movable = _connected(movable, convolutions)
-    first = layout.smallest_side(layout.meetings(graph, movable), layout.FIRST, layout.LAST)
+    first = layout.minimum_cut(layout.layout_groups(graph, movable), layout.FIRST, layout.LAST)
     for node in [node for node in movable if node not in first]:
         if node in optional:
             described[node] = optional[node]
@@ -71,25 +72,34 @@ def move_images(
 
 def _gather_before_transpose(node: ir.Node, skipped: Collection[ir.Node]) -> None:
     """Taking one index needs no Transpose that leaves the other axes in their order."""
-    turn = made_by(operand(node), "Transpose")
-    if turn is None or turn in skipped or rank(node.inputs[1]) != 0:
+    transpose = made_by(operand(node), "Transpose")
+    if transpose is None or transpose in skipped or rank(node.inputs[1]) != 0:
         return
-    if not (perm := list(layout.permutation(turn))):
+    if not (perm := list(layout.permutation(transpose))):
         return
     axis = perm.pop(node.attributes.get_int("axis", 0))
     if perm == sorted(perm):
-        node.replace_input_with(0, operand(turn))
+        node.replace_input_with(0, operand(transpose))
         node.attributes["axis"] = ir.AttrInt64("axis", axis)
-        if not is_used(*turn.outputs):
-            remove(turn)
+        if not is_used(*transpose.outputs):
+            remove(transpose)
 
 
 def _connected(
     movable: dict[ir.Node, list[ir.Value]], convolutions: Collection[ir.Node]
 ) -> dict[ir.Node, list[ir.Value]]:
     """Keep the nodes that movable nodes join to a convolution's Transposes."""
-    turns = [turn for node in convolutions for turn in (*node.predecessors(), *node.successors())]
-    pending = [value for turn in turns for value in (*turn.inputs, *turn.outputs) if value]
+    transposes = [
+        transpose
+        for node in convolutions
+        for transpose in (*node.predecessors(), *node.successors())
+    ]
+    pending = [
+        value
+        for transpose in transposes
+        for value in (*transpose.inputs, *transpose.outputs)
+        if value
+    ]
     found: set[ir.Node] = set()
     while pending:
         value = pending.pop()
@@ -105,12 +115,12 @@ def _surround(emit: Emitter) -> None:
     x, y = operand(node), node.outputs[0]
     node.replace_input_with(0, emit.transpose(x, *relayout.to_last(rank(x))))
     result = emit.transpose(y, *relayout.to_first(rank(x)))
-    turn = result.producer()
-    assert turn is not None
-    turn.replace_input_with(0, None)
+    transpose = result.producer()
+    assert transpose is not None
+    transpose.replace_input_with(0, None)
     y.replace_all_uses_with(result, replace_graph_outputs=True)
-    turn.replace_input_with(0, y)
-    emit.graph.insert_after(node, turn)
+    transpose.replace_input_with(0, y)
+    emit.graph.insert_after(node, transpose)
     shape = sizes(y) or [None] * rank(x)
     y.name, result.name = result.name, y.name
     result.type, result.shape = y.type, y.shape

@@ -67,8 +67,8 @@ def _body(model: ir.Model, region: Region) -> ir.Graph:
                 values[x] = add("Constant", [], value=ir.tensor(array(x)))
         given = [None if x is None else values[x] for x in node.inputs]
         rank = len(region.layer.windows) + 2
-        turned = node is region.site and region.layer.windows
-        if turned:
+        transposed = node is region.site and region.layer.windows
+        if transposed:
             given[0] = add("Transpose", given[:1], perm=to_first(rank))
         if node.op_type == "MatMul" and region.layer.transposed:
             given[1] = add("Transpose", given[1:], perm=[1, 0])
@@ -76,7 +76,7 @@ def _body(model: ir.Model, region: Region) -> ir.Graph:
             y = _rms_norm(add, given, region.layer.constant)
         else:
             y = add(node.op_type, given, node.domain, **node.attributes)
-        values[node.outputs[0]] = add("Transpose", [y], perm=to_last(rank)) if turned else y
+        values[node.outputs[0]] = add("Transpose", [y], perm=to_last(rank)) if transposed else y
     domains = sorted({"", *(node.domain for node in nodes)})
     imports = {domain: model.opset_imports[domain] for domain in domains}
     return ir.Graph(inputs, nodes[-1].outputs, nodes=nodes, opset_imports=imports, name="body")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import product
 
 import onnx_ir as ir
 
@@ -25,6 +24,7 @@ from autotune.transforms.graph.nodes import (
 )
 from autotune.transforms.graph.proved import sizes
 from autotune.transforms.kernels.layout import permutation
+from autotune.transforms.operators.resizes import REPEATING
 
 _PADDINGS: dict[str, Padding] = {"SAME_UPPER": "same_upper", "SAME_LOWER": "same_lower"}
 _REDUCTIONS: dict[str, Kind] = {
@@ -39,11 +39,6 @@ _REDUCTIONS: dict[str, Kind] = {
 _LARGEST_STEP = 1 << 20
 # The runtime is faster at transposing so few rows or columns.
 _NARROW = 8
-# With whole factors, these pairs of modes repeat each pixel.
-_REPEATING = {
-    ("asymmetric", "floor"),
-    *product(("half_pixel", "pytorch_half_pixel"), ("round_prefer_floor", "round_prefer_ceil")),
-}
 
 
 @dataclass(frozen=True)
@@ -76,9 +71,9 @@ def describe(node: ir.Node) -> Described | None:
 def stored_weights(node: ir.Node) -> ir.Value:
     """Give a node's weights. A MatMul may read them through a Transpose, as tied weights are."""
     weights = operand(node, 1)
-    turn = made_by(weights, "Transpose") if node.op_type == "MatMul" else None
-    swaps = turn and rank(weights) == 2 and permutation(turn) in ((), (1, 0))
-    return operand(turn) if turn and swaps else weights
+    transpose = made_by(weights, "Transpose") if node.op_type == "MatMul" else None
+    swaps = transpose and rank(weights) == 2 and permutation(transpose) in ((), (1, 0))
+    return operand(transpose) if transpose and swaps else weights
 
 
 def _weights(node: ir.Node) -> list[int]:
@@ -173,7 +168,7 @@ def _upsample(node: ir.Node) -> Described | None:
         given.get("coordinate_transformation_mode", "half_pixel"),
         given.get("nearest_mode", "round_prefer_floor"),
     )
-    if given.get("mode", "nearest") != "nearest" or modes not in _REPEATING or "axes" in given:
+    if given.get("mode", "nearest") != "nearest" or modes not in REPEATING or "axes" in given:
         return None
     factors = [] if scales is None else scales.tolist()
     whole = all(1 <= factor <= _LARGEST_STEP and factor == int(factor) for factor in factors)

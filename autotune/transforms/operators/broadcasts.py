@@ -64,13 +64,13 @@ def _across_rows(node: ir.Node, emit: Emitter) -> ir.Value | None:
         return None
     if any(fixed_size(x, -1) != fixed_size(y, -1) or _is_bias(node, x) for x in inputs):
         return None
-    turned = []
+    transposed = []
     for x in inputs:
         *leading, rows, width = [Ints(emit, 1)] * (rank(x) == 1) + extents(emit, x)
-        turned.append(
+        transposed.append(
             swapped(emit, x, [product(emit, leading), rows, width], *leading, width, rows)
         )
-    result = emit.op(node.op_type, *turned)
+    result = emit.op(node.op_type, *transposed)
     *leading, width, rows = (extent(emit, result, axis) for axis in range(rank(y)))
     return swapped(emit, result, [product(emit, leading), width, rows], *leading, rows, width)
 

@@ -60,7 +60,7 @@ class _Widening:
         # The values from which a Conv is reached with their channels kept apart.
         self.convolved: set[ir.Value | None] = set()
         for node in reversed(list(model.graph.all_nodes())):
-            if _conv_groups(node) or (node.outputs[0] in self.convolved and _carries(node)):
+            if _conv_groups(node) or (node.outputs[0] in self.convolved and _is_channelwise(node)):
                 self.convolved.update(node.inputs)
 
     def step(self, node: ir.Node, _: Emitter) -> bool:
@@ -68,7 +68,7 @@ class _Widening:
         if groups:
             return self._dense(node, emit) if groups == 1 else self._depthwise(node, emit)
         given = [self.wide[x] for x in node.inputs if x in self.wide]
-        if not given or node.outputs[0] not in self.convolved or not _carries(node):
+        if not given or node.outputs[0] not in self.convolved or not _is_channelwise(node):
             return False
         if kind(node) == "Concat":
             self._concat(node, emit)
@@ -183,7 +183,7 @@ def _conv_groups(node: ir.Node) -> int:
     return groups if fits and (groups == 1 or (depth == 1 and filters == groups)) else 0
 
 
-def _carries(node: ir.Node) -> bool:
+def _is_channelwise(node: ir.Node) -> bool:
     """Tell whether a node treats each channel by itself, in a way that can be repeated."""
     y, op_type = node.outputs[0], kind(node)
     if rank(y) != 4 or not fixed_size(y, 1) or is_used(*node.outputs[1:]):

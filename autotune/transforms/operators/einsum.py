@@ -53,7 +53,7 @@ def _einsum(node: ir.Node, emit: Emitter) -> ir.Value | None:
         return None
     if _packs(a, b, result) or (not _packs(b, a, result) and result and result[-1] not in right):
         a, b = b, a
-    a, b = _stretched(emit, a, b, summed), _stretched(emit, b, a, summed)
+    a, b = _broadcast(emit, a, b, summed), _broadcast(emit, b, a, summed)
     return (_packed if _packs(b, a, result) else _batched)(emit, a, b, result)
 
 
@@ -64,9 +64,9 @@ def _packs(term: _Term, other: _Term, result: str) -> bool:
     return is_weight(term.value) and plain and 0 not in term.axes.values()
 
 
-def _stretched(emit: Emitter, term: _Term, other: _Term, summed: str) -> _Term:
+def _broadcast(emit: Emitter, term: _Term, other: _Term, summed: str) -> _Term:
     """Einsum broadcasts a summed axis of size 1, which MatMul does not."""
-    doubtful = [
+    may_broadcast = [
         label
         for label, size in term.axes.items()
         if label in summed
@@ -74,10 +74,10 @@ def _stretched(emit: Emitter, term: _Term, other: _Term, summed: str) -> _Term:
         and other.axes[label] != 1
         and (size is None or size != other.axes[label])
     ]
-    if not doubtful:
+    if not may_broadcast:
         return term
-    shape = [other.extents(emit, label)[0] if label in doubtful else 1 for label in term.axes]
-    grown = {n: other.axes[n] if isinstance(other.axes[n], int) else None for n in doubtful}
+    shape = [other.extents(emit, label)[0] if label in may_broadcast else 1 for label in term.axes]
+    grown = {n: other.axes[n] if isinstance(other.axes[n], int) else None for n in may_broadcast}
     return _Term(emit.op("Expand", term.value, vector(emit, *shape)), term.axes | grown)
 
 

@@ -35,7 +35,7 @@ from autotune.transforms.operators.rule import BLOCK, apply, fixed_size, is_larg
 from autotune.transforms.operators.views import around, extent, extents, swapped, view
 
 # With these ways to map and to round coordinates, output i reads input i // factor.
-_REPEATING = (
+REPEATING = (
     ("asymmetric", "floor"),
     *(
         (mapping, rounding)
@@ -65,7 +65,7 @@ def _resize(node: ir.Node, emit: Emitter, contents: Mapping[ir.Value, Array]) ->
     if not 3 <= rank(x) <= 5 or not is_large(node.outputs[0]) or _runs_blocked(node):
         return None
     if mode == "nearest":
-        repeats = (mapping, text("nearest_mode", "round_prefer_floor")) in _REPEATING
+        repeats = (mapping, text("nearest_mode", "round_prefer_floor")) in REPEATING
         return _repeated(node, emit) if repeats else None
     if mode == "cubic" or node.attributes.get_int("antialias") or rank(x) == 5:
         return _guarded_products(node, emit) if rank(x) > 3 else None

@@ -37,7 +37,7 @@ def apply(model: ir.Model, tag: str, rules: dict[str, Rule], declined: str) -> O
         x = node.inputs[0]
         if x is None or x.dtype != ir.DataType.FLOAT:
             return False
-        # New nodes are named after the one they replace, so they inherit its treatment.
+        # New nodes are named after the one they replace, so they stay in float if it does.
         emit = Emitter(node, tag, taken)
         if (result := rule(node, emit)) is not None:
             emit.replace(result)

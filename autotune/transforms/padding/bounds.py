@@ -24,7 +24,7 @@ from autotune.transforms.graph.nodes import (
     reduced_axes,
     scalar,
 )
-from autotune.transforms.graph.proved import sizes
+from autotune.transforms.operators.rule import fixed_size
 
 # A score this far below another gets a weight that float32 rounds to zero.
 GAP = 110.0
@@ -125,14 +125,14 @@ class Bounds:
         a, b = operand(node), operand(node, 1)
         if _is_average(a):
             return self.magnitude(b)
-        if rank(b) < 2 or not (size := _extent(a, -1) or _extent(b, -2)):
+        if rank(b) < 2 or not (size := fixed_size(a, -1) or fixed_size(b, -2)):
             return math.inf
         if (weight := constant(b)) is not None:
             return self.projected(a, weight, 0.0, 1)
         return self.norm(a, -1, size) * self.norm(b, -2, size)
 
     def _norm(self, value: ir.Value, axis: int, size: int) -> float | None:
-        node, extent = value.producer(), _extent(value, axis)
+        node, extent = value.producer(), fixed_size(value, axis)
         if not extent or extent % size:
             return None
         if (array := constant(value)) is not None:
@@ -155,13 +155,6 @@ class Bounds:
         return None if source is None else self.norm(operand(node), source, size)
 
 
-def _extent(value: ir.Value, axis: int) -> int:
-    """Give the size of an axis, counted from the end; 0 if it is not fixed."""
-    shape = sizes(value) or []
-    size = shape[axis] if len(shape) >= -axis else None
-    return size if isinstance(size, int) else 0
-
-
 def _source_axis(value: ir.Value, node: ir.Node, axis: int, size: int) -> int | None:
     """Find the axis of a node's input whose runs the node only moves or picks."""
     count = rank(node.inputs[0]) if node.inputs else -1
@@ -169,7 +162,7 @@ def _source_axis(value: ir.Value, node: ir.Node, axis: int, size: int) -> int | 
         return None
     if made_by(value, "Transpose"):
         return node.attributes.get_ints("perm", range(count)[::-1])[axis] - count
-    if axis != -1 or (_extent(operand(node), -1) or 1) % size:
+    if axis != -1 or (fixed_size(operand(node), -1) or 1) % size:
         return None
     if made_by(value, "Gather"):
         return -1 if node.attributes.get_int("axis", 0) % count < count - 1 else None
@@ -192,16 +185,16 @@ def _ball(value: ir.Value, steps: int = 4) -> _Ball | None:
         last = node.attributes.get_int("axis", -1) in (-1, rank(value) - 1)
         if scale is None or shift is None or not last:
             return None
-        width = scale.size if scale.size > 1 else _extent(value, -1)
+        width = scale.size if scale.size > 1 else fixed_size(value, -1)
         return (math.sqrt(width), scale, shift) if width else None
-    if _is_normalized(value) and (width := _extent(value, -1)):
+    if _is_normalized(value) and (width := fixed_size(value, -1)):
         return math.sqrt(width), np.ones(1), np.zeros(1)
     if made_by(value, "Gather") and _source_axis(value, node, -1, 1):
         return _ball(operand(node), steps - 1)
     if made_by(value, "Add", "Mul"):
         side = int(constant(node.inputs[0]) is not None)
         inner, row = operand(node, side), _row(node.inputs[1 - side])
-        same_width = _extent(inner, -1) == _extent(value, -1) != 0
+        same_width = fixed_size(inner, -1) == fixed_size(value, -1) != 0
         if row is not None and same_width and (ball := _ball(inner, steps - 1)):
             radius, scale, shift = ball
             if node.op_type == "Add":

@@ -22,7 +22,7 @@ from autotune.transforms.padding.samples import Samples
 
 @dataclass(frozen=True)
 class _Sample:
-    """One turn of the loop: the sample's place in the batch and its length, as vectors of one."""
+    """One iteration: the sample's place in the batch and its length, as vectors of one."""
 
     index: ir.Value
     length: ir.Value
@@ -67,7 +67,7 @@ def _loop(
     empty = [emit.op("SequenceEmpty", dtype=y.dtype) for y in results]
     lists = emit.multi("Loop", len(results), emit.op("Squeeze", packing.batch), None, *empty)
     name = lists[0].name
-    turn = ir.val(f"{name}/sample", ir.DataType.INT64, [])
+    iteration = ir.val(f"{name}/sample", ir.DataType.INT64, [])
     going = ir.val(f"{name}/going", ir.DataType.BOOL, [])
     done = [ir.val(f"{name}/done{i}") for i in range(len(results))]
     for value, y in zip((*done, *lists), results * 2, strict=True):
@@ -75,9 +75,9 @@ def _loop(
         value.type = ir.SequenceType(y.type)
 
     def body(inner: Emitter) -> list[ir.Value]:
-        start, end = (inner.op("Gather", each, turn) for each in bounds)
+        start, end = (inner.op("Gather", each, iteration) for each in bounds)
         own = inner.op("Range", start, end, inner.const(1, np.int64))
-        sample = _Sample(inner.reshape(turn, 1), inner.op("Shape", own))
+        sample = _Sample(inner.reshape(iteration, 1), inner.op("Shape", own))
         indices = inner.op("Unsqueeze", own, inner.ints(0))
         values = {
             x: take_rows(inner, rows[x], indices, samples.token_axes(x))
@@ -92,7 +92,7 @@ def _loop(
             *(inner.op("SequenceInsert", *pair) for pair in zip(done, parts, strict=True)),
         ]
 
-    add_subgraph(lists[0], "body", body, [turn, going, *done])
+    add_subgraph(lists[0], "body", body, [iteration, going, *done])
     joined = (
         emit.op("ConcatFromSequence", parts, axis=samples.token_axes(y) - 1)
         for parts, y in zip(lists, results, strict=True)

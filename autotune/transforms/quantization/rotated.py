@@ -43,7 +43,7 @@ def _replace(group: Sequence[ir.Node], scheme: Scheme, channels: Channels | None
     matrices = [matrix_of(node) for node in group]
     size = math.gcd(len(matrices[0]), scheme.rotation)
     rotation = _hadamard(size) * _signs(size)
-    factors, outliers = _safeguards(channels, matrices, scheme, size)
+    factors, outliers = _smoothing_and_outliers(channels, matrices, scheme, size)
     in_float = (
         emit.op("Gather", x, emit.const(outliers, np.int64), axis=-1) if outliers.size else None
     )
@@ -71,7 +71,7 @@ def _replace(group: Sequence[ir.Node], scheme: Scheme, channels: Channels | None
         emit.replace(emit.plus(y, optional(node, 2)))
 
 
-def _safeguards(
+def _smoothing_and_outliers(
     channels: Channels | None, matrices: list[Array], scheme: Scheme, block: int
 ) -> tuple[Array, Array]:
     """Give each channel's factor, and the outliers, whose factor is 0.

@@ -16,18 +16,18 @@ from autotune.transforms.graph.nodes import is_used, is_weight, kind, made_by, o
 def read_tied_weights(model: ir.Model) -> None:
     """Let each such product read the weight itself."""
     for node in [node for node in model.graph.all_nodes() if kind(node) == "MatMul"]:
-        swap = made_by(operand(node, 1), "Transpose")
-        if swap and _transposes_a_matrix(swap):
-            _replace(node, operand(swap))
-            if not is_used(*swap.outputs):
-                remove(swap)
+        transpose = made_by(operand(node, 1), "Transpose")
+        if transpose and _transposes_a_matrix(transpose):
+            _replace(node, operand(transpose))
+            if not is_used(*transpose.outputs):
+                remove(transpose)
 
 
-def _transposes_a_matrix(swap: ir.Node) -> bool:
-    weight = operand(swap)
+def _transposes_a_matrix(transpose: ir.Node) -> bool:
+    weight = operand(transpose)
     if not is_weight(weight) or weight.dtype != ir.DataType.FLOAT:
         return False
-    swapped = tuple(swap.attributes.get_ints("perm", (1, 0))) == (1, 0)
+    swapped = tuple(transpose.attributes.get_ints("perm", (1, 0))) == (1, 0)
     return swapped and array(weight).ndim == 2 and array(weight).size > 0
 
 

@@ -1,1 +1,1 @@
-"""Rewrites in standard operators, right to rounding, one a file."""
+"""Graph rewrites that are exact up to rounding, one in each file."""

@@ -50,7 +50,7 @@ def watch_options(runtime: ModuleType) -> None:
 
 
 @dataclass(frozen=True)
-class Opening:
+class SessionArguments:
     """The arguments of an InferenceSession."""
 
     model: Path | bytes | None
@@ -66,7 +66,7 @@ class Opening:
         providers: Any = None,
         provider_options: Any = None,
         **rest: Any,
-    ) -> Opening:
+    ) -> SessionArguments:
         """Take the arguments as InferenceSession does."""
         model = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         path = (
