@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from autotune.cli import options
-from autotune.cli.output import print_result, print_table, size
+from autotune.cli.output import print_notes, print_result, print_table, size
 from autotune.cli.placement import placement_rows
 from autotune.settings import FEEDS, TARGET
 
@@ -26,7 +26,19 @@ _PORTS = 8
 _SHAPES = 2
 
 
-@options.takes(*TARGET, "config", "freeze_shapes", *FEEDS, "quality", "space", "set", "allow")
+@options.takes(
+    *TARGET,
+    "config",
+    "freeze_shapes",
+    *FEEDS,
+    "samples",
+    "task",
+    "trust_remote_code",
+    "quality",
+    "space",
+    "set",
+    "allow",
+)
 def inspect(
     source: options.Source,
     settings: options.Given,
@@ -39,7 +51,7 @@ def inspect(
     from autotune.commands.inspect import inspect
     from autotune.study.study_file import make_spec
 
-    found = inspect(make_spec(source, settings), quick=not (full or json))
+    found = inspect(make_spec(source, settings, print_notes), quick=not (full or json))
     print_result(found, lambda found: _show(found, full=full), json=json)
 
 
@@ -132,7 +144,13 @@ def _show_knobs(found: Inspection, *, full: bool) -> None:
         rest = [(f"{others} others", "they do not apply; --full says why")] * bool(others)
         print_table("Knobs left out", [*shown, *rest])
     elif not found.problem:
-        print_table("Knobs", [["Finding them takes long for a model of this size; --full does."]])
+        from autotune.report.advice import product_share
+
+        share = product_share(found.operator_hotspots)
+        products = f"they act on the {share:.0%} of the run in products, convolutions and attention"
+        flags = [("--allow native, --quality close", products)] if share else []
+        knobs = ("the knobs", "finding them takes long for a model of this size; --full does")
+        print_table("Worth trying", [*flags, knobs])
 
 
 def _by_evidence(knobs: Sequence[KnobStatus]) -> list[tuple[str, str]]:

@@ -104,8 +104,7 @@ def _serving(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
 
 
 def _next_steps(report: Report, folder: Path) -> Iterator[tuple[str, str]]:
-    if not report.changes:
-        yield from (("Try", advice) for advice in report.advice)
+    yield from (("Try", advice) for advice in report.advice)
     if report.verdict == "unconfirmed":
         yield "Go on", f"{resume_command(folder)} --budget {max(2, round(report.seconds / 20))}m"
 

@@ -37,7 +37,7 @@ _PROFILED_RUNS = 7
 _SHOWN = 10
 # Finding the knobs tries every transform and loads the model five times: beyond these sizes,
 # that takes tens of seconds.
-_QUICK_BYTES = 100e6
+_QUICK_BYTES = 300e6
 _QUICK_NODES = 2000
 # A run that takes longer needs few repeats.
 _SLOW_RUN_SECONDS = 0.2
@@ -116,10 +116,10 @@ def inspect(spec: Spec, *, quick: bool = False) -> Inspection:
             # After a failure, a run of the reference shows whether the model or the target failed.
             with suppress(ChildError):
                 if quick and not processes.target.emulated and _can_skip_knobs(spec, model):
-                    _measure(builds, read, found)
+                    _measure(builds, spec, read, found)
             if found.run_seconds is None:
                 _find_knobs(builds, spec, catalog, found)
-                _measure(builds, read, found)
+                _measure(builds, spec, read, found)
         except ChildError as error:
             found.problem = f"The model does not run on {target.name}: {plain_error(str(error))}."
         except InputError as error:
@@ -151,7 +151,7 @@ def _find_knobs(builds: BuildCache, spec: Spec, catalog: Catalog, found: Inspect
         found.frozen_placement = _place(builds, frozen, found)
 
 
-def _measure(builds: BuildCache, read: float, found: Inspection) -> None:
+def _measure(builds: BuildCache, spec: Spec, read: float, found: Inspection) -> None:
     """Place, profile and time a default session. `read` is what reading the model took."""
     processes, model, feeds = builds.processes, builds.model, builds.feeds
     default, feed = builds.original(), feeds.typical
@@ -171,7 +171,7 @@ def _measure(builds: BuildCache, read: float, found: Inspection) -> None:
     found.operator_hotspots, found.node_hotspots = (
         tuple(hotspots(events, by_operator=by, runs=runs)[:_SHOWN]) for by in (True, False)
     )
-    found.budget_seconds = Costs(read, load, found.run_seconds, len(feeds.weights)).full
+    found.budget_seconds = Costs(read, load, found.run_seconds, len(feeds.weights), spec.lossy).full
 
 
 def _place(builds: BuildCache, candidate: Candidate, found: Inspection) -> Placement:

@@ -73,6 +73,7 @@ class Conditions:
     noise_held: bool = False
     amplification: Amplification | None = None
     optimized_reference: bool = False
+    masked_outputs: tuple[str, ...] = ()
 
     def measures(self, metric: str) -> bool:
         """Tell whether a metric means anything here. An emulator's times do not."""

@@ -16,6 +16,8 @@ from autotune.targets.readback import CONTROL_FLOW
 
 _LAYERS = 5
 _BYTES = 4
+# The profiler adds some microseconds to each node, which hide the speed of a shorter one.
+_TOO_SHORT = 30e-6
 # The profile lacks the shapes of these operators' packed weights, and so their work.
 _UNKNOWN_WORK = ("LSTM", "GRU", "RNN", "Attention", "ConvTranspose", "Einsum")
 # The peak rates are those of float32.
@@ -61,7 +63,7 @@ def hot_layers(
         op_type, inputs, outputs = key
         shape, known = inputs[0] if inputs else (), inputs and outputs
         least, bound = rates.least_seconds(*_work(op_type, inputs, outputs)) if known else (0, "")
-        if any(word in op_type for word in (*_UNKNOWN_WORK, *_INTEGER)):
+        if seconds[key] < _TOO_SHORT or any(w in op_type for w in (*_UNKNOWN_WORK, *_INTEGER)):
             bound = ""
         layers.append(
             HotLayer(

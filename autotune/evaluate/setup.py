@@ -135,6 +135,7 @@ def make_evaluator(
         guessed_sizes=feeds.guesses,
         held_out_feeds=len(feeds.held_out),
         ignored_outputs=tuple(sorted(rules.ignored)),
+        masked_outputs=tuple(sorted(rules.masks.keys() - rules.ignored)),
         random_outputs=tuple(name for name in reference.random if not own_rules.skips(name)),
         noise_held=bool(reference.held),
         amplification=amplification,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from autotune.errors import quoted
 from autotune.evaluate.divergence import grossly_wrong
@@ -17,8 +17,11 @@ from autotune.report.quality import LOSSY_HELD_OUT
 from autotune.report.record import Record
 from autotune.report.schema import Agreement, Failure, Report
 from autotune.space.potential import worth_trying
+from autotune.store.ranking import best_trial
+from autotune.store.records import Trial
 from autotune.targets.placement import NONE_GIVEN, Placement, percent
 from autotune.targets.profile import Profile, profiles
+from autotune.targets.readback import Hotspot
 
 _FREEZE = "Give --freeze-shapes: the model has free axes, which most compilers refuse."
 _OTHERWISE = "Check the provider's options and version against these log lines."
@@ -92,7 +95,10 @@ def advice(report: Report, record: Record) -> Iterator[str]:
     if conditions.made_up_feeds:
         yield "Give real feeds with --inputs, so that quality is checked on your own data."
     elif report.quality.doubts and _too_few_held_out(record) and not failed:
-        yield f"Give {2 * LOSSY_HELD_OUT} or more distinct feeds, so that enough are held out."
+        what = "distinct feeds"
+        if record.spec.samples:
+            what = "batches, by more --samples or a smaller --batch-size"
+        yield f"Give {2 * LOSSY_HELD_OUT} or more {what}, so that enough are held out."
     if (
         not record.spec.lossy
         and record.spec.searches
@@ -117,6 +123,11 @@ def _of_search(report: Report, record: Record) -> Iterator[str]:
         yield "Resume the study with a larger --budget."
     elif report.verdict == "tie" and _cut_short(report):
         yield "The budget cut the confirmation short: `autotune resume` goes on with it."
+    elif faster := _faster_unconfirmed(report, record):
+        yield (
+            f"#{faster.number} passed its checks and had about {faster.gain:.2f}x in the search, "
+            "but the budget ended before it was confirmed: `autotune resume` goes on with it."
+        )
     elif record.spec.quick:
         yield "--quick left the rest of the search out: `autotune resume` goes on with it."
     elif "budget" in report.stop_reasons and (left := _left_to_try(report, record)):
@@ -129,7 +140,7 @@ def _of_search(report: Report, record: Record) -> Iterator[str]:
 def _of_native(report: Report, record: Record) -> Iterator[str]:
     spec = record.spec
     timed = spec.searches and "latency" in spec.aims and not record.conditions.offloads
-    share = sum(spot.share for spot in report.hotspots.before if spot.name in _NATIVE_OPERATORS)
+    share = product_share(report.hotspots.before)
     in_float = not (record.conditions.model.quantized or record.conditions.model.float16)
     if timed and in_float and NATIVE not in spec.allow and share >= _MOST:
         yield (
@@ -139,11 +150,23 @@ def _of_native(report: Report, record: Record) -> Iterator[str]:
         )
 
 
+def product_share(operators: Iterable[Hotspot]) -> float:
+    """Give the share of a run that is in products, convolutions and attention."""
+    return sum(spot.share for spot in operators if spot.name in _NATIVE_OPERATORS)
+
+
 def _cut_short(report: Report) -> bool:
     found = report.confirmation
     return bool(
         found and found.gain.estimate > MIN_GAIN and found.process_pairs < MAX_PROCESS_PAIRS
     )
+
+
+def _faster_unconfirmed(report: Report, record: Record) -> Trial | None:
+    waiting = {each.trial for each in record.finalists if each.vetting and not each.breach}
+    waiting -= {each.trial for each in record.finalists if each.confirmed or each.breach}
+    best = best_trial((trial for trial in record.trials if trial.number in waiting), pruned=True)
+    return best if best and best.gain > MIN_GAIN * (report.objective.estimate or 1) else None
 
 
 def _left_to_try(report: Report, record: Record) -> list[str]:
@@ -163,8 +186,8 @@ def _of_layers(layers: Sequence[HotLayer]) -> Iterator[str]:
     near = sum(layer.share for layer in layers if (layer.of_limit or 0) >= _NEAR_LIMIT)
     if near >= _MOST:
         yield (
-            f"At least {near:.0%} of the run is in layers near this processor's limit, so only "
-            "less work helps much: lower precision, smaller inputs or a smaller model."
+            f"At least {near:.0%} of the run is in layers near this processor's limit in float, so "
+            "only less work helps much: lower precision, smaller inputs or a smaller model."
         )
 
 

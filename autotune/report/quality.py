@@ -40,9 +40,11 @@ def quality(
     if (baseline := conditions.score) is not None:
         own = searched.score if searched else None
         score = TaskScore(baseline=baseline, champion=baseline if own is None else own)
+    changed = bool(champion and champion.file.sha256 != conditions.model.file.sha256)
     assumptions = (
         *(remaining_assumptions(champion.recipe, champion.built.changes) if champion else ()),
         *findings.caveats,
+        *(_masked(name) for name in conditions.masked_outputs if changed),
         *(long_tail(check.held_out, conditions.limits.error) if check else ()),
     )
     return Quality(
@@ -50,7 +52,8 @@ def quality(
         caveats=caveats + assumptions,
         limit=conditions.limits.error,
         error=max(
-            (each.error for each in errors if each.error_at or not each.losses), default=None
+            (each.error for each in errors if each.error_at or not conditions.limits.losses),
+            default=None,
         ),
         losses=tuple(
             Loss(measure=label, loss=max(e.losses.get(label, 0) for e in errors), limit=limit)
@@ -63,7 +66,9 @@ def quality(
         held_out_feeds=check.held_out.feeds if check else 0,
         other_shapes=check.shapes if check else (),
         assumptions=assumptions,
-        unchecked=tuple(_unchecked(conditions, findings)),
+        unchecked=tuple(
+            _unchecked(conditions, findings, resized=lossy and bool(check and check.shapes))
+        ),
         agreement=_agreement([searched, check.held_out if check else None]),
         stress=check.stress if check else {},
         state=check.state if check else None,
@@ -94,8 +99,17 @@ def _agreement(parts: Sequence[Errors | None]) -> tuple[Agreement, ...]:
     )
 
 
-def _unchecked(conditions: Conditions, findings: Findings) -> Iterator[str]:
+def _masked(output: str) -> str:
+    return (
+        f"The padded positions of '{output}' are not compared, and may hold other values than the "
+        "original's: leave them out when you pool or read it."
+    )
+
+
+def _unchecked(conditions: Conditions, findings: Findings, *, resized: bool) -> Iterator[str]:
     yield from findings.unchecked
+    if resized:
+        yield "real inputs larger than the feeds, which can round worse than resized feeds do"
     yield from (f"the output '{name}'" for name in conditions.ignored_outputs)
     if conditions.model.operators.keys() & {"If", "Loop"}:
         yield "branches that no feed takes"

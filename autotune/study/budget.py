@@ -47,6 +47,8 @@ _BUILD_IN_READS = 1.5
 _PREPARATION_IN_TRIALS, _FINISH_IN_TRIALS = 12, 12
 # Finding the first recipe, trying it, and building it twice more.
 _FIRST_IN_TRIALS = 4
+# A quantized trial takes longer to build, after a longer preparation.
+_QUANTIZED_IN_TRIALS = 3
 _LEAST_READING_SECONDS = 0.8
 _RUNS_IN_A_READING = 10
 
@@ -77,8 +79,12 @@ class FinalTime:
 
     @property
     def after_layers(self) -> float:
-        """That, and two more trials, since the first with tuned layers may be over the limit."""
-        return self.essential + 2 * (self.steps.build + self.steps.reading)
+        """A verdict and two trials, since the first with tuned layers may be over the limit."""
+        return self.essential + 2 * self._trial
+
+    @property
+    def _trial(self) -> float:
+        return self.steps.build + self.steps.reading
 
     def is_long(self, clock: Clock) -> bool:
         """Tell whether a verdict takes so long that the budget has room for few trials."""
@@ -94,11 +100,20 @@ class FinalTime:
 
     @property
     def safe(self) -> float:
-        """That, and the checks of two safer finalists near the limit, or one if it is quantized."""
-        trial, check = self.trial, self.steps.build + self.steps.final_check
-        if trial and trial.result.excess > _NEAR_THE_LIMIT:
-            return self.essential + 2 * check
-        return self.essential + check * bool(trial and QUANTIZE in trial.recipe.knobs)
+        """What a verdict needs if the finalist fails its check, as far as that is likely.
+
+        Near the limit two more finalists may be checked. A quantized one is followed by a search
+        for the setting that fails, and by a safer trial.
+        """
+        if self.trial is None:
+            return self.essential
+        check = self.steps.build + self.steps.final_check
+        near, quantized = (
+            self.trial.result.excess > _NEAR_THE_LIMIT,
+            QUANTIZE in self.trial.recipe.knobs,
+        )
+        checks = 2 if near else 1 if quantized else 0
+        return self.essential + checks * check + (2 * self._trial if quantized else 0)
 
     def reserve(self, clock: Clock, seconds: float, *, ablates: bool, original_size: int) -> float:
         """Return how many of the `seconds` that a search began with to keep back from it.
@@ -137,6 +152,7 @@ class Costs:
     load: float
     run: float
     feeds: int
+    lossy: bool = False
 
     @property
     def trial(self) -> float:
@@ -147,6 +163,7 @@ class Costs:
     def full(self) -> int:
         """The seconds for `TRIALS` trials and two confirmed results, rounded up to minutes."""
         trials = _PREPARATION_IN_TRIALS + TRIALS + _FINISH_IN_TRIALS
+        trials *= _QUANTIZED_IN_TRIALS if self.lossy else 1
         return 60 * math.ceil((trials * self.trial + 2 * self._result) / 60)
 
     @property
@@ -158,7 +175,8 @@ class Costs:
 def costs_of(evaluator: TargetEvaluator) -> Costs:
     """Take the costs from what the reference and the baseline took."""
     load, feeds = evaluator.start_seconds, evaluator.builds.feeds
-    return Costs(load, load, evaluator.checker.reference.seconds_a_feed, len(feeds.weights))
+    run = evaluator.checker.reference.seconds_a_feed
+    return Costs(load, load, run, len(feeds.weights), evaluator.spec.lossy)
 
 
 def only_native(trials: Iterable[Trial], final: FinalTime, clock: Clock) -> bool:

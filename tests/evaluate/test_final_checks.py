@@ -289,10 +289,10 @@ def test_a_default_session_that_is_wrong_after_the_amplifier_is_still_blamed(tmp
 
 
 def test_a_masked_output_passes_on_inputs_that_are_resized_apart_from_their_mask(tmp_path):
-    def embeds(_):
+    def embeds(changed):
         net = Net()
         rows, _ = masked(net, net.op("Gather", net.const(net.normal(1000, 8)), "ids"), "mask")
-        net.op("Relu", rows, out="y")
+        net.op("Relu", net.op("Relu", rows) if changed else rows, out="y")
         return net.model(text_inputs(""), [tensor("y", ["batch", "length", 8])])
 
     ones = np.ones((1, 12), np.int64)
@@ -300,3 +300,6 @@ def test_a_masked_output_passes_on_inputs_that_are_resized_apart_from_their_mask
     with checked(embeds, feeds, tmp_path, mask=["y=mask"]) as (violation, found):
         assert not violation
         assert "ids=3x12 mask=1x12" in found.other_shapes
+    with checked(embeds, feeds, tmp_path / "padded", lossy=True, mask=["y=mask"]) as (_, found):
+        assert any("padded positions of 'y'" in each for each in found.assumptions)
+        assert any("larger than the feeds" in each for each in found.unchecked)

@@ -32,6 +32,11 @@ def test_layers_of_one_size_are_held_against_arithmetic_or_memory():
     ]
 
 
+def test_a_node_too_short_for_the_profiler_is_held_against_no_limit():
+    (layer,) = hot_layers([NodeRun("relu", "Relu", "CPU", 9e-6, ((8,),), ((8,),))], RATES, {})
+    assert layer.of_limit is None
+
+
 def test_a_tie_names_the_slow_layer_that_has_no_kernel(tmp_path):
     net, shape = Net(), [64, 4096]
     net.op("Atan", net.op("Tan", "x"), out="y")

@@ -48,3 +48,13 @@ def test_a_slow_models_preparation_goes_to_native_kernels_that_promise_a_gain(
     trial = Trial(0, Recipe(transforms={transform: {}}), "", result, gains)
     final = FinalTime(Durations(final_check=check_seconds), trial)
     assert only_native([trial], final, Clock(300)) == expected
+
+
+def test_a_quantized_finalist_leaves_time_for_a_safer_trial():
+    steps = Durations(build=2, reading=3, final_check=5)
+    exact, quantized = (
+        FinalTime(steps, Trial(0, Recipe(knobs), "", Result("measured", excess=-0.9), (2,)))
+        for knobs in ({}, {"quantize": "dynamic"})
+    )
+    assert exact.safe == exact.essential
+    assert quantized.safe - quantized.essential >= (2 + 5) + (2 + 3)
