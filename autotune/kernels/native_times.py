@@ -15,7 +15,7 @@ from autotune.builder.child.kernel_jobs import layer_owners
 from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.kernels.layer_times import Profiler, by_group
 from autotune.measure.replies import ProfiledRun
-from autotune.native.choices import algorithms, more_exact, variations
+from autotune.native.choices import algorithms, more_exact, paired, variations
 from autotune.native.layer import Layer
 from autotune.native.schedule import INTEGER_FORMATS, LOSSY_FORMATS, STOCK, Schedule, usual_schedule
 from autotune.native.settings import NATIVE, NativeSettings, Schedules
@@ -27,6 +27,8 @@ _TOGETHER, _BYTES_TOGETHER = 4, 2 << 30
 _DETAIL_GAIN, _STOCK_GAIN = 1.02, 1.1
 # Weights in 4 bits have to gain this much over all other formats.
 _FOUR_BIT_GAIN = 1.2
+# So many schedules of a task are also timed in pairs.
+_PAIRED = 5
 # A task with less of the run than this keeps the usual details.
 _MIN_SHARE = 0.005
 
@@ -56,6 +58,14 @@ class Task:
         own = {s: t for s, t in self.seconds.items() if lossy or s.format not in LOSSY_FORMATS}
         bar = min(t for s, t in own.items() if s.format != "w4") / _FOUR_BIT_GAIN
         return {s: t for s, t in own.items() if s.format != "w4" or t < bar}
+
+    def frontier(self) -> list[Schedule]:
+        """List the unpaired schedules that are more exact than all faster ones, fastest first."""
+        found: list[Schedule] = []
+        for each in sorted(self.seconds, key=self.seconds.__getitem__):
+            if not each.paired and all(each.error(self.layer) < s.error(self.layer) for s in found):
+                found.append(each)
+        return found
 
     def fastest(self, *, lossy: bool) -> Schedule:
         """Give the fastest of those."""
@@ -105,7 +115,7 @@ class ScheduleTimer:
 
     def find_tasks(self, unrounded: Iterable[str]) -> None:
         """Profile the usual schedules beside the stock kernels, and group the layers that ran."""
-        builds, isa = self._evaluator.builds, self._settings.machine.isa
+        builds = self._evaluator.builds
         without = {name: own for name, own in self._base.transforms.items() if name != NATIVE}
         plain = replace(self._base, transforms=without)
         native, stock = self._profiler.profile([self._recipe({}), plain])
@@ -115,7 +125,7 @@ class ScheduleTimer:
                 continue
             shape, rounds = node.outputs[0][:-1] if node.outputs else (), node.name not in exact
             label = f"{layer.label} at {'x'.join(map(str, shape))}" + " in float" * (not rounds)
-            usual = usual_schedule(layer, isa, self._settings.threads, rounds=False)
+            usual = self._usual(layer)
             task = tasks.setdefault(label, Task(label, layer, [], math.prod(shape), usual, rounds))
             task.sites += [node.name] * (node.name not in task.sites)
         groups = {site: task.label for task in tasks.values() for site in task.sites}
@@ -140,6 +150,25 @@ class ScheduleTimer:
             )
 
         self._time(listed)
+
+    def time_pairs(self) -> None:
+        """Time the fastest schedules in pairs, and others too if this processor gains from that."""
+        isa = self._settings.machine.isa
+
+        def listed(task: Task, count: int) -> list[Schedule]:
+            forms = (paired(task.layer, task.rows, isa, each) for each in task.frontier())
+            allowed = (s for s in forms if s and (task.rounds or not s.rounds(task.layer)))
+            return [*dict.fromkeys(allowed)][:count]
+
+        self._time(lambda task: listed(task, 1))
+        both = [
+            (task.seconds[s], task.seconds[pair])
+            for task in self.tasks
+            for s in task.frontier()
+            if (pair := paired(task.layer, task.rows, isa, s)) in task.seconds and pair
+        ]
+        if sum(map(min, both)) * _DETAIL_GAIN < sum(plain for plain, _ in both):
+            self._time(lambda task: listed(task, _PAIRED))
 
     def time_shorter_blocks(self, *, lossy: bool) -> None:
         """Time what lies between each task's fastest schedule and a more exact algorithm."""
@@ -211,15 +240,12 @@ class ScheduleTimer:
                     if now > 0 and then > 0 and schedule != task.usual:
                         task.seconds[schedule] = task.seconds[task.usual] * now / then
 
+    def _usual(self, layer: Layer) -> Schedule:
+        settings = self._settings
+        return usual_schedule(layer, settings.machine.isa, settings.threads, rounds=False)
+
     def _recipe(self, choices: Choices) -> Recipe:
-        usual = {
-            site: str(
-                usual_schedule(
-                    layer, self._settings.machine.isa, self._settings.threads, rounds=False
-                )
-            )
-            for site, layer in self._layers.items()
-        }
+        usual = {site: str(self._usual(layer)) for site, layer in self._layers.items()}
         return with_choices(self._base, self._layers, usual | choices | self._fixed)
 
 

@@ -105,6 +105,7 @@ class _Tuner:
         timer, lossy = self.timer, self._lossy
         timer.find_tasks(self._found.unrounded)
         timer.time_algorithms(lossy=lossy)
+        timer.time_pairs()
         self._learn(lossy=lossy, seconds=_ERROR_SHARE * self._clock.remaining())
         chosen = self._chosen(self._first, lossy=lossy)
         most = {

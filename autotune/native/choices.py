@@ -9,11 +9,13 @@ from autotune.native.machine import InstructionSet
 from autotune.native.schedule import (
     LOSSY_FORMATS,
     MIN_DEPTH,
+    PAIRING,
     POINTS,
     STEP_ROWS,
     Schedule,
     transforms_of,
     usual_schedule,
+    usual_width,
 )
 
 # Up to this many rows, reading the weights may take longer than multiplying by them.
@@ -50,6 +52,16 @@ def algorithms(
     ]
 
 
+def paired(layer: Layer, rows: int, isa: InstructionSet, plain: Schedule) -> Schedule | None:
+    """Give the paired form of a schedule, if arithmetic is what it waits for."""
+    deep = layer.kind == "attention" or layer.channels // layer.groups >= MIN_DEPTH
+    if not (
+        isa.pairs and layer.multiplies and deep and rows > _FEW_ROWS and plain.format in PAIRING
+    ):
+        return None
+    return replace(plain, paired=1, vectors=usual_width(layer, isa, paired=True))
+
+
 def variations(layer: Layer, rows: int, isa: InstructionSet, best: Schedule) -> list[Schedule]:
     """Change one detail of a schedule at a time, the likeliest gain first."""
     rounds = best.format in isa.integers
@@ -60,7 +72,7 @@ def variations(layer: Layer, rows: int, isa: InstructionSet, best: Schedule) -> 
         changes += [{"prefetch": 512}, {"prefetch": 0}]
     if best.parts > 1:
         changes += [{"parts": 2 * best.parts}, {"parts": 1}]
-    if best.format != "float" and layer.channels // layer.groups > best.block:
+    if (best.format != "float" or best.paired) and layer.channels // layer.groups > best.block:
         changes.append({"block": 2 * best.block})
     # Without an instruction that adds as it multiplies, the widest tile lacks a register.
     widths = range(2, isa.widest + (not rounds or isa.registers > 16))

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 class InstructionSet:
     """`cpu` is its name for the compiler, and `features` are what a processor needs for it.
 
-    `integers` names the integer products that it has instructions for.
+    `integers` names the integer products that it has instructions for. Some processors that have
+    it gain from products in `pairs`.
     """
 
     architecture: str
@@ -19,6 +20,7 @@ class InstructionSet:
     lanes: int
     registers: int
     integers: tuple[str, ...] = ("int16", "int8")
+    pairs: bool = False
 
     @property
     def widest(self) -> int:
@@ -31,7 +33,7 @@ _AVX512 = "x86_64_v4+prefer_no_gather-prefer_256_bit"
 # The best first.
 INSTRUCTION_SETS = {
     "avx512_vnni": InstructionSet(
-        "x86_64", f"{_AVX512}+avx512vnni", ("AVX512_SKX", "AVX512VNNI"), 16, 32
+        "x86_64", f"{_AVX512}+avx512vnni", ("AVX512_SKX", "AVX512VNNI"), 16, 32, pairs=True
     ),
     "avx512": InstructionSet("x86_64", _AVX512, ("AVX512_SKX",), 16, 32),
     "avx_vnni": InstructionSet("x86_64", "x86_64_v3+avxvnni", (*_AVX2, "AVX_VNNI"), 8, 16),

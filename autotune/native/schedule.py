@@ -21,13 +21,15 @@ MIN_DEPTH = 16
 STEP_ROWS = 4
 # The relative error of one product in blocks of 128, on normally distributed numbers.
 _ERRORS = {"float": 1.4e-7, "w16": 2e-5, "int16": 1e-4, "w8": 6e-3, "int8": 1.2e-2, "w4": 0.11}
+# How much a Toom-Cook transform of so many points amplifies that, along each axis.
+_AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0, 12: 23.0, 14: 59.0}
+# The formats that can be paired, and how much that amplifies their error.
+PAIRING = {"float": 3.0, "int16": 1.15}
 _USUAL_BLOCK = 128
 # With a smaller depth or fewer columns, 16 bits are usually no faster than float.
 _WORTH_ROUNDING = 32
 # The time for each column that a tile loses by being a vector narrower than the widest.
 _NARROWING = 0.06
-# How much a Toom-Cook transform of so many points amplifies that, along each axis.
-_AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0, 12: 23.0, 14: 59.0}
 # An error up to this is that of any order of float arithmetic.
 _ORDINARY_ERROR = 3e-6
 # Beyond this many weights at each point, reading them takes longer than multiplying by them.
@@ -42,7 +44,8 @@ class Schedule:
     `vectors` wide, and as high as the registers allow. A task takes `rows` rows through all the
     weights, so few rows make the rows the outer loop and many the weights. Rounded numbers share a
     scale in each `block` of the depth. `prefetch` is a distance in bytes, or 0 for none. The tasks
-    come in multiples of `parts`.
+    come in multiples of `parts`. If it is `paired`, a product in float or 16 bits trades a quarter
+    of its multiplications for additions, as c/pairs.h explains.
     """
 
     format: str = "float"
@@ -52,6 +55,7 @@ class Schedule:
     block: int = _USUAL_BLOCK
     prefetch: int = 2048
     parts: int = 1
+    paired: int = 0
 
     @classmethod
     def parse(cls, text: str) -> Schedule:
@@ -89,6 +93,7 @@ class Schedule:
         """Estimate the relative error of the layer's result. Only ratios of these are used."""
         axes = sum(window.kernel > 1 for window in layer.windows)
         error = _ERRORS[self.format] * _AMPLIFICATION[self.transform] ** axes
+        error *= PAIRING.get(self.format, 1) if self.paired else 1
         if self.format == "int16":  # The norm of a block grows with the root of its length.
             depth = layer.channels // layer.groups or self.block
             depth *= layer.taps if depth < MIN_DEPTH else 1
@@ -117,7 +122,7 @@ def usual_schedule(
     """
     if not layer.multiplies:
         return Schedule()
-    schedule = Schedule(vectors=_usual_width(layer, isa) if layer.has_weights else 2, parts=threads)
+    schedule = Schedule(vectors=usual_width(layer, isa), parts=threads)
     if rounds and decodes and layer.kind == "matmul" and layer.channels >= MIN_DEPTH:
         return replace(schedule, format="w16")
     integers = rounds and not decodes and "int16" in isa.integers
@@ -145,10 +150,12 @@ def usual_schedule(
     return replace(schedule, format=format, transform=transform, rows=48)
 
 
-def _usual_width(layer: Layer, isa: InstructionSet) -> int:
+def usual_width(layer: Layer, isa: InstructionSet, *, paired: bool = False) -> int:
     """Give the widest tile that does not leave many columns of the last panel empty."""
+    if not layer.has_weights:
+        return 2
     needed = math.ceil(layer.filters / layer.groups / isa.lanes)
-    widest = min(2 if isa.registers == 16 else isa.widest, needed)
+    widest = min(2 if isa.registers == 16 else isa.widest - paired, needed)
     return min(
         range(min(2, widest), widest + 1),
         key=lambda width: math.ceil(needed / width) * width * (1 + _NARROWING * (widest - width)),

@@ -308,6 +308,7 @@ def random_schedule(net, layer, widest, formats=FORMATS):
         block=net.pick(16, 32, 128, 512),
         prefetch=net.pick(0, 512),
         parts=net.between(1, 3),
+        paired=net.between(0, 1),
     )
     narrow = schedule.format in ("w8", "w4", "int8")
     return replace(

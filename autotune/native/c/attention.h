@@ -176,7 +176,10 @@ static void attend_packed(const void *shared, Index index, void *scratch) {
   multiply_rows(&a->key_packing, sums, a->sum_stride, s.rows, packed + LINE, a->key_packing.panel_bytes, count,
                 scores, a->score_stride, spare);
   FOR(m, s.rows) factors[m] = softmax_row(a, &s, m, scores + m * a->score_stride, count);
-  Packing in_view = with_depth(a->value_packing, count);
+  // The terms of paired values are those of whole blocks.
+  Index depth = a->value_packing.paired ? MIN(round_up(count, a->value_packing.block), a->keys.length) : count;
+  if (depth > count) FOR(m, s.rows) fill_floats(scores + m * a->score_stride + count, 0, depth - count);
+  Packing in_view = with_depth(a->value_packing, depth);
   multiply_rows(&in_view, scores, a->score_stride, s.rows, packed + LINE + a->key_bytes,
                 a->value_packing.panel_bytes, a->values.features, sums, a->sum_stride, spare);
   FOR(m, s.rows) shift_and_scale(sums + m * a->sum_stride, a->values.features, 0, factors[m], sums + m * a->sum_stride);
@@ -215,7 +218,7 @@ static Error run_attention(const Job *job) {
   const Schedule *schedule = &job->kernel->schedule;
   Index samples = job->result.shape[0], width = schedule->vectors * LANES, length = a.keys.length;
   bool in_place = a.queries.length < FEW_QUERIES || !length;
-  a.strip = in_place ? 1 : MIN(round_up(schedule->rows, tile_rows(schedule->vectors)), a.queries.length);
+  a.strip = in_place ? 1 : MIN(round_up(schedule->rows, tile_rows(schedule->vectors, is_paired(schedule))), a.queries.length);
   a.strips = divide_up(a.queries.length, a.strip);
   a.score_stride = round_up(length, width) + LINE / 4;
   a.sum_stride = round_up(MAX(a.keys.features, a.values.features), width);

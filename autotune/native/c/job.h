@@ -3,12 +3,13 @@
 #include "layer.h"
 #include "memory.h"
 
-// How products hold their two sides. The W formats keep the activations in float.
-typedef enum { FLOAT, W16, W8, W4, INT16, INT8, FORMATS } Format;
+// How products hold their two sides. The W formats keep the activations in float. No schedule names
+// SCALED, which is float in blocks that are scaled as those of INT16 are.
+typedef enum { FLOAT, W16, W8, W4, INT16, INT8, SCALED, FORMATS } Format;
 
 // The node's attribute `schedule`. autotune/native/schedule.py describes each field.
 typedef struct {
-  Index format, transform, vectors, rows, block, prefetch, parts, minimum_elements, minimum_tasks;
+  Index format, transform, vectors, rows, block, prefetch, parts, paired, minimum_elements, minimum_tasks;
 } Schedule;
 
 typedef struct { const float *data; Index rank, shape[MAX_RANK]; } Tensor;

@@ -33,9 +33,9 @@ static Method method_of(const Kernel *kernel) {
 static bool between(Index value, Index low, Index high) { return low <= value && value <= high; }
 
 static bool is_valid(const Layer *layer, const Schedule *s) {
-  return between(s->format, 0, FORMATS - 1) && between(s->vectors, 1, MAX_VECTORS) &&
+  return between(s->format, 0, SCALED - 1) && between(s->vectors, 1, MAX_VECTORS) &&
          between(s->rows, 1, 4096) && between(s->block, 16, 512) && s->block % 16 == 0 &&
-         between(s->prefetch, 0, 1 << 20) && between(s->parts, 1, 4096) &&
+         between(s->prefetch, 0, 1 << 20) && between(s->parts, 1, 4096) && between(s->paired, 0, 1) &&
          (!s->transform || takes_toom_cook(layer, s->transform)) &&
          (layer->kind != ATTENTION || s->format == FLOAT || s->format == INT16);
 }

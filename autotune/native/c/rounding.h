@@ -4,14 +4,14 @@
 // Euclidean norm of at most NORM, so by the Cauchy-Schwarz inequality its sum fits 32 bits.
 // A NaN or an infinity makes its block's scale NaN, and so every result that reads it.
 //
-// A rounded row is its scales, then its values.
+// A rounded row is its scales, then if it is paired the terms of pairs.h, then its values.
 //
 // Rounding errors grow with the norms of both sides. A centered layer lessens those in two ways that
 // leave the product as it is. It multiplies each channel by a factor, by which it divides that
 // channel's weights. And it takes out of each block its projection on a direction, the usual row's.
 // The projections' lengths end the row, and their part of the product is computed in float.
 #pragma once
-#include "job.h"
+#include "pairs.h"
 
 #define NORM 46000.f
 // Below this the inverse of a scale would overflow.
@@ -21,18 +21,20 @@
 #define LARGE_PEAK 1e15f
 
 // A panel has `lines`, and then one for each of the `projections`. These and the two pointers are
-// 0 unless the layer is centered.
+// 0 unless the layer is centered. `header` counts the lines before each block's values, and
+// `row_header` the words before a row's.
 typedef struct {
   Format format;
-  Index vectors, width, depth, block, blocks, lines, projections, row_bytes, panel_bytes;
+  bool paired;
+  Index vectors, width, depth, block, blocks, header, row_header, value_lines, lines, projections, row_bytes, panel_bytes;
   const float *factors, *direction;
 } Packing;
 
 INLINE Index per_lane(Format format) {
-  return format == FLOAT ? 1 : format == W4 ? 8 : format == W8 || format == INT8 ? 4 : 2;
+  return format == FLOAT || format == SCALED ? 1 : format == W4 ? 8 : format == W8 || format == INT8 ? 4 : 2;
 }
 INLINE Index header_rows(Format format) { return format == FLOAT ? 0 : format == INT8 ? 2 : 1; }
-INLINE bool rounds_rows(Format format) { return format == INT16 || format == INT8; }
+INLINE bool rounds_rows(Format format) { return format == INT16 || format == INT8 || format == SCALED; }
 
 // Describe the first `depth` of each row and panel, in blocks that stay as they are.
 static Packing with_depth(Packing packing, Index depth) {
@@ -40,21 +42,29 @@ static Packing with_depth(Packing packing, Index depth) {
   Index blocks = divide_up(depth, packing.block);
   packing.depth = depth;
   packing.blocks = blocks;
-  packing.lines = divide_up(depth, per_lane(format)) + blocks * header_rows(format);
+  packing.header = header_rows(format) + packing.paired;
+  packing.row_header = rounds_rows(format) ? blocks * (1 + packing.paired) : 0;
+  packing.value_lines = round_up(divide_up(depth, per_lane(format)), packing.paired ? GROUP : 1);
+  packing.lines = packing.value_lines + blocks * packing.header;
   packing.projections = packing.factors ? blocks : 0;
   packing.row_bytes = 4 * depth;
   if (rounds_rows(format))
-    packing.row_bytes = 4 * (blocks + packing.projections) + round_up(depth, LANES) * 4 / per_lane(format);
+    packing.row_bytes = 4 * (packing.row_header + packing.projections) + round_up(depth, LANES) * 4 / per_lane(format);
   packing.panel_bytes = 4 * (packing.lines + packing.projections) * packing.width;
   return packing;
 }
 
+static bool is_paired(const Schedule *schedule) {
+  return CAN_PAIR && schedule->paired && (schedule->format == FLOAT || schedule->format == INT16);
+}
+
 static Packing packing_of(const Schedule *schedule, Index depth) {
-  Format format = (Format)schedule->format;
+  bool paired = is_paired(schedule);
+  Format format = paired && schedule->format == FLOAT ? SCALED : (Format)schedule->format;
   // Float rows are read in place, so they cannot be padded to whole lanes.
   if (!rounds_rows(format) && depth % per_lane(format)) format = FLOAT;
   Index block = round_up(divide_up(depth, divide_up(depth, schedule->block)), 16);
-  Packing packing = {format, schedule->vectors, schedule->vectors * LANES, .block = block};
+  Packing packing = {format, paired, schedule->vectors, schedule->vectors * LANES, .block = block};
   if (format == FLOAT) packing.block = depth;
   return with_depth(packing, depth);
 }
@@ -79,10 +89,10 @@ static void normalize_blocks(const Packing *packing, float *direction) {
 }
 
 // The scales of blocks of `count` numbers with these peaks and sums of squares.
-INLINE Floats row_scales(Format format, Floats peaks, Floats squares, Index count) {
-  Floats scales = peaks * (format == INT8 ? 1.f / 127 : 1.f / 32767);
-  if (format == INT16) {
-    Floats most = peaks * (__builtin_sqrtf((float)count + 1) / NORM);
+INLINE Floats row_scales(Format format, bool paired, Floats peaks, Floats squares, Index count) {
+  Floats scales = peaks * (format == INT8 ? 1.f / 127 : paired ? 1.f / LARGEST_PAIRED : 1.f / 32767);
+  if (format != INT8) {
+    Floats most = at_least(scales, peaks * (__builtin_sqrtf((float)count + 1) / NORM));
     Floats norms = __builtin_elementwise_sqrt(squares) * (1 / NORM);
     scales = choose((peaks > SMALL_PEAK) & (peaks < LARGE_PEAK), at_least(scales, norms), most);
   }
@@ -91,7 +101,8 @@ INLINE Floats row_scales(Format format, Floats peaks, Floats squares, Index coun
 
 INLINE void round_vector(Format format, Floats x, char *to, Index at) {
   Words steps = (Words)(x + ROUNDER);
-  if (format == INT8) *(Bytes *)(to + at) = __builtin_convertvector(steps + BYTE_OFFSET, Bytes);
+  if (format == SCALED) *(Floats *)(to + 4 * at) = x;
+  else if (format == INT8) *(Bytes *)(to + at) = __builtin_convertvector(steps + BYTE_OFFSET, Bytes);
   else *(Shorts *)(to + 2 * at) = __builtin_convertvector(steps, Shorts);
 }
 
@@ -120,7 +131,7 @@ INLINE Floats project_rows(const Rows *x) {
 
 // Round one block of the rows, whose scales are found in one vector. Their places are those of the
 // first rounded row.
-INLINE void round_blocks(Format format, bool centered, const Rows *x, char *scale, char *projection,
+INLINE void round_blocks(Format format, bool centered, bool paired, const Rows *x, char *scale, char *projection,
                          char *to, Index to_stride) {
   Floats squares[LANES], peaks[LANES];
   float projections[LANES];
@@ -147,7 +158,7 @@ INLINE void round_blocks(Format format, bool centered, const Rows *x, char *scal
     peaks[row] = peak;
   }
   float scales[LANES], inverses[LANES];
-  Floats found = row_scales(format, reduce_each(peaks, true), reduce_each(squares, false), count);
+  Floats found = row_scales(format, paired, reduce_each(peaks, true), reduce_each(squares, false), count);
   store(scales, found, LANES);
   store(inverses, choose(found > 0, 1 / found, 0.f), LANES);
   NO_UNROLL for (Index row = 0; row < x->rows; row++, to += to_stride) {
@@ -179,9 +190,12 @@ INLINE void round_rows_as(Format format, bool centered, const Packing packing, c
     Index first = block * packing.block;
     const Rows some = {x + row * stride + first, stride, MIN(LANES, rows - row), MIN(packing.block, packing.depth - first),
                        centered ? packing.factors + first : NULL, centered ? packing.direction + first : NULL};
-    char *scale = to + 4 * block, *values = to + 4 * packing.blocks + first * 4 / per_lane(format);
+    char *scale = to + 4 * block, *values = to + 4 * packing.row_header + first * 4 / per_lane(format);
     char *projection = centered ? scale + packing.row_bytes - 4 * packing.projections : NULL;
-    round_blocks(format, centered, &some, scale, projection, values, to_stride);
+    bool paired = CAN_PAIR && format != INT8 && packing.paired;
+    round_blocks(format, centered, paired, &some, scale, projection, values, to_stride);
+    Index lines = round_up(some.count, LANES) / per_lane(format);
+    if (paired) store_row_terms(format, values, lines, some.rows, to_stride, scale + 4 * packing.blocks);
   }
 }
 
@@ -189,4 +203,5 @@ static void round_rows(const Packing *packing, const float *x, Index stride, Ind
 #define ROUND_AS(own, centered) \
   if (packing->format == own && (packing->factors != NULL) == centered) round_rows_as(own, centered, *packing, x, stride, rows, to, to_stride);
   ROUND_AS(INT8, false) ROUND_AS(INT8, true) ROUND_AS(INT16, false) ROUND_AS(INT16, true)
+  if (CAN_PAIR) ROUND_AS(SCALED, false)
 }

@@ -5,10 +5,11 @@
 #pragma once
 #include "panels.h"
 
-enum { MAX_ROWS = 8, MAX_VECTORS = REGISTERS == 32 ? 4 : 3, STEPS = 4, LINE = 64 };
+enum { MAX_ROWS = 8, MAX_VECTORS = REGISTERS == 32 ? 4 : 3, STEPS = GROUP, LINE = 64 };
 
 // The rows of the largest tile that fits the registers.
-INLINE Index tile_rows(Index vectors) {
+INLINE Index tile_rows(Index vectors, bool paired) {
+  if (paired) return vectors == 4 ? 5 : vectors == 3 ? 6 : 8;
   return REGISTERS == 32 ? (vectors == 4 ? 6 : 8) : vectors == 1 ? 8 : 12 / vectors;
 }
 
@@ -23,8 +24,6 @@ typedef struct {
   uintptr_t ahead, ahead_step;
 } Panel;
 
-typedef uint32_t __attribute__((may_alias)) Word;
-
 // Add one line of a panel, and the matching values at `at` in each row, to the sums.
 INLINE void multiply_line(Format format, int rows, int vectors, const char *const *x, Index at,
                           const Words *w, Words *sums) {
@@ -37,7 +36,7 @@ INLINE void multiply_line(Format format, int rows, int vectors, const char *cons
       if (format == INT16 && vectors == 2) add_pairs_twice(sums + 2 * m, a, line);
       else UNROLL FOR(n, vectors) {
         Words *sum = &sums[m * vectors + n];
-        if (format == FLOAT) *sum = (Words)add_product((Floats)*sum, (Floats)a, (Floats)line[n]);
+        if (format == FLOAT || format == SCALED) *sum = (Words)add_product((Floats)*sum, (Floats)a, (Floats)line[n]);
         else *sum = format == INT16 ? add_pairs(*sum, a, line[n]) : add_quads(*sum, a, line[n]);
       }
     }
@@ -57,9 +56,21 @@ INLINE void multiply_line(Format format, int rows, int vectors, const char *cons
   }
 }
 
+// The same for two lines, less the terms that the sums start from.
+INLINE void multiply_pair(Format format, int rows, int vectors, const char *const *x, Index at,
+                          const Words *w, Words *sums) {
+  Words lines[2 * MAX_VECTORS];
+  UNROLL FOR(n, 2 * vectors) lines[n] = ((const volatile Words *)w)[n];
+  UNROLL FOR(m, rows) {
+    Words a = ((const volatile Word *)x[m])[at], b = ((const volatile Word *)x[m])[at + 1];
+    UNROLL FOR(n, vectors)
+      sums[m * vectors + n] = add_paired(format, sums[m * vectors + n], a, b, lines[n], lines[vectors + n]);
+  }
+}
+
 // A tile's size. One of a single row spans several panels: it then has enough sums not to wait for
 // each, and memory is faster when it is read in several places at once.
-typedef struct { int rows, vectors, panels; } Size;
+typedef struct { int rows, vectors, panels; bool paired; } Size;
 enum { STREAMS = 4 };
 
 INLINE void multiply_lines(Format format, Size size, const char *const *x, Index at, Index lines,
@@ -72,11 +83,12 @@ INLINE void multiply_lines(Format format, Size size, const char *const *x, Index
     UNROLL FOR(p, size.panels) {
       UNROLL FOR(i, MAX(fetches, 1))
         __builtin_prefetch((const void *)(*ahead + (uintptr_t)(i * LINE + p * gap * LANES * 4)), 0, 2);
-      UNROLL FOR(i, steps) multiply_line(format, rows, vectors, x, at + i, w + p * gap + i * vectors, sums + p * vectors);
+      if (size.paired) multiply_pair(format, rows, vectors, x, at, w, sums);
+      UNROLL for (Index i = 2 * size.paired; i < steps; i++) multiply_line(format, rows, vectors, x, at + i, w + p * gap + i * vectors, sums + p * vectors);
     }
     *ahead += ahead_step * (uintptr_t)steps;
   }
-  if (steps > 1)
+  if (steps > 1 && !size.paired)
     NO_UNROLL for (; at < end; at++, w += vectors) multiply_line(format, rows, vectors, x, at, w, sums);
 }
 
@@ -87,7 +99,8 @@ INLINE void add_block(Format format, int rows, int vectors, const char *const *x
     float scale = rounds_rows(format) ? ((const float *)x[m])[block] : 1;
     UNROLL FOR(n, vectors) {
       Floats *total = (Floats *)(totals + m * stride) + n, sum = (Floats)sums[m * vectors + n];
-      if (rounds_rows(format)) sum = __builtin_convertvector((Ints)sum, Floats) * scale;
+      if (format == INT16 || format == INT8) sum = __builtin_convertvector((Ints)sum, Floats);
+      if (rounds_rows(format)) sum *= scale;
       *total = first ? sum * scales[n] : *total + sum * scales[n];
     }
   }
@@ -97,7 +110,8 @@ INLINE void multiply_tiles(Format format, Size size, Panel *panel, Index first, 
   const int rows = size.rows, vectors = size.vectors, wide = size.panels * vectors;
   const Index gap = panel->panel_step / (LANES * 4);
   const Packing *packing = panel->packing;
-  const Index all_lines = divide_up(packing->depth, per_lane(format));
+  const Index all_lines = format == FLOAT ? packing->depth : packing->value_lines;
+  const Index header = format == FLOAT ? 0 : packing->header, row_header = rounds_rows(format) ? packing->row_header : 0;
   const Index block_lines = packing->block / per_lane(format), stride = panel->stride;
   const Index blocks = format == FLOAT ? 1 : packing->blocks;
   const Index projections = rounds_rows(format) ? packing->projections : 0;
@@ -113,10 +127,14 @@ INLINE void multiply_tiles(Format format, Size size, Panel *panel, Index first, 
       NO_UNROLL FOR(block, blocks) {
         const Floats *scales = (const Floats *)w;
         Index done = block * block_lines, lines = MIN(block_lines, all_lines - done);
-        if (format != FLOAT)
+        if (size.paired) UNROLL FOR(m, rows) {
+          Words terms = ((const Word *)x[m])[blocks + block];
+          UNROLL FOR(n, vectors) sums[m * vectors + n] = plus(format, terms, w[vectors + n]);
+        }
+        else if (format != FLOAT)
           UNROLL FOR(i, rows * wide) sums[i] = format == INT8 ? w[i % wide / vectors * gap + vectors + i % vectors] : 0;
-        w += header_rows(format) * vectors;
-        Index at = done + (rounds_rows(format) ? blocks : 0);
+        w += header * vectors;
+        Index at = done + row_header;
         multiply_lines(format, size, x, at, lines, w, gap, sums, &ahead, ahead_step);
         w += lines * vectors;
         if (format != FLOAT) UNROLL FOR(p, size.panels) {
@@ -135,26 +153,32 @@ INLINE void multiply_tiles(Format format, Size size, Panel *panel, Index first, 
 }
 
 // Each format and width has its largest tile, those of 1, 2 and 3 rows for what is left, and one
-// for a single row.
-enum { LARGEST = 0, SINGLE_ROW = 4 };
+// for a single row. Two formats also have one that pairs lines, beside which the others do not.
+enum { LARGEST = 0, SINGLE_ROW = 4, PAIRED = 5, PLACES };
+INLINE bool has_tile(Format format, int vectors, int place) {
+  bool pairs = CAN_PAIR && (format == INT16 || format == SCALED);
+  return vectors <= MAX_VECTORS && (place == PAIRED ? pairs : format != SCALED || (pairs && place != LARGEST));
+}
 INLINE Size size_at(int vectors, int place) {
   if (place == SINGLE_ROW) return (Size){1, vectors, STREAMS};
-  return (Size){place == LARGEST ? (int)tile_rows(vectors) : place, vectors, 1};
+  bool paired = place == PAIRED;
+  return (Size){place == LARGEST || paired ? (int)tile_rows(vectors, paired) : place, vectors, 1, paired};
 }
 
 typedef void Tiles(Panel *, Index first, Index count);
 #define DEFINE_TILE(format, vectors, place) \
   static void tiles_##format##_##vectors##_##place(Panel *p, Index first, Index count) { \
-    if (vectors <= MAX_VECTORS) multiply_tiles(format, size_at(vectors, place), p, first, count); \
+    if (has_tile(format, vectors, place)) multiply_tiles(format, size_at(vectors, place), p, first, count); \
   }
 #define NAME_TILE(format, vectors, place) [format][vectors - 1][place] = tiles_##format##_##vectors##_##place,
-#define EACH_SIZE(F, format, n) F(format, n, 0) F(format, n, 1) F(format, n, 2) F(format, n, 3) F(format, n, 4)
+#define EACH_SIZE(F, format, n) F(format, n, 0) F(format, n, 1) F(format, n, 2) F(format, n, 3) F(format, n, 4) F(format, n, 5)
 #define EACH_WIDTH(F, format) \
   EACH_SIZE(F, format, 1) EACH_SIZE(F, format, 2) EACH_SIZE(F, format, 3) EACH_SIZE(F, format, 4)
 #define EACH_TILE(F) \
-  EACH_WIDTH(F, FLOAT) EACH_WIDTH(F, W16) EACH_WIDTH(F, W8) EACH_WIDTH(F, W4) EACH_WIDTH(F, INT16) EACH_WIDTH(F, INT8)
+  EACH_WIDTH(F, FLOAT) EACH_WIDTH(F, W16) EACH_WIDTH(F, W8) EACH_WIDTH(F, W4) \
+  EACH_WIDTH(F, INT16) EACH_WIDTH(F, INT8) EACH_WIDTH(F, SCALED)
 EACH_TILE(DEFINE_TILE)
-static Tiles *const tiles[FORMATS][4][5] = {EACH_TILE(NAME_TILE)};
+static Tiles *const tiles[FORMATS][4][PLACES] = {EACH_TILE(NAME_TILE)};
 
 // Rows times consecutive panels, `panel_step` bytes apart. `next` is the panel to be used after these.
 typedef struct {
@@ -190,7 +214,7 @@ static void multiply_projections(const Product *product, Index index, float *sum
 static void multiply(const Product *product, float *sums, Index stride) {
   const Packing *packing = product->packing;
   Tiles *const *sizes = tiles[packing->format][packing->vectors - 1];
-  Index largest = tile_rows(packing->vectors), whole = product->rows / largest;
+  Index largest = tile_rows(packing->vectors, packing->paired), whole = product->rows / largest;
   Index passes = whole + divide_up(product->rows - whole * largest, 3);
   Panel panel = {packing, product->table, product->table_stride, product->taps, product->panel_step, .stride = stride};
   // Over several passes the next panel arrives bit by bit. A single pass fetches just ahead.
@@ -207,7 +231,7 @@ static void multiply(const Product *product, float *sums, Index stride) {
       index += STREAMS - 1;
       continue;
     }
-    if (whole) sizes[LARGEST](&panel, 0, whole);
+    if (whole) sizes[packing->paired ? PAIRED : LARGEST](&panel, 0, whole);
     for (Index row = whole * largest, rows; row < product->rows; row += rows) {
       rows = product->rows - row == 4 ? 2 : MIN(product->rows - row, 3);
       sizes[rows](&panel, row, 1);
@@ -219,7 +243,7 @@ static void multiply(const Product *product, float *sums, Index stride) {
 typedef struct { Index rows, blocks, panels, ranges; } Split;
 
 static Split split_of(const Schedule *schedule, Index rows, Index panels) {
-  Index step = tile_rows(schedule->vectors), parts = schedule->parts;
+  Index step = tile_rows(schedule->vectors, is_paired(schedule)), parts = schedule->parts;
   Index blocks = divide_up(rows, schedule->rows), ranges = 1;
   if (blocks >= 2 * parts || panels < parts) blocks = round_up(blocks, parts);
   else if (blocks % parts) ranges = parts;

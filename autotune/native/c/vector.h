@@ -20,6 +20,7 @@ typedef int64_t Index;
 typedef float Floats __attribute__((ext_vector_type(LANES), aligned(4), may_alias));
 typedef int32_t Ints __attribute__((ext_vector_type(LANES), aligned(4), may_alias));
 typedef uint32_t Words __attribute__((ext_vector_type(LANES), aligned(4), may_alias));
+typedef uint32_t __attribute__((may_alias)) Word;
 typedef int16_t Shorts __attribute__((ext_vector_type(LANES), aligned(2), may_alias));
 typedef uint8_t Bytes __attribute__((ext_vector_type(LANES), aligned(1), may_alias));
 
