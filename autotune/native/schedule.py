@@ -44,7 +44,7 @@ class Schedule:
     `vectors` wide, and as high as the registers allow. A task takes `rows` rows through all the
     weights, so few rows make the rows the outer loop and many the weights. Rounded numbers share a
     scale in each `block` of the depth. `prefetch` is a distance in bytes, or 0 for none. The tasks
-    come in multiples of `parts`. If it is `paired`, a product in float or 16 bits trades a quarter
+    come in multiples of `parts`. If it is `paired`, a product in float or 16 bits trades a third
     of its multiplications for additions, as c/pairs.h explains.
     """
 

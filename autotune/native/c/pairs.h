@@ -3,14 +3,16 @@
 //   x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1
 //
 // The last two terms belong to a row and to a column alone, so a pair of lines costs one
-// multiplication and two additions. Only the first two of every GROUP lines are paired, which keeps
-// both kinds of unit busy. In 16 bits the result is exact: each side has 15 bits, so that their sum
-// fits, and a sum of products may wrap around on its way. In float both sides are first scaled to
-// the same norm, or the smaller would be lost in the sum.
+// multiplication and two additions. Each pair is followed by a plain line, which keeps both kinds of
+// unit busy, and such triples begin anew every LANES lines.
+//
+// In 16 bits the result is exact: each side has 15 bits, so that their sum fits, and a sum of
+// products may wrap around on its way. In float both sides are first scaled to the same norm, or
+// the smaller would be lost in the sum.
 #pragma once
 #include "job.h"
 
-enum { GROUP = 4, CAN_PAIR = LANES == 16, LARGEST_PAIRED = 16383 };
+enum { TRIPLE = 3, CAN_PAIR = LANES == 16, LARGEST_PAIRED = 16383 };
 
 typedef uint16_t Halves __attribute__((ext_vector_type(2 * LANES), aligned(4), may_alias));
 
@@ -40,19 +42,23 @@ INLINE Words add_paired(Format format, Words sum, Words x0, Words x1, Words w0, 
 #endif
 }
 
-#define NEIGHBOUR_LANE(i) (i ^ 1)
+#define NEXT_LANE(i) ((i + 1) % LANES)
+
+INLINE Words add_neighbours(Format format, Words sum, Floats x, Words lanes) {
+  return add_line(format, sum, (Words)x & lanes, (Words)__builtin_shufflevector(x, x, EACH_LANE(NEXT_LANE)));
+}
 
 // Store the negated sum of x0 x1 over the first `lines` of up to LANES rows, as a word in each.
 INLINE void store_row_terms(Format format, const char *values, Index lines, Index rows, Index stride, char *to) {
-  Words terms[LANES], paired = 0;
-  UNROLL FOR(i, LANES) paired[i] = i % GROUP ? 0 : ~0u;
+  Words terms[LANES], starts = 0;
+  UNROLL FOR(i, LANES) starts[i] = i % TRIPLE || i + TRIPLE > LANES ? 0 : ~0u;
+  const Index whole = lines & -LANES;
+  const Words last = starts & (Words)first_lanes(lines - whole - (TRIPLE - 1));
   NO_UNROLL FOR(row, LANES) {
     Words sum = 0;
-    if (row < rows) NO_UNROLL for (Index i = 0; i < lines; i += LANES) {
-      Words x = (Words)load((const float *)(values + row * stride) + i, lines - i);
-      sum = add_line(format, sum, x, __builtin_shufflevector(x, x, EACH_LANE(NEIGHBOUR_LANE)));
-    }
-    terms[row] = sum & paired;
+    const float *from = (const float *)(values + MIN(row, rows - 1) * stride);
+    NO_UNROLL for (Index i = 0; i < whole; i += LANES) sum = add_neighbours(format, sum, load(from + i, LANES), starts);
+    terms[row] = whole < lines ? add_neighbours(format, sum, load(from + whole, lines - whole), last) : sum;
   }
   UNROLL for (int count = LANES / 2; count; count /= 2) UNROLL FOR(i, LANES / 2) if (i < count) {
     Floats a = (Floats)terms[2 * i], b = (Floats)terms[2 * i + 1];
@@ -66,6 +72,8 @@ INLINE void store_row_terms(Format format, const char *values, Index lines, Inde
 // The negated sum of w0 w1 over the `count` lines of a vector of columns, which are `step` apart.
 INLINE Words column_terms(Format format, const Words *lines, Index count, Index step) {
   Words sum = 0;
-  NO_UNROLL for (Index i = 0; i < count; i += GROUP) sum = add_line(format, sum, lines[i * step], lines[(i + 1) * step]);
+  NO_UNROLL for (Index first = 0; first < count; first += LANES)
+    NO_UNROLL for (Index i = first; i + TRIPLE <= MIN(first + LANES, count); i += TRIPLE)
+      sum = add_line(format, sum, lines[i * step], lines[(i + 1) * step]);
   return negated(format, sum);
 }

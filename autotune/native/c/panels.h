@@ -54,10 +54,7 @@ INLINE void pack_block(Format format, bool paired, const Weights *w, Words *to, 
   }
   to[0] = (Words)scales;
   if (format == INT8) to[vectors] = -sums * BYTE_OFFSET;
-  if (!CAN_PAIR || !paired) return;
-  Index lines = divide_up(count, together);
-  NO_UNROLL for (; lines % GROUP; lines++) values[lines * vectors] = 0;
-  to[vectors] = column_terms(format, values, lines, vectors);
+  if (CAN_PAIR && paired) to[vectors] = column_terms(format, values, divide_up(count, together), vectors);
 }
 
 // Pack a matrix of the packing's depth, whose rows are `stride` apart, into panels.

@@ -26,7 +26,7 @@
 typedef struct {
   Format format;
   bool paired;
-  Index vectors, width, depth, block, blocks, header, row_header, value_lines, lines, projections, row_bytes, panel_bytes;
+  Index vectors, width, depth, block, blocks, header, row_header, lines, projections, row_bytes, panel_bytes;
   const float *factors, *direction;
 } Packing;
 
@@ -44,8 +44,7 @@ static Packing with_depth(Packing packing, Index depth) {
   packing.blocks = blocks;
   packing.header = header_rows(format) + packing.paired;
   packing.row_header = rounds_rows(format) ? blocks * (1 + packing.paired) : 0;
-  packing.value_lines = round_up(divide_up(depth, per_lane(format)), packing.paired ? GROUP : 1);
-  packing.lines = packing.value_lines + blocks * packing.header;
+  packing.lines = divide_up(depth, per_lane(format)) + blocks * packing.header;
   packing.projections = packing.factors ? blocks : 0;
   packing.row_bytes = 4 * depth;
   if (rounds_rows(format))
@@ -194,7 +193,7 @@ INLINE void round_rows_as(Format format, bool centered, const Packing packing, c
     char *projection = centered ? scale + packing.row_bytes - 4 * packing.projections : NULL;
     bool paired = CAN_PAIR && format != INT8 && packing.paired;
     round_blocks(format, centered, paired, &some, scale, projection, values, to_stride);
-    Index lines = round_up(some.count, LANES) / per_lane(format);
+    Index lines = divide_up(some.count, per_lane(format));
     if (paired) store_row_terms(format, values, lines, some.rows, to_stride, scale + 4 * packing.blocks);
   }
 }

@@ -5,7 +5,7 @@
 #pragma once
 #include "panels.h"
 
-enum { MAX_ROWS = 8, MAX_VECTORS = REGISTERS == 32 ? 4 : 3, STEPS = GROUP, LINE = 64 };
+enum { MAX_ROWS = 8, MAX_VECTORS = REGISTERS == 32 ? 4 : 3, STEPS = 4, LINE = 64 };
 
 // The rows of the largest tile that fits the registers.
 INLINE Index tile_rows(Index vectors, bool paired) {
@@ -83,13 +83,25 @@ INLINE void multiply_lines(Format format, Size size, const char *const *x, Index
     UNROLL FOR(p, size.panels) {
       UNROLL FOR(i, MAX(fetches, 1))
         __builtin_prefetch((const void *)(*ahead + (uintptr_t)(i * LINE + p * gap * LANES * 4)), 0, 2);
-      if (size.paired) multiply_pair(format, rows, vectors, x, at, w, sums);
-      UNROLL for (Index i = 2 * size.paired; i < steps; i++) multiply_line(format, rows, vectors, x, at + i, w + p * gap + i * vectors, sums + p * vectors);
+      UNROLL FOR(i, steps) multiply_line(format, rows, vectors, x, at + i, w + p * gap + i * vectors, sums + p * vectors);
     }
     *ahead += ahead_step * (uintptr_t)steps;
   }
-  if (steps > 1 && !size.paired)
+  if (steps > 1)
     NO_UNROLL for (; at < end; at++, w += vectors) multiply_line(format, rows, vectors, x, at, w, sums);
+}
+
+INLINE void multiply_triples(Format format, int rows, int vectors, const char *const *x, Index at, Index lines,
+                             const Words *w, Words *sums, uintptr_t *ahead, uintptr_t ahead_step) {
+  NO_UNROLL for (const Index last = at + lines; at < last;) {
+    const Index end = MIN(at + LANES, last);
+    NO_UNROLL for (; at + TRIPLE <= end; at += TRIPLE, w += TRIPLE * vectors, *ahead += TRIPLE * ahead_step) {
+      UNROLL FOR(i, TRIPLE) __builtin_prefetch((const void *)(*ahead + (uintptr_t)(i * LINE)), 0, 2);
+      multiply_pair(format, rows, vectors, x, at, w, sums);
+      multiply_line(format, rows, vectors, x, at + 2, w + 2 * vectors, sums);
+    }
+    NO_UNROLL for (; at < end; at++, w += vectors, *ahead += ahead_step) multiply_line(format, rows, vectors, x, at, w, sums);
+  }
 }
 
 // Scale the sums of one block, and add them to those of the blocks before it.
@@ -110,7 +122,7 @@ INLINE void multiply_tiles(Format format, Size size, Panel *panel, Index first, 
   const int rows = size.rows, vectors = size.vectors, wide = size.panels * vectors;
   const Index gap = panel->panel_step / (LANES * 4);
   const Packing *packing = panel->packing;
-  const Index all_lines = format == FLOAT ? packing->depth : packing->value_lines;
+  const Index all_lines = divide_up(packing->depth, per_lane(format));
   const Index header = format == FLOAT ? 0 : packing->header, row_header = rounds_rows(format) ? packing->row_header : 0;
   const Index block_lines = packing->block / per_lane(format), stride = panel->stride;
   const Index blocks = format == FLOAT ? 1 : packing->blocks;
@@ -135,7 +147,8 @@ INLINE void multiply_tiles(Format format, Size size, Panel *panel, Index first, 
           UNROLL FOR(i, rows * wide) sums[i] = format == INT8 ? w[i % wide / vectors * gap + vectors + i % vectors] : 0;
         w += header * vectors;
         Index at = done + row_header;
-        multiply_lines(format, size, x, at, lines, w, gap, sums, &ahead, ahead_step);
+        if (size.paired) multiply_triples(format, rows, vectors, x, at, lines, w, sums, &ahead, ahead_step);
+        else multiply_lines(format, size, x, at, lines, w, gap, sums, &ahead, ahead_step);
         w += lines * vectors;
         if (format != FLOAT) UNROLL FOR(p, size.panels) {
           const Words *own = sums + p * vectors;
