@@ -27,6 +27,9 @@ from autotune.targets.readback import CONTROL_FLOW
 
 # The turns that fit these seconds a side, within bounds.
 _SECONDS, _FEWEST_TURNS, _MOST_TURNS = 0.4, 4, 9
+# A turn has the runs that fit these seconds. Beside a busy process, a single short run can lose its
+# time slice at the same point in every turn.
+_TURN_SECONDS, _MOST_RUNS = 0.02, 5
 # Rounding is for whole-model trials to judge. An error like this is a fault.
 _WRONG = 0.1
 _SEPARATOR = re.compile(r"[/_]")
@@ -89,11 +92,14 @@ class Profiler:
                 raise RequestFailed("its outputs are wrong", "")
         warm_up = Slot.sized("", seconds).warm_up
         turns = max(_FEWEST_TURNS, min(_MOST_TURNS, int(_SECONDS / seconds / (1 + warm_up))))
+        runs = max(1, min(_MOST_RUNS, int(_TURN_SECONDS / seconds)))
         with processes.timing_lock.take():
             for turn in range(turns):
                 for worker in workers[:: -1 if turn % 2 else 1]:
-                    worker.block(0, 1, warm_up)
-        return [w.end_profile()[1 + compares + warm_up :: 1 + warm_up] for w in workers]
+                    worker.block(0, runs, warm_up)
+        profiles = (worker.end_profile()[1 + compares :] for worker in workers)
+        each = warm_up + runs
+        return [[run for i, run in enumerate(own) if i % each >= warm_up] for own in profiles]
 
 
 class LayerTimer(Profiler):

@@ -9,7 +9,7 @@ from autotune.kernels.native_times import ScheduleTimer, Task
 from autotune.measure.replies import NodeRun, ProfiledRun
 from autotune.native.layer import Layer
 from autotune.native.machine import Machine
-from autotune.native.schedule import usual_schedule
+from autotune.native.schedule import Schedule, usual_schedule
 from autotune.native.settings import NATIVE
 from autotune.space.recipe import Recipe
 
@@ -42,3 +42,23 @@ def test_a_detail_is_kept_only_if_it_wins_again(wide, kept):
     timer.time_details({"task": USUAL})
     assert task.fastest(lossy=False) == kept
     assert task.seconds[kept] == pytest.approx(min(wide, 1))
+
+
+@pytest.mark.parametrize(("paired", "profiles"), [(0.8, 2), (1.3, 1)])
+def test_more_schedules_are_paired_only_on_a_processor_that_gains(paired, profiles):
+    plain = {replace(USUAL, format="int16"): 0.5, USUAL: 1}
+
+    def profile(recipes):
+        calls.append(recipes)
+        chosen = (Schedule.parse(r.transforms[NATIVE]["layers"][LAYER.label]) for r in recipes)
+        seconds = [(0.5 if s.format == "int16" else 1) * paired**s.paired for s in chosen]
+        return [[ProfiledRun(t, (NodeRun("layer", "", "", t, (), ()),))] for t in seconds]
+
+    calls, model = [], SimpleNamespace(file=SimpleNamespace(size=1000))
+    evaluator = SimpleNamespace(builds=SimpleNamespace(model=model))
+    base = Recipe(transforms={NATIVE: {"system": "linux", "instructions": "avx512_vnni"}})
+    timer = ScheduleTimer(evaluator, SimpleNamespace(profile=profile), base, {"layer": LAYER}, {})
+    timer.tasks = [task := Task("task", LAYER, ["layer"], 512, USUAL, True, plain)]
+    timer.time_pairs()
+    assert len(calls) == sum(each.paired for each in task.seconds) == profiles
+    assert task.fastest(lossy=False).paired == (paired < 1)

@@ -102,7 +102,7 @@ def test_functions_keep_their_precision_over_the_whole_range_and_pass_nan_on(tmp
     ]
 
 
-@pytest.mark.parametrize("format", ["int16", "int8", "w16"])
+@pytest.mark.parametrize("format", ["int16", "int8", "w16", "int16 paired=1", "float paired=1"])
 def test_no_value_overflows_a_rounded_product_or_turns_from_nan_into_a_number(format, tmp_path):
     w = np.ones((512, 24), np.float32)
     w[:, 1], w[7, 2] = 0, np.inf
@@ -121,6 +121,18 @@ def test_no_value_overflows_a_rounded_product_or_turns_from_nan_into_a_number(fo
     assert not np.isfinite(y[-2:, 0]).any()
 
 
+@pytest.mark.parametrize(("format", "limit"), [("float", 2e-6), ("int16", 1e-3)])
+def test_paired_sums_hold_outliers_and_sides_of_unlike_size(format, limit, tmp_path):
+    rng = np.random.default_rng(0)
+    x, w = (rng.standard_normal(shape).astype(np.float32) for shape in ((24, 200), (200, 48)))
+    # Each side's peak is added to the other's, with the same sign.
+    x[:, :2], w[:2] = 50, 50
+    x, w = x * np.geomspace(1e-12, 1e12, 24, dtype=np.float32)[:, None], w * np.float32(1e-4)
+    net = one_layer(lambda net: net.op("MatMul", net.input(24, 200), net.const(w)))
+    fast = native_session(net.proto(), tmp_path, layers={"matmul 200->48": f"{format} paired=1"})
+    np.testing.assert_allclose(fast.run(None, {"x0": x})[0], x.astype(float) @ w, rtol=limit)
+
+
 def test_a_sample_never_changes_another(tmp_path):
     net = one_layer(
         lambda net: net.op("Conv", net.input(2, 16, 7, 7), net.random(16, 16, 3, 3), pads=[1] * 4)
@@ -132,7 +144,7 @@ def test_a_sample_never_changes_another(tmp_path):
     np.testing.assert_array_equal(fast.run(None, feed)[0][0], clean[0])
 
 
-@pytest.mark.parametrize("format", ["float", "int16"])
+@pytest.mark.parametrize("format", ["float", "int16", "float block=16 paired=1", "int16 paired=1"])
 def test_attention_skips_masked_keys_only_where_that_changes_nothing(format, tmp_path):
     def build(net):
         given = [net.input(1, 2, 40, 16) for _ in range(3)]
