@@ -322,7 +322,8 @@ def test_a_finalist_that_rounds_too_much_is_followed_by_a_larger_margin(lossy):
     assert [each.trial for each in found] == [0, 3]
 
 
-def test_the_only_trial_gets_a_larger_margin_if_it_fails_on_held_out_feeds():
+@pytest.mark.parametrize("others", [0, 1])
+def test_the_only_native_trial_gets_a_larger_margin_if_it_fails_on_held_out_feeds(others):
     margin = Knob(name="native.margin", type="choice", default="0", values=["55", "85"], config="m")
     study = simulated(
         0,
@@ -330,7 +331,9 @@ def test_the_only_trial_gets_a_larger_margin_if_it_fails_on_held_out_feeds():
         held_out_error=lambda k: float(k.get("native.margin") == "55"),
         knobs=(PICK, margin),
     )
-    (found,) = finalists_of(study, [trial_of(study, {"pick": "1", "native.margin": "55"}, 2.2)])
+    plain = replace(trial_of(study, {"pick": "2"}, 1.1), number=1)
+    native = trial_of(study, {"pick": "1", "native.margin": "55"}, 2.2)
+    (found,) = finalists_of(study, [native, *[plain] * others])
     assert (found.recipe.knobs["native.margin"], found.breach, found.confirmed) == ("85", "", True)
 
 

@@ -155,9 +155,10 @@ def _checked(
         if repairs == _MAX_REPAIRS or not (finalist.vetting and finalist.breach):
             return
         if not finalist.vetting.failed_under_stress:
-            # A short search may have no safer trial to offer.
+            # A short search may have no trial with a larger margin to offer.
             untuned = early and not study.kernels.schedules
-            if untuned or new.recipe.lossy or _candidates(study, trials, [*others, finalist]):
+            safer = _candidates(study, trials, [*others, finalist])
+            if untuned or new.recipe.lossy or any(MARGIN in t.recipe.knobs for t in safer):
                 return
             limits, errors = study.conditions.limits, finalist.vetting.held_out
             used = max(limits.used(errors), errors.reach / limits.error)
