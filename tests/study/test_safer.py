@@ -145,8 +145,9 @@ def test_a_lossy_native_finalist_is_followed_by_a_margin_that_should_pass():
     assert last.confirmed and last.recipe.knobs["native.margin"] == 70
 
 
-def test_another_flag_gives_the_same_quantization_no_second_look():
-    flag = Knob(name="flag", type="bool", default=False, config="flag")
+@pytest.mark.parametrize("kind", [{"config": "flag"}, {"parameter": "flag", **QUANTIZED}])
+def test_another_flag_or_form_gives_the_same_layers_no_second_look(kind):
+    flag = Knob(name="flag", type="bool", default=False, **kind)
 
     def lucky(knobs):
         return error(knobs) / (4 if "flag" in knobs else 1)
@@ -165,6 +166,23 @@ def test_another_flag_gives_the_same_quantization_no_second_look():
         search.add({QUANTIZE: "dynamic"} | values)
     tested = finalize(study, store.trials(), [], add_trial=search.add)
     assert {finalist.trial for finalist in tested} == {0, 2}
+
+
+def test_the_safer_trial_quantizes_in_the_form_that_was_ranked():
+    coarse = Knob(name="coarse", type="bool", default=False, parameter="coarse", **QUANTIZED)
+    study = simulated(
+        0,
+        lambda k: 1 + share(k),
+        error,
+        lambda k: 0.07 if "coarse" in k else error(k),
+        (*KNOBS, coarse),
+    )
+    study = replace(study, space=replace(study.space, rankings={"dynamic": RANKING}))
+    store = MemoryStore()
+    search = Search(study, proposer_for(study, 0), store, LoneMember())
+    search.add({QUANTIZE: "dynamic", "coarse": True})
+    *_, last = finalize(study, store.trials(), [], add_trial=search.add)
+    assert last.confirmed and last.recipe.knobs[QUANTIZE] == "dynamic"
 
 
 @pytest.mark.parametrize(("reach", "tries"), [(0.013, 1), (0.03, 0)])

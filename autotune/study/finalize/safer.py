@@ -33,22 +33,31 @@ def safer_values(space: Space, failed: Finalist, limits: Limits) -> Values | Non
     if failed.vetting is None:
         return None
     if QUANTIZE in knobs:
-        return more_in_float(space, knobs, share)
+        return more_in_float(space, _in_ranked_form(space, knobs), share)
     margins = [each for each in larger_margins(space, knobs, share) if int(each) < WHOLE_MARGIN]
     return knobs | {MARGIN: margins[0]} if margins and LOSSY in knobs else None
+
+
+def _in_ranked_form(space: Space, knobs: Values) -> Values:
+    """Quantize as the ranking did. In a faster form, other layers may cause the error."""
+    if (ranking := space.rankings.get(str(knobs[QUANTIZE]))) is None:
+        return knobs
+    form = {knob.name for knob in space.free if knob.transform == QUANTIZE} - {QUANTIZE, KEEP_FLOAT}
+    others = {name: value for name, value in knobs.items() if name not in form}
+    return others | {name: value for name, value in ranking.knobs.items() if name in form}
 
 
 def quantizes_as_much(space: Space, trial: Trial, failed: Finalist, limits: Limits) -> bool:
     """Tell whether a trial keeps too little in float.
 
-    Its own errors can show otherwise, but not from a few feeds, and not for a stress input. Nor can
-    they in the same form, where any other setting changes the rounding by chance.
+    The least of many trials' errors is partly luck, so they count only where keeping more in float
+    leaves no gain. Even then they do not from a few feeds, for a stress input, or in the same form.
     """
     own, other, mode = trial.recipe.knobs, failed.recipe.knobs, failed.recipe.knobs.get(QUANTIZE)
+    if mode not in space.rankings or own.get(QUANTIZE) != mode:
+        return False
+    if safer := safer_values(space, failed, limits):
+        return int(own.get(KEEP_FLOAT, 0)) < int(safer[KEEP_FLOAT])
     form = (knob.name for knob in space.knobs if knob.lossy and knob.name != KEEP_FLOAT)
     alike = all(own.get(name) == other.get(name) for name in form)
-    unknown = alike or trial.result.pruned or (failed.vetting and failed.vetting.findings.failure)
-    if not unknown or mode not in space.rankings or own.get(QUANTIZE) != mode:
-        return False
-    safer = safer_values(space, failed, limits)
-    return safer is None or int(own.get(KEEP_FLOAT, 0)) < int(safer[KEEP_FLOAT])
+    return alike or trial.result.pruned or bool(failed.vetting and failed.vetting.findings.failure)
