@@ -185,6 +185,19 @@ def test_the_safer_trial_quantizes_in_the_form_that_was_ranked():
     assert last.confirmed and last.recipe.knobs[QUANTIZE] == "dynamic"
 
 
+def test_a_safer_trial_whose_error_fell_too_little_is_followed_before_the_next_look():
+    def slowly(knobs):
+        return 0.035 * share(knobs) ** 0.35
+
+    study = simulated(0, lambda k: 1 + share(k), slowly, lambda k: 1.7 * slowly(k), KNOBS)
+    study = replace(study, space=replace(study.space, rankings={"dynamic": RANKING}))
+    store = MemoryStore()
+    search = Search(study, proposer_for(study, 0), store, LoneMember())
+    search.add({QUANTIZE: "dynamic"})
+    tested = [*finalize(study, store.trials(), [], add_trial=search.add)]
+    assert {finalist.trial for finalist in tested} == {0, 2} and tested[-1].confirmed
+
+
 @pytest.mark.parametrize(("reach", "tries"), [(0.013, 1), (0.03, 0)])
 def test_a_long_tail_leaves_no_room_to_quantize_more(reach, tries):
     space = replace(simulated(0, None, knobs=KNOBS).space, rankings={"dynamic": RANKING})

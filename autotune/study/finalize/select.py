@@ -16,6 +16,7 @@ from autotune.native.settings import MARGIN, NATIVE
 from autotune.objective.limits import Limits
 from autotune.objective.metrics import EXACT
 from autotune.space.precision import QUANTIZE
+from autotune.space.safer import more_in_float
 from autotune.store.ranking import best_trial, promising, top_trials
 from autotune.store.records import Trial
 from autotune.study.budget import FinalTime
@@ -63,7 +64,10 @@ def finalize(
             return
         safer = safer_values(study.space, finalist, study.conditions.limits)
         if safer and add_trial and _looks(finalists.values()) < MAX_LOOKS:
+            wanted, count = _clearly_safer(study, finalists.values()), len(trials)
             trials = add_trial(safer)
+            if len(trials) > count and (more := _safer_still(study, trials[-1], wanted)):
+                trials = add_trial(more)
 
 
 def ruled_out(finalists: Iterable[Finalist]) -> set[str]:
@@ -107,6 +111,13 @@ def _clearly_safer(study: Study[FinalEvaluator], finalists: Collection[Finalist]
     limits = study.conditions.limits
     shares = (needed_share(each, limits) for each in _failed_checks(finalists)[-1:])
     return _safest_out(study, finalists) * min([_SAFER ** _looks(finalists), *shares])
+
+
+def _safer_still(study: Study[FinalEvaluator], trial: Trial, wanted: float) -> Values | None:
+    """Keep more in float if the ranking promised a smaller error than the trial has."""
+    if not trial.gains or (used := _used(study, trial)) <= wanted:
+        return None
+    return more_in_float(study.space, trial.recipe.knobs, _SAFER * wanted / used)
 
 
 def _used(study: Study[FinalEvaluator], trial: Trial) -> float:
