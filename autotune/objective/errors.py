@@ -63,6 +63,11 @@ class Errors:
         """How far the tail reaches beyond the worst feed: the further, the less is known of it."""
         return max(self.reach / self.error, 1) if self.error else 1
 
+    @property
+    def far_reach(self) -> float:
+        """The `reach`, and as far again for a long tail, which a few feeds understate."""
+        return self.reach * (self.tail_ratio if self.tail_ratio > LONG_TAIL else 1)
+
 
 class _Channels:
     """Sums along one axis of one output, pooled over feeds."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from autotune.builder.cache import Candidate
 from autotune.evaluate.records import REVISION, Conditions, FinalCheck, Findings
-from autotune.objective.errors import LONG_TAIL, Errors
+from autotune.objective.errors import Errors
 from autotune.report.schema import Agreement, Loss, Quality, TaskScore
 from autotune.space.caveats import caveats as remaining_assumptions
 
@@ -79,7 +79,7 @@ def quality(
 
 def long_tail(errors: Errors, limit: float) -> Iterator[str]:
     """Warn where the tail is estimated within the limit, but from too few feeds to be sure."""
-    if errors.tail_ratio > LONG_TAIL and errors.reach <= limit < errors.tail_ratio * errors.reach:
+    if errors.reach <= limit < errors.far_reach:
         yield (
             f"The error varies much between inputs, and a rare one may exceed the limit: "
             f"{errors.feeds} held-out feeds put the tail at {errors.reach:.2g}. "

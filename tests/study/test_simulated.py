@@ -351,22 +351,32 @@ def test_margins_that_leave_too_much_of_a_failed_error_are_passed_over(limits, e
     assert (found.recipe.knobs["native.margin"], found.confirmed) == (expected, True)
 
 
-@pytest.mark.parametrize("rounds", [True, False])
-def test_a_finalist_that_rounds_must_keep_the_tail_of_its_held_out_errors_within_the_limit(rounds):
+@pytest.mark.parametrize(
+    ("rounds", "tail", "ratio", "expected"),
+    [
+        (True, 0.085, 1.5, "85"),
+        (False, 0.085, 1.5, None),
+        (True, 0.043, 1.5, "40"),
+        (True, 0.043, 2, "85"),
+    ],
+)
+def test_a_finalist_that_rounds_must_keep_the_tail_of_its_held_out_errors_within_the_limit(
+    rounds, tail, ratio, expected
+):
     values = ["40", "55", "70", "85"]
     margin = Knob(name="native.margin", type="choice", default="0", values=values, config="m")
     study = simulated(0, lambda k: 1.5 ** len(k), knobs=(PICK, margin))
     final_check = study.evaluator.final_check
 
     def long_tailed(candidate):
-        reach = 0.085 * (100 - int(candidate.recipe.knobs.get("native.margin", 40))) / 60
-        return replace(final_check(candidate), held_out=Errors(error=reach / 2, reach=reach))
+        reach = tail * (100 - int(candidate.recipe.knobs.get("native.margin", 40))) / 60
+        return replace(final_check(candidate), held_out=Errors(error=reach / ratio, reach=reach))
 
     study.evaluator.final_check = long_tailed
     knobs = {"pick": "1"} | ({"native.margin": "40"} if rounds else {})
     (found,) = finalists_of(study, [trial_of(study, knobs, 2.2)])
     assert found.confirmed
-    assert found.recipe.knobs.get("native.margin") == ("85" if rounds else None)
+    assert found.recipe.knobs.get("native.margin") == expected
 
 
 def test_a_first_trial_that_failed_its_check_neither_leads_nor_rules_out_its_margin():

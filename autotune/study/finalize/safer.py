@@ -24,7 +24,7 @@ def needed_share(failed: Finalist, limits: Limits) -> float:
     errors = failed.vetting.held_out
     stressed = _UNDER_STRESS * bool(failed.vetting.findings.failure)
     over = max(limits.used(errors), stressed) / SEARCH_SHARE
-    return 1 / max(over, errors.reach / limits.error / _TAIL_SHARE, 1 / _TAIL_SHARE)
+    return 1 / max(over, errors.far_reach / limits.error / _TAIL_SHARE, 1 / _TAIL_SHARE)
 
 
 def safer_values(space: Space, failed: Finalist, limits: Limits) -> Values | None:

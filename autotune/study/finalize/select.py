@@ -172,7 +172,7 @@ def _checked(
             if untuned or new.recipe.lossy or any(MARGIN in t.recipe.knobs for t in safer):
                 return
             limits, errors = study.conditions.limits, finalist.vetting.held_out
-            used = max(limits.used(errors), errors.reach / limits.error)
+            used = max(limits.used(errors), errors.far_reach / limits.error)
             new = with_more_margin(study, new, used=used)
             continue
         study.progress.stage(f"Finding the setting of #{trial.number} that fails", study.clock.left)

@@ -109,7 +109,8 @@ def _checked(study: Study[FinalEvaluator], finalist: Finalist) -> Finalist:
     breach = check.violation(limits)
     if finalist.recipe.rounds and study.spec.searches and not breach:
         # The search chose it for doing well on its own feeds, so those understate its tail.
-        breach = limits.with_tail().violation(check.held_out)
+        tail = replace(check.held_out, reach=check.held_out.far_reach)
+        breach = limits.with_tail().violation(tail)
     return replace(finalist, vetting=check, breach=breach, confirmation=())
 
 
