@@ -355,7 +355,7 @@ def test_margins_that_leave_too_much_of_a_failed_error_are_passed_over(limits, e
     ("rounds", "tail", "ratio", "expected"),
     [
         (True, 0.085, 1.5, "85"),
-        (False, 0.085, 1.5, None),
+        (False, 0.085, 2, None),
         (True, 0.043, 1.5, "40"),
         (True, 0.043, 2, "85"),
     ],
