@@ -96,7 +96,7 @@ def write() -> None:
         group[0].processor: [m for m in group if m.threads == 1 and STUDIES[0] in m.tools]
         for group in groups
     }
-    groups.sort(key=lambda group: -len(charted[group[0].processor]))
+    groups.sort(key=lambda g: (len(charted[g[0].processor]), g[0].processor), reverse=True)
     text = "".join(map(tables, groups))
     PAGE.write_text(_GENERATED.sub(lambda m: m[1] + text + m[2], PAGE.read_text("utf-8")), "utf-8")
     _draw(charted[groups[0][0].processor])
