@@ -42,7 +42,7 @@ void *malloc(size_t), free(void *);
 #endif
 
 typedef struct { int64_t rank, shape[8], size; float *data; } Value;
-static struct { int64_t layer, allocations, schedule[9], count; } header;
+static struct { int64_t layer, allocations, schedule[10], count; } header;
 static Value centering, inputs[16], output;
 static int64_t operator_count;
 
