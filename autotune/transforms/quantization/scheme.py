@@ -67,6 +67,11 @@ class Scheme:
         """Whether it asks for 16-bit integers. Only static modes have an activation type."""
         return "16" in self.weight_type + self.activation_type * self.static
 
+    @property
+    def lacks_16_bits(self) -> bool:
+        """Whether it asks for 16-bit integers in a mode that has none."""
+        return self.wide and self.mode in ("dynamic", "static_operators")
+
 
 @dataclass(frozen=True)
 class Quantized(Outcome):

@@ -8,7 +8,6 @@ import onnx_ir as ir
 
 from autotune.errors import InputError
 from autotune.model.calibration import Ranges
-from autotune.space.precision import lacks_16_bits
 from autotune.transforms.base import Settings
 from autotune.transforms.graph.nodes import RUNTIME_DOMAIN
 from autotune.transforms.graph.normalize import prune
@@ -98,5 +97,5 @@ def _check(scheme: Scheme) -> None:
         raise InputError(f"quantize.rotation is 0 or a power of two, not {scheme.rotation}.")
     if scheme.smoothing > 100:
         raise InputError(f"quantize.smoothing is a percentage, not {scheme.smoothing}.")
-    if lacks_16_bits(vars(scheme)):
+    if scheme.lacks_16_bits:
         raise stock.QuantizerError(f"{scheme.mode} quantization has no 16-bit form; use static_qdq")
