@@ -231,7 +231,7 @@ class TargetEvaluator:
     ) -> Result:
         """Compile a candidate in the worker and hold it to a trial's limits.
 
-        One that passes `on_few_feeds`, on a few feeds, counts as pruned until it has passed on all.
+        One that passes `on_few_feeds` counts as pruned until it has passed on all.
         """
         fingerprint, rules = candidate.fingerprint, self.placement_rules
         for limit in self.conditions.resource_limits:

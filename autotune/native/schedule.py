@@ -23,7 +23,7 @@ STEP_ROWS = 4
 _ERRORS = {"float": 1.4e-7, "w16": 2e-5, "int16": 1e-4, "w8": 6e-3, "int8": 1.2e-2, "w4": 0.11}
 # How much a Toom-Cook transform of so many points amplifies that, along each axis.
 _AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0, 12: 23.0, 14: 59.0}
-# The formats that can be paired, and how much that amplifies their error.
+# The formats that can be paired, and by how much pairing multiplies their error.
 PAIRING = {"float": 1.3, "int16": 1.15}
 _USUAL_BLOCK = 128
 # With a smaller depth or fewer columns, 16 bits are usually no faster than float.

@@ -163,7 +163,7 @@ def _cut_short(report: Report) -> bool:
 
 
 def _faster_unconfirmed(report: Report, record: Record) -> Trial | None:
-    waiting = {each.trial for each in record.finalists if each.vetting and not each.breach}
+    waiting = {each.trial for each in record.finalists if each.vetting}
     waiting -= {each.trial for each in record.finalists if each.confirmed or each.breach}
     best = best_trial((trial for trial in record.trials if trial.number in waiting), pruned=True)
     return best if best and best.gain > MIN_GAIN * (report.objective.estimate or 1) else None

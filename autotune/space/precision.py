@@ -101,6 +101,6 @@ def costliest_first(groups: Iterable[Group]) -> tuple[Group, ...]:
 def lacks_16_bits(arguments: Mapping[str, object]) -> bool:
     """Tell whether a quantization asks for 16-bit integers in a mode that has none."""
     mode, weights, activations = (str(arguments.get(name)) for name in _TYPES)
-    return {"dynamic": "16" in weights, "static_operators": "16" in weights + activations}.get(
-        mode, False
-    )
+    if mode == "dynamic":
+        return "16" in weights
+    return mode == "static_operators" and "16" in weights + activations

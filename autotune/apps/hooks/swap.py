@@ -1,4 +1,4 @@
-"""SessionArguments a champion wherever the program opens its original."""
+"""Opening a champion wherever the program opens its original."""
 
 from __future__ import annotations
 
