@@ -13,6 +13,7 @@ from autotune.native.schedule import (
     POINTS,
     STEP_ROWS,
     Schedule,
+    short_weights,
     transforms_of,
     usual_schedule,
     usual_width,
@@ -36,11 +37,12 @@ def algorithms(
             replace(usual, format=f) for f in ("int16", "float") if f in ("float", *isa.integers)
         ]
     deep = layer.channels // layer.groups * layer.taps >= MIN_DEPTH
-    formats = [*isa.integers * deep, "float", *("w16", "w8", "w4") * (deep and rows <= _FEW_ROWS)]
+    short = [*dict.fromkeys((short_weights(layer), "w16", "w8", "w4"))]
+    formats = [*isa.integers * deep, "float", *short * (deep and rows <= _FEW_ROWS)]
     formats = [format for format in formats if lossy or format not in LOSSY_FORMATS]
     formats = [format for format in formats if format != "int16" or rows > STEP_ROWS]
     direct = replace(usual, transform=0, rows=Schedule.rows)
-    found = [replace(direct, format=format) for format in formats]
+    found = [direct.in_format(format) for format in formats]
     for points in transforms_of(layer):
         # Larger transforms amplify the rounding of 8 bits beyond any limit.
         own = [

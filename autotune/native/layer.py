@@ -36,7 +36,8 @@ class Window:
 class Layer:
     """An operator, with all that the graph fixes of it. It has `inputs` of its own.
 
-    `constant` is a normalization's epsilon, or the factor of attention's scores.
+    `constant` is a normalization's epsilon, or the factor of attention's scores. `bfloat16` says
+    that its weights seem to have been published in that format.
     """
 
     kind: Kind
@@ -50,6 +51,7 @@ class Layer:
     counts_padding: bool = False
     transposed: bool = False
     zeroes_masked_rows: bool = False
+    bfloat16: bool = False
     heads: int = 0
     shared_heads: int = 0
     order: tuple[int, ...] = ()

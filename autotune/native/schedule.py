@@ -10,7 +10,7 @@ from autotune.native.machine import InstructionSet
 
 # In place of a schedule: the layer stays with the runtime's own kernel.
 STOCK = "stock"
-FORMATS = ("float", "w16", "w8", "w4", "int16", "int8")
+FORMATS = ("float", "w16", "w8", "w4", "int16", "int8", "w12")
 INTEGER_FORMATS = ("int16", "int8")
 LOSSY_FORMATS = ("w8", "w4", "int8")
 POINTS = (4, 6, 8, 10, 12, 14)
@@ -19,8 +19,12 @@ MIN_DEPTH = 16
 # Up to this many rows, reading the weights takes all the time. Rounding the rows too gains nothing,
 # and a decoder's first tokens have outliers that suffer from it.
 STEP_ROWS = 4
-# The relative error of one product in blocks of 128, on normally distributed numbers.
-_ERRORS = {"float": 1.4e-7, "w16": 2e-5, "int16": 1e-4, "w8": 6e-3, "int8": 1.2e-2, "w4": 0.11}
+# The relative error of one product in blocks of 128, on normally distributed numbers. Only
+# bfloat16 weights take w12.
+_ERRORS = {
+    "float": 1.4e-7, "w12": 5e-6, "w16": 2e-5, "int16": 1e-4,
+    "w8": 6e-3, "int8": 1.2e-2, "w4": 0.11,
+}  # fmt: skip
 # How much a Toom-Cook transform of so many points amplifies that, along each axis.
 _AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0, 12: 23.0, 14: 59.0}
 # The formats that can be paired, and by how much pairing multiplies their error.
@@ -83,7 +87,13 @@ class Schedule:
         """Drop what a layer cannot do, since a recipe may be applied to another model."""
         transform = self.transform if self.transform in transforms_of(layer) else 0
         known = layer.has_weights or self.format == "int16"
-        return replace(self, transform=transform, format=self.format if known else "float")
+        format = short_weights(layer) if self.format == "w12" else self.format
+        return replace(self, transform=transform, format=format if known else "float")
+
+    def in_format(self, format: str) -> Schedule:
+        """Change the format. Unpacking 12 bits takes registers that a wide tile does not leave."""
+        vectors = min(self.vectors, 2) if format == "w12" else self.vectors
+        return replace(self, format=format, vectors=vectors)
 
     def rounds(self, layer: Layer) -> bool:
         """Tell whether it is less exact than the runtime's own kernel, as long transforms are."""
@@ -99,6 +109,11 @@ class Schedule:
             depth *= layer.taps if depth < MIN_DEPTH else 1
             error *= math.sqrt(max(depth / math.ceil(depth / self.block), 24) / _USUAL_BLOCK)
         return error
+
+
+def short_weights(layer: Layer) -> str:
+    """Name the shortest format of weights that is as exact as 16 bits."""
+    return "w12" if layer.bfloat16 else "w16"
 
 
 def transforms_of(layer: Layer) -> list[int]:
@@ -124,7 +139,7 @@ def usual_schedule(
         return Schedule()
     schedule = Schedule(vectors=usual_width(layer, isa), parts=threads)
     if rounds and decodes and layer.kind == "matmul" and layer.channels >= MIN_DEPTH:
-        return replace(schedule, format="w16")
+        return schedule.in_format(short_weights(layer))
     integers = rounds and not decodes and "int16" in isa.integers
     if layer.kind == "attention":
         return replace(schedule, format="int16" if integers else "float", rows=24)

@@ -57,6 +57,11 @@ class Net:
     def random(self, *shape):
         return self.const(self.rng.standard_normal(shape))
 
+    def matrix(self, *shape):
+        """Draw weights, which half of the time are bfloat16 numbers."""
+        values = self.rng.standard_normal(shape)
+        return self.const(as_bfloat16(values) if self.between(0, 1) else values)
+
     def op(self, kind, *inputs, **attributes):
         name = f"{kind}{len(self.nodes)}"
         self.nodes.append(helper.make_node(kind, inputs, [name], name, **attributes))
@@ -76,6 +81,10 @@ class Net:
         return {
             n: self.rng.standard_normal(shape).astype(np.float32) for n, shape in shapes.items()
         }
+
+
+def as_bfloat16(values):
+    return (np.asarray(values, np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
 
 
 def _width(net):
@@ -114,10 +123,10 @@ def matmul(net):
     if net.between(0, 2):
         x = net.input(*(net.axis(1, net.pick(0, 3, 12)) for _ in range(net.between(0, 2))), depth)
         tied = net.between(0, 3) == 0
-        w = net.op("Transpose", net.random(columns, depth)) if tied else net.random(depth, columns)
+        w = net.op("Transpose", net.matrix(columns, depth)) if tied else net.matrix(depth, columns)
         return _followed(net, net.op("MatMul", x, w), columns)
     turned, x = net.between(0, 1), net.input(net.axis(1, 30), depth)
-    w = net.random(*(depth, columns)[:: -1 if turned else 1])
+    w = net.matrix(*(depth, columns)[:: -1 if turned else 1])
     bias = net.random(*net.pick((columns,), (1, columns), (1,)))
     return net.op(
         "Gemm", x, w, bias, transB=turned, alpha=net.pick(1.0, 0.5), beta=net.pick(1.0, 2.0)

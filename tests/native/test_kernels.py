@@ -9,6 +9,7 @@ from onnx import TensorProto, helper
 
 from autotune.native.compiler import write_library
 from autotune.native.layer import DOMAIN
+from autotune.native.schedule import FORMATS
 from autotune.plugins.contracts.graphs import serialized
 from autotune.transforms.native.centering import set_centering
 from tests.native import layers
@@ -17,6 +18,7 @@ from tests.native.layers import (
     MACHINE,
     UNARY,
     Net,
+    as_bfloat16,
     error,
     lowered,
     native_session,
@@ -48,7 +50,7 @@ def test_random_layers_are_right_at_random_sizes_under_random_schedules(family, 
     found = lowered(proto)[1].layers
     assert FAMILIES[family] in {layer.kind for layer in found.values()}
     reference, rng = session(proto, optimize=False), np.random.default_rng(0)
-    for formats in (["float"], ["int16"], ["w16", "w8", "w4", "int8"]):
+    for formats in (["float"], ["int16"], ["w12", "w16", "w8", "w4", "int8"]):
         own = {
             site: random_schedule(net, layer, MACHINE.isa.widest, formats)
             for site, layer in found.items()
@@ -119,6 +121,37 @@ def test_no_value_overflows_a_rounded_product_or_turns_from_nan_into_a_number(fo
     assert not y[:-2, 1].any()
     assert not np.isfinite(y[:5, 2]).any()
     assert not np.isfinite(y[-2:, 0]).any()
+
+
+@pytest.mark.parametrize("schedule", ["w12", "w12 vectors=3 block=16", "w12 vectors=1 block=512"])
+def test_bfloat16_weights_are_exact_in_12_bits_unless_they_are_tiny(schedule, tmp_path):
+    rng = np.random.default_rng(0)
+    sizes = 2 ** rng.uniform(-14, 1, (200, 300)) * np.geomspace(1e-20, 1e20, 300)
+    w = as_bfloat16(sizes * rng.choice([-1, 1], sizes.shape))
+    w[3, 5], w[:, 7] = 0, 0
+    net = one_layer(lambda net: net.op("MatMul", net.input(net.axis(), 200), net.const(w)))
+    fast = native_session(net.proto(), tmp_path, layers={"matmul 200->300": schedule})
+    rows = np.eye(200, dtype=np.float32)
+    together = fast.run(None, {"x0": rows})[0]
+    alone = np.concatenate([fast.run(None, {"x0": row[None]})[0] for row in rows])
+    for got in (together, alone):
+        assert np.argwhere(got != w).tolist() == [[3, 5]]
+        assert 0 < got[3, 5] <= np.abs(w[:, 5]).max() / 2**15
+    rows[0, 9] = np.nan
+    assert np.isnan(fast.run(None, {"x0": rows[:1]})[0]).all()
+
+
+def test_only_bfloat16_weights_that_are_not_pruned_take_12_bits():
+    dense = np.random.default_rng(0).standard_normal((64, 32))
+
+    def format_of(w, **settings):
+        net = one_layer(lambda net: net.op("MatMul", net.input(1, 64), net.const(w)))
+        (node,) = lowered(net.proto(), **settings)[0].graph
+        return FORMATS[node.attributes.get_ints("schedule")[0]]
+
+    weights = as_bfloat16(dense), dense, as_bfloat16(dense) * (dense > 0)
+    for settings in ({"margin": 0, "decodes": True}, {"layers": {"matmul 64->32": "w12"}}):
+        assert [format_of(w, **settings) for w in weights] == ["w12", "w16", "w16"]
 
 
 @pytest.mark.parametrize(("format", "limit"), [("float", 2e-6), ("int16", 1e-3)])

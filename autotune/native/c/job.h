@@ -5,7 +5,7 @@
 
 // How products hold their two sides. The W formats keep the activations in float. No schedule names
 // SCALED, which is float in blocks that are scaled as those of INT16 are.
-typedef enum { FLOAT, W16, W8, W4, INT16, INT8, SCALED, FORMATS } Format;
+typedef enum { FLOAT, W16, W8, W4, INT16, INT8, W12, SCALED, FORMATS } Format;
 
 // The node's attribute `schedule`. autotune/native/schedule.py describes each field.
 typedef struct {

@@ -24,6 +24,7 @@ INLINE Floats column_scales(Format format, bool paired, const Weights *w) {
   Floats scales = peaks / largest;
   // Under a power of two, most weights that were published in 16 bits stay exact.
   if (format == W16) scales = (Floats)(((Words)scales + 0x007FFFFFu) & 0x7F800000u);
+  if (format == W12) scales = (Floats)((Words)peaks & 0x7F800000u);
   if (format == INT16 || format == SCALED) {
     Floats inverse = 1 / at_least(peaks, NEGLIGIBLE);
     FOR(k, w->depth) {
@@ -42,7 +43,13 @@ INLINE void pack_block(Format format, bool paired, const Weights *w, Words *to, 
   Index together = per_lane(format), count = w->depth;
   uint32_t bits = 32 / (uint32_t)together;
   Words *const values = to + (header_rows(format) + paired) * vectors, *line = values, sums = 0;
-  for (Index k = 0; k < count; k += together, line += vectors) {
+  for (Index k = 0; k < count; k += together, line += line_words(format) * vectors) {
+    if (format == W12) {
+      Floats weights[W12_WEIGHTS];
+      UNROLL FOR(i, W12_WEIGHTS) weights[i] = weights_at(w, k + i) * inverse;
+      pack_w12(weights, line, vectors);
+      continue;
+    }
     Words lane = 0;
     if (format == SCALED) lane = (Words)(weights_at(w, k) * inverse);
     else NO_UNROLL FOR(i, MIN(together, count - k)) {
@@ -60,7 +67,7 @@ INLINE void pack_block(Format format, bool paired, const Weights *w, Words *to, 
 // Pack a matrix of the packing's depth, whose rows are `stride` apart, into panels.
 static void pack_panels(const Packing *packing, const float *w, Index stride, Index columns, char *to) {
   Index vectors = packing->vectors, count = round_up(columns, packing->width) / LANES;
-  Index lines = packing->header + packing->block / per_lane(packing->format);
+  Index lines = packing->header + packing->block / per_lane(packing->format) * line_words(packing->format);
   for (Index first = 0, line = 0; first < packing->depth; first += packing->block, line += lines) {
     Index depth = MIN(packing->block, packing->depth - first);
     const float *factors = packing->factors ? packing->factors + first : NULL;
@@ -70,8 +77,11 @@ static void pack_panels(const Packing *packing, const float *w, Index stride, In
       const Weights block = {w + first * stride + (left ? v * LANES : 0), factors, stride, depth, left};
       if (packing->format == INT16) pack_block(INT16, packing->paired, &block, into, vectors);
       else if (packing->format == W16) pack_block(W16, false, &block, into, vectors);
+      else if (packing->format == W12) pack_block(W12, false, &block, into, vectors);
       else if (packing->format == SCALED) pack_block(SCALED, true, &block, into, vectors);
-      else if (packing->format != FLOAT) pack_block(packing->format, false, &block, into, vectors);
+      else if (packing->format == INT8) pack_block(INT8, false, &block, into, vectors);
+      else if (packing->format == W8) pack_block(W8, false, &block, into, vectors);
+      else if (packing->format == W4) pack_block(W4, false, &block, into, vectors);
       else FOR(k, depth) into[k * vectors] = (Words)load(block.data + k * stride, left);
       if (!factors) continue;
       Floats along = 0;

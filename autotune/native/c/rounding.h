@@ -12,6 +12,7 @@
 // The projections' lengths end the row, and their part of the product is computed in float.
 #pragma once
 #include "pairs.h"
+#include "w12.h"
 
 #define NORM 46000.f
 // Below this the inverse of a scale would overflow.
@@ -30,9 +31,12 @@ typedef struct {
   const float *factors, *direction;
 } Packing;
 
+// The depths in a line of weights, and the words that those take in each lane.
 INLINE Index per_lane(Format format) {
-  return format == FLOAT || format == SCALED ? 1 : format == W4 ? 8 : format == W8 || format == INT8 ? 4 : 2;
+  if (format == W12 || format == W4) return 8;
+  return format == FLOAT || format == SCALED ? 1 : format == W8 || format == INT8 ? 4 : 2;
 }
+INLINE Index line_words(Format format) { return format == W12 ? W12_WORDS : 1; }
 INLINE Index header_rows(Format format) { return format == FLOAT ? 0 : format == INT8 ? 2 : 1; }
 INLINE bool rounds_rows(Format format) { return format == INT16 || format == INT8 || format == SCALED; }
 
@@ -44,7 +48,7 @@ static Packing with_depth(Packing packing, Index depth) {
   packing.blocks = blocks;
   packing.header = header_rows(format) + packing.paired;
   packing.row_header = rounds_rows(format) ? blocks * (1 + packing.paired) : 0;
-  packing.lines = divide_up(depth, per_lane(format)) + blocks * packing.header;
+  packing.lines = divide_up(depth, per_lane(format)) * line_words(format) + blocks * packing.header;
   packing.projections = packing.factors ? blocks : 0;
   packing.row_bytes = 4 * depth;
   if (rounds_rows(format))

@@ -42,6 +42,17 @@ INLINE void multiply_line(Format format, int rows, int vectors, const char *cons
     }
     return;
   }
+  if (format == W12) {
+    UNROLL FOR(n, vectors) {
+      Floats weights[W12_WEIGHTS];
+      unpack_w12(w + n, vectors, weights);
+      UNROLL FOR(i, W12_WEIGHTS) UNROLL FOR(m, rows) {
+        float a = ((const volatile float *)x[m])[at * W12_WEIGHTS + i];
+        sums[m * vectors + n] = (Words)add_product((Floats)sums[m * vectors + n], a, weights[i]);
+      }
+    }
+    return;
+  }
   uint32_t bits = 32 / (uint32_t)per_lane(format);
   UNROLL FOR(i, per_lane(format)) {
     Floats weights[MAX_VECTORS];
@@ -77,15 +88,16 @@ INLINE void multiply_lines(Format format, Size size, const char *const *x, Index
                            const Words *w, Index gap, Words *sums, uintptr_t *ahead, uintptr_t ahead_step) {
   const int rows = size.rows, vectors = size.vectors;
   const int steps = size.panels > 1 || (!rounds_rows(format) && format != FLOAT) ? 1 : STEPS;
-  const int fetches = rows <= 3 ? steps * vectors * LANES * 4 / LINE : steps * LANES / 16;
+  const int words = steps * (int)line_words(format);
+  const int fetches = rows <= 3 ? words * vectors * LANES * 4 / LINE : words * LANES / 16;
   Index end = at + lines;
-  NO_UNROLL for (; at + steps <= end; at += steps, w += steps * vectors) {
+  NO_UNROLL for (; at + steps <= end; at += steps, w += words * vectors) {
     UNROLL FOR(p, size.panels) {
       UNROLL FOR(i, MAX(fetches, 1))
         __builtin_prefetch((const void *)(*ahead + (uintptr_t)(i * LINE + p * gap * LANES * 4)), 0, 2);
       UNROLL FOR(i, steps) multiply_line(format, rows, vectors, x, at + i, w + p * gap + i * vectors, sums + p * vectors);
     }
-    *ahead += ahead_step * (uintptr_t)steps;
+    *ahead += ahead_step * (uintptr_t)words;
   }
   if (steps > 1)
     NO_UNROLL for (; at < end; at++, w += vectors) multiply_line(format, rows, vectors, x, at, w, sums);
@@ -149,7 +161,7 @@ INLINE void multiply_tiles(Format format, Size size, Panel *panel, Index first, 
         Index at = done + row_header;
         if (size.paired) multiply_triples(format, rows, vectors, x, at, lines, w, sums, &ahead, ahead_step);
         else multiply_lines(format, size, x, at, lines, w, gap, sums, &ahead, ahead_step);
-        w += lines * vectors;
+        w += lines * line_words(format) * vectors;
         if (format != FLOAT) UNROLL FOR(p, size.panels) {
           const Words *own = sums + p * vectors;
           float *to = totals + p * vectors * LANES;
@@ -189,7 +201,7 @@ typedef void Tiles(Panel *, Index first, Index count);
   EACH_SIZE(F, format, 1) EACH_SIZE(F, format, 2) EACH_SIZE(F, format, 3) EACH_SIZE(F, format, 4)
 #define EACH_TILE(F) \
   EACH_WIDTH(F, FLOAT) EACH_WIDTH(F, W16) EACH_WIDTH(F, W8) EACH_WIDTH(F, W4) \
-  EACH_WIDTH(F, INT16) EACH_WIDTH(F, INT8) EACH_WIDTH(F, SCALED)
+  EACH_WIDTH(F, INT16) EACH_WIDTH(F, INT8) EACH_WIDTH(F, W12) EACH_WIDTH(F, SCALED)
 EACH_TILE(DEFINE_TILE)
 static Tiles *const tiles[FORMATS][4][PLACES] = {EACH_TILE(NAME_TILE)};
 

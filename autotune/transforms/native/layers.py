@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx_ir as ir
 
 from autotune.native.expressions import number
@@ -39,6 +40,7 @@ _REDUCTIONS: dict[str, Kind] = {
 _LARGEST_STEP = 1 << 20
 # The runtime is faster at transposing so few rows or columns.
 _NARROW = 8
+_SAMPLED, _FEW_ZEROS = 256, 0.01
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,15 @@ def _weights(node: ir.Node) -> list[int]:
     weights = stored_weights(node)
     shape = [int(size or 0) for size in sizes(weights) or ()] if is_weight(weights) else []
     return shape if is_float(weights) and all(shape) else []
+
+
+def _is_bfloat16(weights: ir.Value) -> bool:
+    """Judge by a sample. Pruned weights do not count, since the format for these has no zero."""
+    if weights.const_value is None:
+        return False
+    values = weights.const_value.numpy().reshape(-1)
+    sample = values[:: max(1, len(values) // _SAMPLED) | 1]
+    return not (sample.view(np.uint32) & 0xFFFF).any() and bool(np.mean(sample == 0) < _FEW_ZEROS)
 
 
 def _windowed(node: ir.Node, layer: Layer, kernel: list[int]) -> Layer | None:
@@ -137,6 +148,7 @@ def _matmul(node: ir.Node) -> Described | None:
     transposed = bool(given.get("transB")) or stored_weights(node) is not node.inputs[1]
     channels, filters = shape[::-1] if transposed else shape
     layer = Layer("matmul", 2, channels=channels, filters=filters, transposed=transposed)
+    layer = replace(layer, bfloat16=_is_bfloat16(stored_weights(node)))
     alpha, beta, term = given.get("alpha", 1), given.get("beta", 1), optional(node, 2)
     step = "" if alpha == 1 else f"x * {number(alpha)}"
     if term is None or beta == 0:
