@@ -108,9 +108,9 @@ class Formula:
     scalars: tuple[bool, ...] = ()
 
 
-def function_name(layer: Layer, digest: str) -> str:
-    """Name a layer's function, and so its kernel."""
-    return f"Native{layer.kind.title().replace('_', '')}_{digest[:12]}"
+def function_name(kind: str, digest: str) -> str:
+    """Name a function, and so its kernel."""
+    return f"Native{kind.title().replace('_', '')}_{digest[:12]}"
 
 
 def operator_name(op_type: str) -> str:

@@ -32,7 +32,8 @@ class NativeSettings(Schedules, frozen=True, extra="forbid"):
 
     That is in 16 bits unless the `margin` is whole: only its weights if the model `decodes` a token
     at a time. A kernel uses the runtime's threads from `minimum_elements` of work in
-    `minimum_tasks` tasks.
+    `minimum_tasks` tasks. With `join`, consecutive layers are one node. Without `prefetch`, no
+    schedule fetches ahead.
     """
 
     system: str
@@ -41,6 +42,8 @@ class NativeSettings(Schedules, frozen=True, extra="forbid"):
     margin: int = WHOLE_MARGIN
     lossy: bool = False
     decodes: bool = False
+    join: bool = False
+    prefetch: bool = True
     minimum_elements: int = MINIMUM_ELEMENTS
     minimum_tasks: int = MINIMUM_TASKS
 

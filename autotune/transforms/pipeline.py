@@ -19,7 +19,7 @@ from autotune.transforms.kernels.cases import case_of
 from autotune.transforms.kernels.layout import optimize_layout
 from autotune.transforms.kernels.registry import KERNELS, declined
 from autotune.transforms.native.centering import set_centering
-from autotune.transforms.native.stage import Native, native, set_schedules, structure
+from autotune.transforms.native.stage import Native, join, native, set_schedules, structure
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.stage import quantize
 from autotune.transforms.quantization.tied import read_tied_weights
@@ -63,8 +63,9 @@ class Pipeline:
             else self._build
         )
         model, outcomes = build(transforms, choices, float_nodes, ranges)
-        if ranges and isinstance(found := outcomes.get(NATIVE), Native):
-            set_centering(model, found.layers, ranges.centering)
+        if isinstance(found := outcomes.get(NATIVE), Native):
+            set_centering(model, found.layers, ranges.centering if ranges else {})
+            outcomes[NATIVE] = join(model, found, transforms[NATIVE])
         return model, outcomes
 
     def _rescheduled(

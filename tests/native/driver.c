@@ -1,6 +1,6 @@
 // Runs a library's kernels where ONNX Runtime cannot: under sanitizers, and under an emulator.
 //
-// Standard input has cases of 64-bit integers and floats: the layer's index, the allocations that
+// Standard input has cases of 64-bit integers and floats: the operator's index, the allocations that
 // may succeed (-1 for all), the schedule, the number of inputs, the centering, and the inputs. The
 // last two are tensors, each with its rank, shape and data.
 // Standard output has the number of operators, and then for each case the output, or -1 for an error.

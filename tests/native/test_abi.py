@@ -16,7 +16,7 @@ CHECKS = """
 #define PLACE(place, name, ...) _Static_assert(offsetof(OrtApi, name) == place * 8, #name);
 RUNTIME_FUNCTIONS(PLACE)
 #define FIELD(name) _Static_assert(offsetof(OrtCustomOp, name) == offsetof(Operator, name), #name);
-_Static_assert(sizeof(OrtCustomOp) <= offsetof(Operator, layer), "the layer comes after it");
+_Static_assert(sizeof(OrtCustomOp) <= offsetof(Operator, sequence), "the sequence comes after it");
 _Static_assert(offsetof(OrtApiBase, GetApi) == offsetof(ApiBase, GetApi), "GetApi");
 _Static_assert(API_VERSION <= ORT_API_VERSION && STATUS_FAIL == (int)ORT_FAIL, "constants");
 _Static_assert(ELEMENT_FLOAT == (int)ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, "float");

@@ -13,12 +13,14 @@ import numpy as np
 import pytest
 
 from autotune.native import compiler
-from autotune.native.layer import DOMAIN
+from autotune.native.layer import DOMAIN, Layer
 from autotune.native.machine import INSTRUCTION_SETS, Machine
 from autotune.native.schedule import INTEGER_FORMATS
+from autotune.transforms.native.stage import join
 from tests.native import layers
 from tests.native.layers import (
     FAMILIES,
+    HERE,
     error,
     lowered,
     random_net,
@@ -26,6 +28,7 @@ from tests.native.layers import (
     session,
     tolerance,
 )
+from tests.native.sequences import chain, separable
 from tests.providers import need
 
 pytestmark = [
@@ -33,6 +36,9 @@ pytestmark = [
     layers.needs_kernels,
     pytest.mark.skipif(platform.machine() != "x86_64", reason="the driver runs on x86 Linux"),
 ]
+
+# All layers of a sequence get one schedule from the driver, so it must suit any layer.
+SEQUENCE = Layer("matmul", channels=1)
 
 
 def program(name):
@@ -44,7 +50,12 @@ def program(name):
 def recorded():
     """Each native node's inputs and output, as the standard operators give them."""
     net = random_net(FAMILIES, 8, seed=2)
+    alone = {node.name for node in net.nodes}
+    # The driver takes one output, so a node without a kernel ends each sequence.
+    for family in [chain] * 12 + [separable] * 3:
+        net.outputs.append(net.op("CumSum", family(net), net.const(0, np.int64)))
     model, outcome = lowered(net.proto())
+    outcome = join(model, replace(outcome, left=alone), HERE | {"join": True})
     nodes = [node for node in model.graph if node.domain == DOMAIN]
     known = {name: w.const_value.numpy() for name, w in model.graph.initializers.items()}
     computed = {x: None for n in nodes for x in (*n.inputs, *n.outputs) if x.producer()}
@@ -55,7 +66,8 @@ def recorded():
         values = known | feed | {y.name: array for y, array in outputs}
         for node in nodes:
             given, wanted = [values[x.name] for x in node.inputs], values[node.outputs[0].name]
-            cases.append((names.index(node.op_type), outcome.layers[node.name], given, wanted))
+            layer = SEQUENCE if "Sequence" in node.op_type else outcome.layers[node.name]
+            cases.append((names.index(node.op_type), layer, given, wanted))
     return net, outcome.source, cases
 
 
@@ -140,8 +152,8 @@ def test_no_kernel_touches_foreign_memory_or_leaks_even_when_memory_runs_out(rec
     net, _, cases = recorded
     starved = [
         (case, count, replace(random_schedule(net, case[1], 3), format="float"))
-        for case in cases[::5]
-        for count in range(6)
+        for case in cases[::5] + cases[-6:]
+        for count in range(12 if case[1] is SEQUENCE else 6)
     ]
     outputs = drive(
         [tmp_path / "driver"], [(case[0], n, s, (), case[2]) for case, n, s in starved]

@@ -138,7 +138,7 @@ def collect_ranges(
     if recipe.centered:
         # All recipes with this calibration key have to see the same layers.
         exact = {name: own for name, own in recipe.transforms.items() if name != QUANTIZE}
-        exact[NATIVE] = exact[NATIVE] | Schedules().model_dump()
+        exact[NATIVE] = exact[NATIVE] | Schedules().model_dump() | {"join": False}
         model, outcomes = pipeline.build(exact, recipe.choices)
         if isinstance(native := outcomes[NATIVE], Native):
             ranges = replace(

@@ -7,6 +7,8 @@
 
 // Images are mostly a multiple of 7 or of 8 wide, so a strip is either.
 enum { LONGEST_STRIP = 8, WIDEST_WINDOW = 7 };
+// Tasks have whole lines of up to so many pixels, so that no strip is cut short.
+enum { LONGEST_LINE = 256, FUSED_ELEMENTS = 1 << 16 };
 
 // `table` has the input pixels of a strip, for each of `lines` lines of the window.
 typedef struct {
@@ -55,16 +57,33 @@ static bool can_slide(const Layer *layer) {
   return usual && slides[w.kernel][0][0] && layer->channels >= LANES;
 }
 
-// A task has `each` consecutive strips, of `count` in all and `in_a_line` in a line of the output.
+// A task has `each` consecutive pixels of the output, and takes `bytes` of scratch memory.
 typedef struct {
   const Job *job;
   Geometry geometry;
   const float *padding;
-  Index length, span, in_a_line, count, each, stride;
+  Index length, span, each, stride, bytes;
 } StripJob;
 
-static void strips_task(const void *shared, Index index, void *scratch) {
-  const StripJob *d = shared;
+// It still lacks its `padding`, which is a pixel of zeros.
+static StripJob strips_of(const Job *job) {
+  const Layer *layer = job->layer;
+  StripJob d = {job, geometry_of(layer, &job->inputs[0], 0), .stride = round_up(layer->channels, WINDOW_WIDTH)};
+  const Axis last = d.geometry.axes[AXES - 1];
+  const Index rows = rows_per_task(layer->channels);
+  d.length = round_up(last.count, 7) < round_up(last.count, 8) ? 7 : 8;
+  d.span = (d.length - 1) * last.stride + last.kernel;
+  d.each = round_up(rows, last.count <= LONGEST_LINE ? last.count : d.length);
+  d.bytes = round_up(4 * d.length * d.stride + 8 * d.geometry.taps / last.kernel * (d.span + 1), 64);
+  return d;
+}
+
+static bool has_strips(const Job *job) { return can_slide(job->layer) && from_end(&job->result, 2) > LONGEST_STRIP / 2; }
+
+// A smaller result stays in the cache for the next layer anyway.
+static bool is_worth_fusing(const Job *job) { return has_strips(job) && size_of(&job->result) >= FUSED_ELEMENTS; }
+
+static void slide_rows(const StripJob *d, const Output *output, Index row, Index end, void *scratch) {
   const Job *job = d->job;
   const Axis *axes = d->geometry.axes, last = axes[AXES - 1];
   const Index channels = job->layer->channels, lines = axes[0].kernel * axes[1].kernel;
@@ -72,11 +91,10 @@ static void strips_task(const void *shared, Index index, void *scratch) {
   Sliding strip = {table, weights, lines, channels, d->stride, scratch};
   Slide *const run_strip = slides[last.kernel][last.stride - 1][d->length - 7];
   FOR(line, lines) weights[line] = (const float *)job->kernel->packed + line * last.kernel * d->stride;
-  for (Index at = index * d->each, end = MIN(at + d->each, d->count); at < end;) {
-    Index row = at / d->in_a_line * last.count, first = at % d->in_a_line * d->length;
-    const Run run = run_at(&d->geometry, row, 1);
-    for (; first < last.count && at < end; first += d->length, at++) {
-      const Index start = position(&last, first, 0);
+  while (row < end) {
+    const Run run = run_at(&d->geometry, row, end - row);
+    for (Index done = 0; done < run.length; done += d->length) {
+      const Index start = position(&last, run.at[AXES - 1] + done, 0);
       const float **to = table;
       FOR(i, axes[0].kernel) FOR(j, axes[1].kernel) {
         Index line = line_of(&d->geometry, &run, i, j);
@@ -84,29 +102,26 @@ static void strips_task(const void *shared, Index index, void *scratch) {
           *to++ = line >= 0 && inside(&last, x) ? job->inputs[0].data + (line + x) * channels : d->padding;
       }
       run_strip(&strip);
-      Index rows = MIN(d->length, last.count - first);
-      job->finish(&job->output, &(Block){strip.sums, d->stride, row + first, 1, rows, 0, channels});
+      job->finish(output, &(Block){strip.sums, d->stride, row + done, 1, MIN(d->length, run.length - done), 0, channels});
     }
+    row += run.length;
   }
 }
 
+static void strips_task(const void *shared, Index index, void *scratch) {
+  const StripJob *d = shared;
+  slide_rows(d, &d->job->output, index * d->each, MIN((index + 1) * d->each, d->geometry.rows), scratch);
+}
+
 static Error run_depthwise(const Job *job) {
-  const Layer *layer = job->layer;
-  StripJob d = {job, geometry_of(layer, &job->inputs[0], 0), .stride = round_up(layer->channels, WINDOW_WIDTH)};
-  const Axis last = d.geometry.axes[AXES - 1];
-  if (!can_slide(layer) || last.count <= LONGEST_STRIP / 2) return run_window(job);
-  d.length = round_up(last.count, 7) < round_up(last.count, 8) ? 7 : 8;
-  d.span = (d.length - 1) * last.stride + last.kernel;
-  d.in_a_line = divide_up(last.count, d.length);
-  d.count = d.geometry.rows / last.count * d.in_a_line;
-  d.each = divide_up(rows_per_task(layer->channels), d.length);
-  float *padding = take_scratch(4 * layer->channels);
+  if (!has_strips(job)) return run_window(job);
+  StripJob d = strips_of(job);
+  float *padding = take_scratch(4 * job->layer->channels);
   if (!padding) return NO_MEMORY;
-  fill_floats(padding, 0, layer->channels);
+  fill_floats(padding, 0, job->layer->channels);
   d.padding = padding;
-  Index bytes = 4 * d.length * d.stride + 8 * d.geometry.taps / last.kernel * (d.span + 1);
   Index work = size_of(&job->result) * divide_up(d.geometry.taps, 8);
-  Error error = run_tasks(job, strips_task, &d, divide_up(d.count, d.each), bytes, work);
+  Error error = run_tasks(job, strips_task, &d, divide_up(d.geometry.rows, d.each), d.bytes, work);
   return_scratch(padding);
   return error;
 }

@@ -1,7 +1,8 @@
 // Matrix products and direct convolutions, transposed and grouped ones too.
 // Each group and each phase is a product of its own, called a part.
+// A pointwise layer can compute the depthwise one before it, for the rows of one task at a time.
 #pragma once
-#include "geometry.h"
+#include "depthwise.h"
 #include "tile.h"
 
 // With fewer channels a tap is too short for a tile, so each pixel's window is copied into a row.
@@ -126,6 +127,8 @@ typedef struct {
   Index group_bytes, pixel_count, chunk, gathered_stride;
   // The lines of a window if they are read in place, and else 0.
   Index lines;
+  // For the job before this one, if it has one.
+  StripJob strips;
 } DirectJob;
 
 static void round_pixels(const void *shared, Index index, void *scratch UNUSED) {
@@ -139,13 +142,21 @@ static void round_pixels(const void *shared, Index index, void *scratch UNUSED) 
   }
 }
 
-// Point the table to copies of the outputs' windows, in `memory`.
+static void compute_rows(const DirectJob *d, Index first, Index count, float *to, void *scratch) {
+  Output output = d->job->before->output;
+  output.data = to;
+  output.columns = d->gathered_stride;
+  output.first_row = first;
+  slide_rows(&d->strips, &output, first, first + count, scratch);
+}
+
+// Point the table to copies of the outputs' windows, in `memory`. A job before this one has made them.
 static void point_to_windows(const DirectJob *d, const Geometry *geometry, const float *x, Index first,
                              Index count, float *memory, const char **table) {
   const Packing *packing = &d->direct.packing;
   Index stride = d->gathered_stride, step = 4 * stride;
   char *rows = (char *)memory;
-  gather_windows(geometry, x, d->direct.channels, d->job->layer->channels, first, count, memory, stride);
+  if (!d->job->before) gather_windows(geometry, x, d->direct.channels, d->job->layer->channels, first, count, memory, stride);
   if (rounds_rows(packing->format)) {
     rows += count * step;
     step = packing->row_bytes;
@@ -184,6 +195,12 @@ static void point_to_lines(const DirectJob *d, const Geometry *geometry, Index f
   }
 }
 
+// In a short line, whole taps lie in the padding.
+static bool is_padding(const char *const *table, Index rows, const char *padding) {
+  NO_UNROLL FOR(m, rows) if (table[m] != padding) return false;
+  return true;
+}
+
 static void direct_task(const void *shared, Index index, void *scratch) {
   const DirectJob *d = shared;
   const Job *job = d->job;
@@ -195,21 +212,27 @@ static void direct_task(const void *shared, Index index, void *scratch) {
   Index rows = MIN(d->split.rows, geometry.rows - first), stride = d->chunk * width;
   if (rows <= 0) return;
 
-  float *sums = scratch;
+  float *sums = (float *)((char *)scratch + d->strips.bytes);
   const char **table = (const char **)(sums + d->split.rows * stride);
   Pixels pixels = d->pixels;
-  pixels.data += group * d->group_bytes;
-  if (d->lines) point_to_lines(d, &geometry, first, rows, (float *)(table + d->lines * rows), table);
-  else if (direct->gathers)
-    point_to_windows(d, &geometry, (const float *)pixels.data, first, rows, (float *)(table + rows), table);
-  else point_to_pixels(&geometry, pixels, first, rows, table);
+  Index skipped = 0, taps = direct->gathers ? MAX(d->lines, 1) : geometry.taps;
+  if (group) pixels.data += group * d->group_bytes;
+  float *copies = (float *)(table + round_up(taps * rows, LINE / 8));
+  if (job->before) compute_rows(d, first, rows, copies, scratch);
+  if (d->lines) point_to_lines(d, &geometry, first, rows, copies, table);
+  else if (d->gathered_stride) point_to_windows(d, &geometry, (const float *)pixels.data, first, rows, copies, table);
+  else {
+    point_to_pixels(&geometry, pixels, first, rows, table);
+    while (taps > 1 && is_padding(table + (taps - 1) * rows, rows, pixels.padding)) taps--;
+    while (skipped + 1 < taps && is_padding(table + skipped * rows, rows, pixels.padding)) skipped++;
+  }
 
   Index step = direct->taps * direct->packing.panel_bytes;
   Packing packing = direct->packing;
   if (d->lines) packing.depth /= d->lines;
-  Product product = {&packing, table, rows, direct->gathers ? MAX(d->lines, 1) : geometry.taps, rows,
+  Product product = {&packing, table + skipped * rows, rows, taps - skipped, rows,
                      .panel_step = step, .prefetch = job->kernel->schedule.prefetch};
-  const char *weights = job->kernel->packed + part * direct->part_bytes;
+  const char *weights = job->kernel->packed + part * direct->part_bytes + skipped * packing.panel_bytes;
   Index start = range * d->split.panels, end = MIN(start + d->split.panels, direct->panels);
   for (Index panel = start; panel < end; panel += d->chunk) {
     product.panels = MIN(d->chunk, end - panel);
@@ -226,30 +249,32 @@ static Error run_direct(const Job *job) {
   const Tensor *x = &job->inputs[0];
   DirectJob d = {job, direct_of(job->kernel), .pixel_count = size_between(x, 0, x->rank - 1)};
   const Packing *packing = &d.direct.packing;
-  bool rounds = rounds_rows(packing->format) && !d.direct.gathers;
+  bool copies = d.direct.gathers || job->before, rounds = rounds_rows(packing->format) && !copies;
   // The first phase has the most rows.
   d.split = split_of(&job->kernel->schedule, geometry_of(layer, x, 0).rows, d.direct.panels);
   d.chunk = MIN(d.split.panels, divide_up(MAX(SUMS_IN_CACHE / d.split.rows, 64), packing->width));
   d.group_bytes = rounds ? packing->row_bytes : 4 * d.direct.channels;
-  d.gathered_stride = d.direct.gathers ? round_up(packing->depth + LANES, LANES) : 0;
+  d.gathered_stride = copies ? round_up(packing->depth + LANES, LANES) : 0;
   const Window last = layer->windows[AXES - 1];
   if (d.direct.gathers && packing->format == FLOAT && layer->groups == 1 && last.dilation == 1)
     d.lines = window_size(layer) / last.kernel;
 
-  Index zeros = round_up(packing->row_bytes, LINE), step = layer->groups * d.group_bytes;
+  Index zeros = round_up(MAX(packing->row_bytes, 4 * d.direct.channels), LINE), step = layer->groups * d.group_bytes;
   char *memory = take_scratch(zeros + (rounds ? d.pixel_count * step : 0));
   if (!memory) return NO_MEMORY;
   fill_floats((float *)memory, 0, zeros / 4);
   d.pixels = (Pixels){rounds ? memory + zeros : (const char *)x->data, memory, step};
+  if (job->before) d.strips = strips_of(job->before);
+  d.strips.padding = (const float *)memory;
   Index tasks = divide_up(d.pixel_count, rows_per_task(layer->channels));
   Error error = rounds ? run_tasks(job, round_pixels, &d, tasks, 0, size_of(x)) : NULL;
 
   Index row_scratch = 4 * d.chunk * packing->width + 8 * MAX(d.direct.taps, d.lines);
-  if (d.direct.gathers) row_scratch += 4 * d.gathered_stride + packing->row_bytes;
+  if (copies) row_scratch += 4 * d.gathered_stride + packing->row_bytes;
   tasks = layer->groups * d.direct.phases * d.split.blocks * d.split.ranges;
   Index work = size_of(&job->result) * divide_up(d.direct.taps * packing->depth, 32);
   work += d.direct.part_bytes / 4;
-  if (!error) error = run_tasks(job, direct_task, &d, tasks, d.split.rows * row_scratch, work);
+  if (!error) error = run_tasks(job, direct_task, &d, tasks, d.strips.bytes + LINE + d.split.rows * row_scratch, work);
   return_scratch(memory);
   return error;
 }

@@ -24,11 +24,13 @@ typedef struct {
   bool packing;
 } Kernel;
 
-typedef struct {
+typedef struct Job {
   const Kernel *kernel;
   const Layer *layer;
   const void *context;
   Tensor inputs[MAX_INPUTS];
+  // NULL, or a depthwise layer that makes the first input, which then has a shape but no data.
+  const struct Job *before;
   // The shape of the operator's own result, and where its blocks go.
   Tensor result;
   Finish *finish;

@@ -20,9 +20,9 @@ typedef enum { GIVEN_PADS, SAME_UPPER, SAME_LOWER } Padding;
 typedef struct { int kernel, stride, dilation, before, after, extra; } Window;
 
 // Tensors are seen as rows. Row r of the output reads row r / `repeats` % `count` of an operand,
-// or row r if `count` is 0.
+// or row r if `count` is 0. The output's data begins with its `first_row`.
 typedef struct { const float *data; Index step, repeats, count; } Operand;
-typedef struct { float *data; Index columns; Operand operands[MAX_OPERANDS]; } Output;
+typedef struct { float *data; Index columns, first_row; Operand operands[MAX_OPERANDS]; } Output;
 
 // Results for `rows` rows of the output, `row_step` apart, from `row` and `column` on.
 typedef struct {
@@ -33,7 +33,6 @@ typedef struct {
 typedef void Finish(const Output *, const Block *);
 
 typedef struct {
-  const char *name;
   Kind kind;
   // The operator's own inputs come first, and then the formula's operands.
   int inputs, operands;
@@ -55,10 +54,6 @@ typedef struct {
   float constant;
 } Layer;
 
-// The generated file defines these.
-extern const Layer layers[];
-extern const int layer_count;
-
 typedef Floats Formula(Floats x, const Floats *in);
 
 INLINE const float *operand_row(const Operand *operand, Index row) {
@@ -73,7 +68,7 @@ INLINE void apply(const Output *output, const Block *given, Formula *formula, bo
   NO_UNROLL FOR(r, block.rows) {
     Index row = block.row + r * block.row_step;
     const float *x = reads_block ? block.values + r * block.stride : NULL, *from[MAX_OPERANDS];
-    float *y = output->data + row * output->columns + block.column;
+    float *y = output->data + (row - output->first_row) * output->columns + block.column;
     Floats in[MAX_OPERANDS];
     UNROLL FOR(i, operands) {
       from[i] = operand_row(&output->operands[i], row);

@@ -45,7 +45,7 @@ typedef void (*const Api)(void);
 typedef struct { Api *(*GetApi)(uint32_t version); } ApiBase;
 #define CALL(name, ...) ((name##_Type *)api[name##_PLACE])(__VA_ARGS__)
 
-// The runtime's OrtCustomOp as of version 16, and then the layer that it computes.
+// The runtime's OrtCustomOp as of version 16, and then the sequence that it computes.
 typedef struct Operator Operator;
 struct Operator {
   uint32_t version;
@@ -68,9 +68,9 @@ struct Operator {
   Status (*CreateKernelV2)(const Operator *, Api *, const void *info, void **kernel);
   Status (*KernelComputeV2)(void *kernel, void *context);
   void *later_versions[7];
-  const void *layer;
+  const void *sequence;
 };
 
-// The generated file has room for an operator for each layer.
+// The generated file has room for an operator for each sequence.
 extern Operator operators[];
 Status add_operators(void *options, const ApiBase *base);

@@ -125,12 +125,12 @@ def minor_flags(space: Space) -> Values:
     return found if len(found) > 1 else {}
 
 
-def around(space: Space, start: Values, max_changes: int) -> Iterator[Values]:
+def around(start: Values, knobs: Sequence[Knob], max_changes: int) -> Iterator[Values]:
     """Walk all that is within some changes of `start`, the nearest first."""
     for count in range(1, max_changes + 1):
-        for knobs in itertools.combinations(space.free, count):
-            for values in itertools.product(*(knob.choices for knob in knobs)):
-                yield start | {k.name: value for k, value in zip(knobs, values, strict=True)}
+        for chosen in itertools.combinations(knobs, count):
+            for values in itertools.product(*(knob.choices for knob in chosen)):
+                yield start | {k.name: value for k, value in zip(chosen, values, strict=True)}
 
 
 def everything(space: Space, values: Values, knobs: Sequence[Knob]) -> Iterator[Values]:

@@ -68,9 +68,8 @@ class InformedSampler(optuna.samplers.BaseSampler):
         self._tpe = optuna.samplers.TPESampler(
             seed=seed % 2**32, n_startup_trials=5, multivariate=False, constant_liar=False
         )
-        self._everything = moves.everything(
-            space, {}, [k for k in space.free if not space.negligible(k.name)]
-        )
+        self._acting = [k for k in space.free if not space.negligible(k.name)]
+        self._everything = moves.everything(space, {}, self._acting)
         self._turns = itertools.cycle(("step", "step", "tpe"))
         self._groups = deque([] if max_changes else [moves.minor_flags(space)])
         self.distributions = {knob.name: _distribution(knob) for knob in space.free}
@@ -153,7 +152,9 @@ class InformedSampler(optuna.samplers.BaseSampler):
             yield "tpe", draws
         yield "step", moves.steps(space, start, self._seeds, tries)
         yield "tpe", draws
-        yield "sweep", moves.around(space, start, most) if most else self._everything
+        yield "sweep", moves.around(start, space.free if most else self._acting, most or 2)
+        if not most:
+            yield "sweep", self._everything
 
     def _screened(self, start: Values, trials: Sequence[Trial]) -> Iterator[Values]:
         """Switch minor flags all at once, and a group that made a difference again in halves."""

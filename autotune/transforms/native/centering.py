@@ -15,8 +15,8 @@ import onnx_ir as ir
 from autotune.model.calibration import Centering
 from autotune.native.layer import DOMAIN, Layer
 from autotune.native.schedule import FORMATS, INTEGER_FORMATS
+from autotune.native.steps import CENTERING, SCHEDULE
 from autotune.transforms.graph.emit import Array
-from autotune.transforms.native.functions import CENTERING, SCHEDULE
 
 # Each channel counts for this share of the average one, since it may be larger on other inputs.
 _FLOOR = 0.15

@@ -14,23 +14,17 @@ import onnx_ir as ir
 from autotune.native.compiler import sources_digest
 from autotune.native.layer import DOMAIN, function_name
 from autotune.native.machine import Machine
+from autotune.native.steps import CENTERING, SCHEDULE
 from autotune.transforms.graph.emit import array
 from autotune.transforms.graph.proved import copy_type
 from autotune.transforms.kernels.relayout import to_first, to_last
 from autotune.transforms.native.regions import Region
 
-SCHEDULE, CENTERING = "schedule", "centering"
 
-
-def call_function(model: ir.Model, region: Region, machine: Machine) -> str:
-    """Put the call in the region's place, and give the function's name.
-
-    The name hashes all that the kernel is made from, so no other library has a kernel for it.
-    """
+def call_function(model: ir.Model, region: Region, machine: Machine) -> ir.Node:
+    """Put the call in the region's place."""
     body = _body(model, region)
-    parts = ir.to_proto(body).SerializeToString(deterministic=True), region.layer, region.formula
-    digest = hashlib.sha256(repr([*parts, machine, sources_digest()]).encode()).hexdigest()
-    name = function_name(region.layer, digest)
+    name = function_name(region.layer.kind, digest(body, region.layer, region.formula, machine))
     declared = [ir.Attr(SCHEDULE, ir.AttributeType.INTS, None)]
     declared += [ir.Attr(CENTERING, ir.AttributeType.FLOATS, None)] * region.layer.can_center
     function = ir.Function(DOMAIN, name, graph=body, attributes=declared)
@@ -45,7 +39,13 @@ def call_function(model: ir.Model, region: Region, machine: Machine) -> str:
     graph.insert_after(last, call)
     old.replace_all_uses_with(new, replace_graph_outputs=True)
     graph.remove(region.nodes, safe=True)
-    return name
+    return call
+
+
+def digest(body: ir.Graph, *parts: object) -> str:
+    """Hash all that a kernel is made from, so that no other library has one of its name."""
+    text = repr([ir.to_proto(body).SerializeToString(deterministic=True), *parts, sources_digest()])
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def _body(model: ir.Model, region: Region) -> ir.Graph:

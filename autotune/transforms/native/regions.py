@@ -58,6 +58,11 @@ def find_regions(
             yield _region(sorted(nodes, key=places.__getitem__), site, described.get(site))
 
 
+def lone_region(node: ir.Node) -> Region | None:
+    """Make a region of one elementwise operator, which alone would stay with the runtime."""
+    return _region([node], node, None) if _is_elementwise(node) else None
+
+
 def _scales_channels(node: ir.Node, described: Mapping[ir.Node, Described]) -> bool:
     """Find a gate before a native convolution. The runtime takes its short rows one at a time."""
     y = node.outputs[0]

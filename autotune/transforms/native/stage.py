@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -11,12 +11,13 @@ from autotune.native.layer import DOMAIN, Formula, Layer
 from autotune.native.machine import Machine
 from autotune.native.schedule import STOCK, Schedule, usual_schedule
 from autotune.native.settings import WHOLE_MARGIN, NativeSettings
-from autotune.native.source import model_source
+from autotune.native.source import Layers, alone, model_source
+from autotune.native.steps import SCHEDULE, Step
 from autotune.transforms.base import Outcome, Settings
 from autotune.transforms.graph.nodes import kind
 from autotune.transforms.graph.normalize import prune
 from autotune.transforms.native.channels_last import move_images
-from autotune.transforms.native.functions import SCHEDULE, call_function
+from autotune.transforms.native.functions import call_function
 from autotune.transforms.native.layers import (
     Described,
     describe,
@@ -24,6 +25,7 @@ from autotune.transforms.native.layers import (
     stored_weights,
 )
 from autotune.transforms.native.regions import Region, find_regions
+from autotune.transforms.native.sequences import join_sequences
 from autotune.transforms.native.unit_axes import shorten_moves
 
 _STEPS = ("Ceil", "Floor", "Round")
@@ -32,12 +34,18 @@ _GRAPH = ir.AttributeType.GRAPH
 
 @dataclass(frozen=True)
 class Native(Outcome):
-    """The layer at each site, in order; the sites that should not round; and what to compile."""
+    """The layer at each site, in order; the sites that should not round; and what to compile.
+
+    `functions` has the layers by their functions' names. `left` names the nodes that have to stay
+    with the runtime.
+    """
 
     layers: Mapping[str, Layer] = field(default_factory=dict)
     unrounded: tuple[str, ...] = ()
     source: str = ""
     machine: Machine | None = None
+    functions: Layers = field(default_factory=dict)
+    left: frozenset[str] = frozenset()
 
 
 def native(model: ir.Model, given: Settings, kept: Collection[ir.Node] = (), /) -> Outcome:
@@ -47,22 +55,28 @@ def native(model: ir.Model, given: Settings, kept: Collection[ir.Node] = (), /) 
     kept = set(ir.traversal.RecursiveGraphIterator(list(kept)))  # type: ignore[arg-type]
     functions: dict[str, tuple[Layer, Formula]] = {}
     layers: dict[str, Layer] = {}
+    left = {*kept, *filter(_is_quantized, model.graph.all_nodes())}
     for graph in list(model.graphs()):
         for region in _regions(graph, settings, kept):
-            if _chosen(settings, region.site, region.layer) != STOCK:
-                layers[str(region.site.name)] = region.layer
-                functions[call_function(model, region, machine)] = region.layer, region.formula
+            if _chosen(settings, region.site, region.layer) == STOCK:
+                left.update(region.nodes)
+                continue
+            layers[str(region.site.name)] = region.layer
+            functions[call_function(model, region, machine).op_type] = region.layer, region.formula
     if not layers:
         return Outcome(declined="no float layer has a native kernel")
     for graph in list(model.graphs()):
         shorten_moves(graph, kept)
     prune(model)
+    stock = (site for site, text in settings.sites.items() if text == STOCK)
     outcome = Native(
         tuple(layers),
         layers=dict(reversed(layers.items())),
         unrounded=tuple(site for site in layers if site in unrounded),
-        source=model_source(functions),
+        source=_source(model, functions, {}),
         machine=machine,
+        functions=functions,
+        left=frozenset([*stock, *(str(node.name) for node in left)]),
     )
     set_schedules(model, outcome, given)
     return outcome
@@ -86,8 +100,18 @@ def set_schedules(model: ir.Model, found: Native, given: Settings) -> None:
                 rounds=rounds,
                 decodes=settings.decodes,
             )
-        numbers = [*schedule.numbers(), settings.minimum_elements, settings.minimum_tasks]
-        node.attributes[SCHEDULE] = ir.AttrInt64s(SCHEDULE, numbers)
+        node.attributes[SCHEDULE] = _attribute(schedule, settings)
+
+
+def join(model: ir.Model, found: Native, given: Settings) -> Native:
+    """Join the layers if the settings say so. They must have their schedules and centering."""
+    settings, functions = NativeSettings(**given), dict(found.functions)
+    if not settings.join:
+        return found
+    usual = _attribute(Schedule(), settings)
+    joined = join_sequences(model, functions, found.left, settings.machine, usual)
+    prune(model)
+    return replace(found, source=_source(model, functions, joined), functions=functions)
 
 
 def structure(given: Settings) -> str:
@@ -99,6 +123,17 @@ def structure(given: Settings) -> str:
         for each in (settings.layers, settings.sites)
     ]
     return repr([settings.machine, own if stock else None])
+
+
+def _attribute(schedule: Schedule, settings: NativeSettings) -> ir.Attr:
+    numbers = (schedule if settings.prefetch else replace(schedule, prefetch=0)).numbers()
+    return ir.AttrInt64s(SCHEDULE, [*numbers, settings.minimum_elements, settings.minimum_tasks])
+
+
+def _source(model: ir.Model, functions: Layers, joined: Mapping[str, tuple[Step, ...]]) -> str:
+    called = {node.op_type for node in model.graph.all_nodes() if node.domain == DOMAIN}
+    operators = {name: joined.get(name) or alone(name, *functions[name]) for name in called}
+    return model_source(functions, operators)
 
 
 def _regions(graph: ir.Graph, settings: NativeSettings, kept: Collection[ir.Node]) -> list[Region]:
