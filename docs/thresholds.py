@@ -63,6 +63,7 @@ THRESHOLDS = {
         ("Most shapes that get a stratum each", PLAIN, "evaluate.workload:_MAX_SHAPES"),
         ("Ratio of two feeds' times that separates strata", TIMES, "measure.strata:_DISTINCT"),
         ("Least share of the run for timing a task", SHARE, "kernels.study_calibration:_MIN_SHARE"),
+        ("Longest task that is timed alone", SECONDS, "kernels.study_calibration:_TOO_SHORT"),
         ("Speed-up at which a kernel wins a task", TIMES, "space.sites:WIN"),
         ("Speed that ends a kernel's variants", TIMES, "kernels.study_calibration:_CLEAR_LOSS"),
     ),

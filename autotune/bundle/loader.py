@@ -53,7 +53,7 @@ def usable(library: str) -> bool:
     if problem:
         warnings.warn(
             f"The native kernels cannot be used ({{problem}}), so the model runs its standard "
-            "operators, at about the original's speed.",
+            "operators, without their gain.",
             stacklevel=3,
         )
     return not problem

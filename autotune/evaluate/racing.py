@@ -67,9 +67,9 @@ class RacingTiming(PairedTiming):
         return self._loaded_opponent.worker.alive and self._opponent_key == key
 
     def set_opponent(self, leader: Candidate) -> None:
-        """Open the opponent of the next trials, in a fresh process."""
+        """Open the opponent of the next trials, in a fresh process with their allocator."""
         self._opponent_key = ""
-        self._open_opponent(leader)
+        self._open_opponent(leader, self._loader.processes.worker(allocator=KEEP_FREED_MEMORY))
         self._opponent_key = leader.recipe.key
 
     def race(self, candidate: Candidate, worker: WorkerClient) -> tuple[Reading, bool]:

@@ -61,7 +61,7 @@ class Timing:
             worker.close()
             return self.fresh(candidate)
         if not self._loaded_opponent.worker.alive:  # A deadline or a hang has ended it.
-            self._open_opponent(self.opponent)
+            self._open_opponent(self.opponent, self._loader.processes.worker())
         self._prepare(candidate, worker)
         (loaded := self._loader.hold(worker, candidate, self._feeds)).warm_up()
         return (self._timer.read(self._loaded_opponent, loaded, bar * self._by_latency),)
@@ -81,11 +81,9 @@ class Timing:
         """Give the time of each node in `PROFILED_RUNS` runs."""
         return []
 
-    def _open_opponent(self, opponent: Candidate) -> None:
+    def _open_opponent(self, opponent: Candidate, worker: WorkerClient) -> None:
         self._loaded_opponent.worker.close()
-        self._loaded_opponent = self._loader.open(
-            self._loader.processes.worker(), opponent, self._feeds
-        )
+        self._loaded_opponent = self._loader.open(worker, opponent, self._feeds)
 
     def _prepare(self, candidate: Candidate, worker: WorkerClient) -> None:
         pass

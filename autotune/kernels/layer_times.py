@@ -51,9 +51,13 @@ class LayerTimes:
         before, after = (min(t.get(group, 0) for t in side) for side in (self.before, self.after))
         return before / after if before > 0 and after > 0 else None
 
+    def seconds(self, group: str) -> float:
+        """Give the time that a group took before."""
+        return median(turn.get(group, 0) for turn in self.before)
+
     def share(self, group: str) -> float:
-        """Give the share of the run that a group took before."""
-        return median(turn.get(group, 0) for turn in self.before) / self.run
+        """Give that as a share of the run."""
+        return self.seconds(group) / self.run
 
 
 class Profiler:

@@ -18,6 +18,7 @@ from autotune.kernels.crossover import SizeResult, find_crossover
 from autotune.kernels.ladders import THREAD_OPERATORS, work
 from autotune.kernels.layer_times import LayerTimer
 from autotune.kernels.schema import MIN_SIZE, THREADED, VARIANT, variant_of
+from autotune.kernels.timer import KernelTimer
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
 from autotune.model.case import Case
@@ -32,6 +33,9 @@ from autotune.spec import Value
 _MIN_SHARE = 0.004
 # Variants differ by less than this, so a kernel whose first loses by more has lost.
 _CLEAR_LOSS = 0.8
+# The profiler counts whole microseconds, and adds one or two to each node. So a task shorter
+# than these seconds is timed alone, if it is this share of a run. Such a model fits the cache.
+_TOO_SHORT, _WORTH_TIMING_ALONE = 25e-6, 0.03
 _THREADS_KNOB = "intra_op_num_threads"
 
 # A kernel and a variant, for each of some tasks.
@@ -112,9 +116,12 @@ class KernelCalibrator:
     def _time_layers(self) -> None:
         groups = {name: case.label for name, case in self._layers.items()}
         try:
-            with LayerTimer(self._evaluator, self._base, groups) as timer:
+            with (
+                LayerTimer(self._evaluator, self._base, groups) as timer,
+                KernelTimer(self._evaluator.builds.processes, self._host.threads) as alone,
+            ):
                 while choices := self._next_choices():
-                    self._time(timer, choices)
+                    self._time(timer, alone, choices)
         except ChildError:
             self._notices.append("The layers could not be timed, so whole trials decide.")
 
@@ -133,7 +140,7 @@ class KernelCalibrator:
                 choices |= rounds[key]
         return choices
 
-    def _time(self, timer: LayerTimer, choices: Choices) -> None:
+    def _time(self, timer: LayerTimer, alone: KernelTimer, choices: Choices) -> None:
         """Time some choices among the other tasks' best. A failure counts for this study only."""
         measured = [(s, t.case, k, v) for k, t, known in self._tasks() for v, s in known.items()]
         winners = sorted((each for each in measured if each[0] >= WIN), key=lambda each: each[0])
@@ -149,12 +156,15 @@ class KernelCalibrator:
             times = timer.time(replace(self._base, sites=sites))
         if times is None and len(kernels) > 1:
             for kernel in sorted(kernels):
-                self._time(timer, {case: c for case, c in choices.items() if c[0] == kernel})
+                self._time(timer, alone, {k: c for k, c in choices.items() if c[0] == kernel})
             return
         if times:
             self._shares |= {case: times.share(case.label) for case in self._shares}
         for case, (kernel, variant) in choices.items():
             speedup = round((times and times.speedup(case.label)) or 0, 3)
+            short = times and speedup and times.seconds(case.label) < _TOO_SHORT
+            if short and self._shares[case] >= _WORTH_TIMING_ALONE:
+                speedup = alone.time(case, kernel, variant).speedup or speedup
             update = Profile(kernel, self._host, sites={case.label: {variant: speedup}})
             self._record(update, save=bool(speedup))
 

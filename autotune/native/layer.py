@@ -37,7 +37,7 @@ class Layer:
     """An operator, with all that the graph fixes of it. It has `inputs` of its own.
 
     `constant` is a normalization's epsilon, or the factor of attention's scores. `bfloat16` says
-    that its weights seem to have been published in that format.
+    that its weights were published in that format, and are not pruned.
     """
 
     kind: Kind

@@ -71,7 +71,7 @@ def _steps(steps: Sequence[Step], places: Mapping[str, int]) -> list[dict[str, o
             entry |= {"layer": f"&layers[{places[step.function]}]", "fused": int(step.fused)}
             entry |= {name: f'"{attribute_name(name, index)}"' for name in (SCHEDULE, CENTERING)}
         else:
-            entry["rank"] = step.rank
+            entry |= {"rank": step.rank, "axis": step.axis, "size": step.size}
         entries.append(entry)
     return entries
 

@@ -16,8 +16,9 @@ class Step:
     """Makes one tensor from those that it `reads`: i is step i's, and ~i the operator's input i.
 
     It computes the layer of a `function`, or moves an input of this `rank` as its `numbers` say,
-    which c/moves.h explains. `output` is the tensor's place among the operator's outputs, or -1.
-    A `fused` layer is computed piece by piece inside the next step, which is its only reader.
+    which c/moves.h explains. A concatenation has an `axis`, and so has a part of a Split, whose
+    input must have this `size` there. `output` is the tensor's place among the operator's outputs,
+    or -1. A `fused` layer is computed piece by piece inside the next step, its only reader.
     """
 
     action: Action
@@ -25,6 +26,8 @@ class Step:
     function: str = ""
     numbers: tuple[int, ...] = ()
     rank: int = 0
+    axis: int = 0
+    size: int = 0
     output: int = -1
     fused: bool = False
 

@@ -3,7 +3,7 @@
 // Standard input has cases of 64-bit integers and floats: the operator's index, the allocations that
 // may succeed (-1 for all), the schedule, the number of inputs, the centering, and the inputs. The
 // last two are tensors, each with its rank, shape and data.
-// Standard output has the number of operators, and then for each case the output, or -1 for an error.
+// Standard output has the number of operators, and then for each case the first output, or -1 for an error.
 #include "runtime.h"
 
 #ifdef BARE
@@ -43,7 +43,7 @@ void *malloc(size_t), free(void *);
 
 typedef struct { int64_t rank, shape[8], size; float *data; } Value;
 static struct { int64_t layer, allocations, schedule[10], count; } header;
-static Value centering, inputs[16], output;
+static Value centering, inputs[64], outputs[64];
 static int64_t operator_count;
 
 static int take(void *to, int64_t bytes) {
@@ -84,9 +84,9 @@ static Status AllocatorAlloc(void *allocator, size_t bytes, void **memory) {
 static Status KernelContext_GetInputCount(const void *context, size_t *count) { return *count = (size_t)header.count, (Status)0; }
 static Status KernelContext_GetInput(const void *context, size_t index, const void **value) { return *value = &inputs[index], (Status)0; }
 static Status KernelContext_GetOutput(void *context, size_t index, const int64_t *shape, size_t rank, void **value) {
-  output.rank = (int64_t)rank;
-  for (size_t axis = 0; axis < rank; axis++) output.shape[axis] = shape[axis];
-  give_room(*value = &output);
+  outputs[index].rank = (int64_t)rank;
+  for (size_t axis = 0; axis < rank; axis++) outputs[index].shape[axis] = shape[axis];
+  give_room(*value = &outputs[index]);
   return 0;
 }
 static Status KernelInfoGetAttributeArray_int64(const void *info, const char *name, int64_t *values, size_t *count) {
@@ -124,12 +124,12 @@ int main(void) {
     for (int64_t i = 0; i < header.count; i++) take_value(&inputs[i]);
     const Operator *operator = &operators[header.layer];
     void *kernel = 0;
-    output.data = 0;
-    if (operator->CreateKernelV2(operator, table, 0, &kernel) || operator->KernelComputeV2(kernel, 0)) output.rank = -1;
-    put(&output.rank, 8);
-    if (output.rank >= 0) put(output.shape, 8 * output.rank), put(output.data, output.size);
+    if (operator->CreateKernelV2(operator, table, 0, &kernel) || operator->KernelComputeV2(kernel, 0)) outputs->rank = -1;
+    put(&outputs->rank, 8);
+    if (outputs->rank >= 0) put(outputs->shape, 8 * outputs->rank), put(outputs->data, outputs->size);
     operator->KernelDestroy(kernel);
-    free(output.data), free(centering.data);
+    for (int i = 0; i < 64; i++) free(outputs[i].data), outputs[i].data = 0;
+    free(centering.data);
     for (int64_t i = 0; i < header.count; i++) free(inputs[i].data);
   }
   return 0;

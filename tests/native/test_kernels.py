@@ -128,7 +128,8 @@ def test_bfloat16_weights_are_exact_in_12_bits_unless_they_are_tiny(schedule, tm
     rng = np.random.default_rng(0)
     sizes = 2 ** rng.uniform(-14, 1, (200, 300)) * np.geomspace(1e-20, 1e20, 300)
     w = as_bfloat16(sizes * rng.choice([-1, 1], sizes.shape))
-    w[3, 5], w[:, 7] = 0, 0
+    w[:, :16] = as_bfloat16(rng.uniform(1, 2, (200, 16)))
+    w[3, 5], w[:, 27] = 0, 0
     net = one_layer(lambda net: net.op("MatMul", net.input(net.axis(), 200), net.const(w)))
     fast = native_session(net.proto(), tmp_path, layers={"matmul 200->300": schedule})
     rows = np.eye(200, dtype=np.float32)
@@ -142,16 +143,18 @@ def test_bfloat16_weights_are_exact_in_12_bits_unless_they_are_tiny(schedule, tm
 
 
 def test_only_bfloat16_weights_that_are_not_pruned_take_12_bits():
-    dense = np.random.default_rng(0).standard_normal((64, 32))
+    dense = np.random.default_rng(0).standard_normal((256, 32))
 
     def format_of(w, **settings):
-        net = one_layer(lambda net: net.op("MatMul", net.input(1, 64), net.const(w)))
+        net = one_layer(lambda net: net.op("MatMul", net.input(1, 256), net.const(w)))
         (node,) = lowered(net.proto(), **settings)[0].graph
         return FORMATS[node.attributes.get_ints("schedule")[0]]
 
-    weights = as_bfloat16(dense), dense, as_bfloat16(dense) * (dense > 0)
-    for settings in ({"margin": 0, "decodes": True}, {"layers": {"matmul 64->32": "w12"}}):
-        assert [format_of(w, **settings) for w in weights] == ["w12", "w16", "w16"]
+    short, unused = as_bfloat16(dense), np.arange(256)[:, None] == 7
+    partly = np.where(np.arange(32) < 31, short, dense)
+    weights = short, partly, short * (dense > 0), np.where(unused, short / 2**20, short)
+    for settings in ({"margin": 0, "decodes": True}, {"layers": {"matmul 256->32": "w12"}}):
+        assert [format_of(w, **settings) for w in weights] == ["w12", "w16", "w16", "w16"]
 
 
 @pytest.mark.parametrize(("format", "limit"), [("float", 2e-6), ("int16", 1e-3)])

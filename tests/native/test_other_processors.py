@@ -51,7 +51,7 @@ def recorded():
     """Each native node's inputs and output, as the standard operators give them."""
     net = random_net(FAMILIES, 8, seed=2)
     alone = {node.name for node in net.nodes}
-    # The driver takes one output, so a node without a kernel ends each sequence.
+    # The driver gives one output, so a node without a kernel ends each sequence.
     for family in [chain] * 12 + [separable] * 3:
         net.outputs.append(net.op("CumSum", family(net), net.const(0, np.int64)))
     model, outcome = lowered(net.proto())

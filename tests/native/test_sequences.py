@@ -86,12 +86,12 @@ def test_other_nodes_end_a_sequence_and_excluded_ones_stay():
     assert operators(model) == ["NativeSequence", "Reshape", "CumSum", "NativeSequence", "Concat"]
 
 
-@pytest.mark.parametrize("move", ["Gather", "Squeeze", "Reshape", "Concat"])
+@pytest.mark.parametrize("move", ["Gather", "Squeeze", "Reshape", "Split", "Concat"])
 def test_moves_fail_on_the_sizes_on_which_the_runtime_fails(move, tmp_path):
     net, x = new_net()
-    given = {"Gather": -3, "Squeeze": [1], "Reshape": [0, -1, 48]}
+    given = {"Gather": -3, "Squeeze": [1], "Reshape": [0, -1, 48], "Split": [3]}
     other = net.const(given[move], "int64") if move in given else net.input(net.axis(), 2, 24)
-    y = net.op(move, x, other, **({"axis": 1} if move in ("Gather", "Concat") else {}))
+    y = net.op(move, x, other, **({"axis": 1} if move in ("Gather", "Split", "Concat") else {}))
     net.outputs.append(net.op("Softmax", y))
     model, outcome = joined(net.proto())
     assert operators(model) == ["NativeSequence"]

@@ -44,7 +44,7 @@ typedef struct {
   Window windows[AXES];
   Padding padding;
   bool ceil_mode, counts_padding, transposed, zeroes_masked_rows;
-  // Its weights seem to have been published as bfloat16.
+  // Its weights were published as bfloat16, and are not pruned.
   bool bfloat16;
   int heads, shared_heads;
   // A transpose puts its `rank` axes in this order. Apart from axes of size 1, that moves those

@@ -13,7 +13,7 @@ static Index clamped(Index position, Index size) {
 // The numbers are a start and an end for each axis of `x`, and then the axis of `x` that each of the
 // view's is, or -1 for a new one. An axis that is left out must have size 1.
 static Error view_of(const Step *step, const Tensor *x, View *view) {
-  if (x->rank != step->rank) return BAD_SHAPE;
+  if (x->rank != step->rank || (step->size && x->shape[step->axis] != step->size)) return BAD_SHAPE;
   const Index *ends = step->numbers.at, *order = ends + 2 * x->rank;
   Index sizes[MAX_RANK], strides[MAX_RANK], stride = 1, offset = 0;
   for (Index axis = x->rank - 1; axis >= 0; stride *= x->shape[axis--]) {
@@ -47,7 +47,7 @@ static Error reshaped(const Step *step, const Tensor *x, View *view) {
   }
   if (open >= 0 && size_of(y)) y->shape[open] = size_of(x) / size_of(y);
   else if (open >= 0) {
-    // As in the runtime, the empty axes are left out of both sizes.
+    // For an empty tensor, the empty axes are left out of both sizes.
     Index known = 1, whole = 1;
     NO_UNROLL FOR(axis, y->rank) known *= MAX(y->shape[axis], 1);
     NO_UNROLL FOR(axis, x->rank) whole *= MAX(x->shape[axis], 1);

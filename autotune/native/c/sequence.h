@@ -82,7 +82,7 @@ static Error move(Call *call, const Step *step) {
 }
 
 static Error concatenate(Call *call, const Step *step) {
-  const Index axis = step->numbers.at[0];
+  const Index axis = step->axis;
   Tensor whole, part;
   float *to;
   Error error = read_input(call, step, 0, &whole);

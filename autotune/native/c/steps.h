@@ -10,7 +10,8 @@ typedef struct { Index count; const Index *at; } List;
 typedef struct {
   Action action;
   List reads, frees, numbers;
-  int rank, output;
+  int rank, axis, output;
+  Index size;
   bool fused;
   // For COMPUTE: the layer, and the names of its attributes.
   const Layer *layer;

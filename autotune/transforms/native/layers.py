@@ -40,7 +40,8 @@ _REDUCTIONS: dict[str, Kind] = {
 _LARGEST_STEP = 1 << 20
 # The runtime is faster at transposing so few rows or columns.
 _NARROW = 8
-_SAMPLED, _FEW_ZEROS = 256, 0.01
+# A sample of filters is pruned from this share of zeros, or with a channel so far below most.
+_SAMPLED, _FEW_ZEROS, _UNUSED = 16, 0.01, 2.0**-10
 
 
 @dataclass(frozen=True)
@@ -85,13 +86,16 @@ def _weights(node: ir.Node) -> list[int]:
     return shape if is_float(weights) and all(shape) else []
 
 
-def _is_bfloat16(weights: ir.Value) -> bool:
-    """Judge by a sample. Pruned weights do not count, since the format for these has no zero."""
+def _is_bfloat16(weights: ir.Value, *, transposed: bool) -> bool:
+    """Pruned weights and unused channels do not count, since the format for these has no zero."""
     if weights.const_value is None:
         return False
-    values = weights.const_value.numpy().reshape(-1)
-    sample = values[:: max(1, len(values) // _SAMPLED) | 1]
-    return not (sample.view(np.uint32) & 0xFFFF).any() and bool(np.mean(sample == 0) < _FEW_ZEROS)
+    values = weights.const_value.numpy()
+    sample = np.abs(values[:_SAMPLED].T if transposed else values[:, :_SAMPLED])
+    if any(np.bitwise_or.reduce(each.view(np.uint32), None) & 0xFFFF for each in (sample, values)):
+        return False
+    peaks = sample.max(axis=1)
+    return bool(np.mean(sample == 0) < _FEW_ZEROS and peaks.min() > _UNUSED * np.median(peaks))
 
 
 def _windowed(node: ir.Node, layer: Layer, kernel: list[int]) -> Layer | None:
@@ -148,7 +152,7 @@ def _matmul(node: ir.Node) -> Described | None:
     transposed = bool(given.get("transB")) or stored_weights(node) is not node.inputs[1]
     channels, filters = shape[::-1] if transposed else shape
     layer = Layer("matmul", 2, channels=channels, filters=filters, transposed=transposed)
-    layer = replace(layer, bfloat16=_is_bfloat16(stored_weights(node)))
+    layer = replace(layer, bfloat16=_is_bfloat16(stored_weights(node), transposed=transposed))
     alpha, beta, term = given.get("alpha", 1), given.get("beta", 1), optional(node, 2)
     step = "" if alpha == 1 else f"x * {number(alpha)}"
     if term is None or beta == 0:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -68,9 +69,14 @@ def _slice(node: ir.Node, count: int) -> list[Step]:
 def _split(node: ir.Node, count: int) -> list[Step]:
     axis, parts = _axis(node, count), len(node.outputs)
     size = (sizes(node.inputs[0]) or [])[axis]
-    even = [math.ceil(size / parts)] * parts if isinstance(size, int) else []
-    ends = itertools.pairwise(itertools.accumulate(_integers(node, 1) or even, initial=0))
-    return [step for pair in ends for step in _view(count, range(count), {axis: pair})]
+    lengths = _integers(node, 1)
+    whole = sum(lengths) or size
+    if not (whole and isinstance(whole, int)):
+        return []
+    lengths = lengths or [math.ceil(whole / parts)] * parts
+    ends = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+    views = (step for pair in ends for step in _view(count, range(count), {axis: pair}))
+    return [replace(step, axis=axis, size=whole) for step in views]
 
 
 def _gather(node: ir.Node, count: int) -> list[Step]:
@@ -107,7 +113,7 @@ def _reshape(node: ir.Node, _: int) -> list[Step]:
 
 
 def _concat(node: ir.Node, count: int) -> list[Step]:
-    return [Step("concat", numbers=(_axis(node, count),), rank=count)]
+    return [Step("concat", rank=count, axis=_axis(node, count))]
 
 
 _MOVES: dict[str, Callable[[ir.Node, int], list[Step]]] = {
