@@ -78,7 +78,7 @@ _NATIVE = (
     "outputs of the same sample."
 )
 _ROUNDED = (
-    "Native layers round to integers of {} bits, within the limit on every input that was checked. "
+    "Native layers round to {} bits, within the limit on every input that was checked. "
     "Each block of a row rounds relative to its largest values."
 )
 _CENTERED = " Inputs unlike the calibration feeds can round worse."
