@@ -28,7 +28,7 @@ _TAIL = """const int sequence_count = {count};
 Operator operators[{count}];
 """
 
-Layers = Mapping[str, tuple[Layer, Formula]]
+Layers = dict[str, tuple[Layer, Formula]]
 
 
 def model_source(layers: Layers, operators: Mapping[str, Sequence[Step]]) -> str:

@@ -64,7 +64,8 @@ class Pipeline:
         )
         model, outcomes = build(transforms, choices, float_nodes, ranges)
         if isinstance(found := outcomes.get(NATIVE), Native):
-            set_centering(model, found.layers, ranges.centering if ranges else {})
+            if ranges:
+                set_centering(model, found.layers, ranges.centering)
             outcomes[NATIVE] = join(model, found, transforms[NATIVE])
         return model, outcomes
 

@@ -28,17 +28,29 @@ def call_function(model: ir.Model, region: Region, machine: Machine) -> ir.Node:
     declared = [ir.Attr(SCHEDULE, ir.AttributeType.INTS, None)]
     declared += [ir.Attr(CENTERING, ir.AttributeType.FLOATS, None)] * region.layer.can_center
     function = ir.Function(DOMAIN, name, graph=body, attributes=declared)
+    outputs = region.nodes[-1].outputs
+    return replace_by_call(model, function, region.nodes, region.inputs, outputs, region.site.name)
+
+
+def replace_by_call(
+    model: ir.Model,
+    function: ir.Function,
+    nodes: Sequence[ir.Node],
+    inputs: Sequence[ir.Value],
+    outputs: Sequence[ir.Value],
+    name: str | None,
+) -> ir.Node:
+    """Add a function, and call it where the last of the nodes was. The outputs keep their names."""
     model.functions.setdefault(function.identifier(), function)
     model.opset_imports[DOMAIN] = 1
-
-    last = region.nodes[-1]
-    graph, old, new = last.graph, last.outputs[0], ir.Value(name=last.outputs[0].name)
+    graph, results = nodes[-1].graph, [ir.Value(name=y.name) for y in outputs]
     assert graph is not None
-    copy_type(old, new)
-    call = ir.node(name, region.inputs, domain=DOMAIN, outputs=[new], name=region.site.name)
-    graph.insert_after(last, call)
-    old.replace_all_uses_with(new, replace_graph_outputs=True)
-    graph.remove(region.nodes, safe=True)
+    call = ir.node(function.name, inputs, domain=DOMAIN, outputs=results, name=name)
+    graph.insert_after(nodes[-1], call)
+    for old, new in zip(outputs, results, strict=True):
+        copy_type(old, new)
+        old.replace_all_uses_with(new, replace_graph_outputs=True)
+    graph.remove(nodes, safe=True)
     return call
 
 

@@ -11,17 +11,15 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from autotune.native.layer import DOMAIN, Formula, Layer, Window, function_name
+from autotune.native.layer import DOMAIN, Window, function_name
 from autotune.native.machine import Machine
+from autotune.native.source import Layers
 from autotune.native.steps import CENTERING, SCHEDULE, Step, attribute_name
 from autotune.transforms.graph.emit import array
 from autotune.transforms.graph.nodes import operand, reads
-from autotune.transforms.graph.proved import copy_type
-from autotune.transforms.native.functions import call_function, digest
+from autotune.transforms.native.functions import call_function, digest, replace_by_call
 from autotune.transforms.native.moves import data_inputs, move_steps, only_reshapes
 from autotune.transforms.native.regions import lone_region
-
-Layers = dict[str, tuple[Layer, Formula]]
 
 
 def join_sequences(
@@ -94,16 +92,9 @@ def _join(
     body = _body(model, nodes, inputs, outputs)
     name = function_name("sequence", digest(body, steps, machine))
     function = ir.Function(DOMAIN, name, graph=body, attributes=declared)
-    model.functions.setdefault(function.identifier(), function)
-    results = [ir.Value(name=y.name) for y in outputs]
-    first, graph = next(node for node in nodes if node.domain == DOMAIN), nodes[0].graph
-    assert graph is not None
-    call = ir.Node(DOMAIN, name, inputs, given, outputs=results, name=first.name)
-    graph.insert_after(nodes[-1], call)
-    for old, new in zip(outputs, results, strict=True):
-        copy_type(old, new)
-        old.replace_all_uses_with(new, replace_graph_outputs=True)
-    graph.remove(nodes, safe=True)
+    first = next(node for node in nodes if node.domain == DOMAIN)
+    call = replace_by_call(model, function, nodes, inputs, outputs, first.name)
+    call.attributes.update({each.name: each for each in given})
     return name, tuple(steps)
 
 

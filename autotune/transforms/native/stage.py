@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
-from autotune.native.layer import DOMAIN, Formula, Layer
+from autotune.native.layer import DOMAIN, Layer
 from autotune.native.machine import Machine
 from autotune.native.schedule import STOCK, Schedule, usual_schedule
 from autotune.native.settings import WHOLE_MARGIN, NativeSettings
@@ -53,7 +53,7 @@ def native(model: ir.Model, given: Settings, kept: Collection[ir.Node] = (), /) 
     settings = NativeSettings(**given)
     machine, unrounded = settings.machine, _before_steps(model)
     kept = set(ir.traversal.RecursiveGraphIterator(list(kept)))  # type: ignore[arg-type]
-    functions: dict[str, tuple[Layer, Formula]] = {}
+    functions: Layers = {}
     layers: dict[str, Layer] = {}
     left = {*kept, *filter(_is_quantized, model.graph.all_nodes())}
     for graph in list(model.graphs()):
