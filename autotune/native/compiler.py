@@ -30,6 +30,7 @@ _HASH_BYTES = 32
 _FLAGS = (
     *("-O2", "-g0", "-fPIC", "-ffreestanding", "-fvisibility=hidden", "-fno-stack-protector"),
     *("-ffp-contract=fast", "-fno-math-errno", "-fno-sanitize=undefined"),
+    *("-ffunction-sections", "-fdata-sections"),
     *("-Wall", "-Wextra", "-Werror", "-Wno-missing-field-initializers"),
 )
 
@@ -133,7 +134,8 @@ def build_commands(machine: Machine, library: str) -> list[list[str]]:
     compiling = [(flags, "kernels"), (flags, "model"), (entry_flags, "entry")]
     commands = [[*own(machine), "-c", f"{name}.c", "-o", f"{name}.o"] for own, name in compiling]
     objects = (f"{name}.o" for _, name in compiling)
-    return [*commands, [*_target(machine), "-shared", "-nostdlib", "-s", *objects, "-o", library]]
+    linking = "-shared", "-nostdlib", "-s", "-Wl,--gc-sections"
+    return [*commands, [*_target(machine), *linking, *objects, "-o", library]]
 
 
 def copy_sources(folder: Path) -> None:

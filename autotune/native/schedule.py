@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, fields, replace
 
 from autotune.native.layer import Layer
@@ -82,6 +83,11 @@ class Schedule:
     def numbers(self) -> list[int]:
         """Give the fields as the kernel reads them."""
         return [FORMATS.index(self.format), *astuple(self)[1:]]
+
+    @classmethod
+    def of_numbers(cls, numbers: Sequence[int]) -> Schedule:
+        """Read the fields from the start of a node's attribute."""
+        return cls(FORMATS[numbers[0]], *numbers[1 : len(fields(cls))])
 
     def fitted(self, layer: Layer) -> Schedule:
         """Drop what a layer cannot do, since a recipe may be applied to another model."""

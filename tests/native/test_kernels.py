@@ -10,8 +10,10 @@ from onnx import TensorProto, helper
 from autotune.native.compiler import write_library
 from autotune.native.layer import DOMAIN
 from autotune.native.schedule import FORMATS
+from autotune.native.source import only_for
 from autotune.plugins.contracts.graphs import serialized
 from autotune.transforms.native.centering import set_centering
+from autotune.transforms.native.stage import schedules_of
 from tests.native import layers
 from tests.native.layers import (
     FAMILIES,
@@ -76,6 +78,19 @@ def test_the_library_replaces_the_functions_bodies(tmp_path):
     wanted = session(net.proto()).run(None, feed)[0]
     assert error(session(model).run(None, feed)[0], wanted) < 1e-6
     assert 1e-3 < error(session(model, library).run(None, feed)[0], wanted) < 3e-2
+
+
+@pytest.mark.parametrize("schedule", ["int16", "float paired=1", "w8"])
+def test_a_library_for_some_schedules_is_smaller_and_refuses_other_formats(tmp_path, schedule):
+    net = one_layer(lambda net: net.op("MatMul", net.input(29, 64), net.random(64, 32)))
+    model, outcome = lowered(net.proto(), layers={"matmul 64->32": schedule})
+    sources = outcome.source, only_for(outcome.source, schedules_of(model))
+    whole, part = (write_library(source, outcome.machine, tmp_path) for source in sources)
+    assert part.stat().st_size < 0.8 * whole.stat().st_size
+    feed = net.feed()
+    assert np.array_equal(*(session(model, each).run(None, feed) for each in (whole, part)))
+    with pytest.raises(Exception, match="a schedule that it does not have"):
+        session(lowered(net.proto(), layers={"matmul 64->32": "int8"})[0], part)
 
 
 @pytest.mark.parametrize("kind", ["Gelu", "FastGelu", "QuickGelu"])

@@ -14,6 +14,7 @@ from autotune.model.calibration import CALIBRATION, CENTERING, Calibration, Rang
 from autotune.model.facts import ModelFacts, ModelFile, Port
 from autotune.native.compiler import write_library
 from autotune.native.settings import NATIVE, Schedules
+from autotune.native.source import only_for
 from autotune.space.arguments import Arguments
 from autotune.space.evidence import Finding, Site, Survey
 from autotune.space.precision import QUANTIZE
@@ -86,7 +87,7 @@ def build_recipe(
     from autotune.model.runtimes import oldest_runtime
     from autotune.model.structure import check_structure
     from autotune.model.weight_store import save_shared
-    from autotune.transforms.native.stage import Native
+    from autotune.transforms.native.stage import Native, schedules_of
     from autotune.transforms.quantization.scheme import Quantized
 
     stored, pipeline = stored_ranges(ranges, source.file, recipe), pipeline_of(source.file)
@@ -104,7 +105,9 @@ def build_recipe(
     file = (save_shared if shared else save)(model, destination)
     if isinstance(native := outcomes.get(NATIVE), Native) and native.machine:
         start = time.monotonic()
-        library = ModelFile.read(write_library(native.source, native.machine, destination.parent))
+        # Trials share one library, so that none waits for the compiler.
+        text = native.source if shared else only_for(native.source, schedules_of(model))
+        library = ModelFile.read(write_library(text, native.machine, destination.parent))
         file = replace(file, library=library, size=file.size + library.size)
         seconds += min(time.monotonic() - start, _COMPILE_SECONDS)
     return Built(file, changes, left, ranges, inputs * frozen, *needs, round(seconds, 2))

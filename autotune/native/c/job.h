@@ -1,11 +1,8 @@
 // A kernel, which a session holds for each node, and a job, which is one run of it.
 #pragma once
+#include "formats.h"
 #include "layer.h"
 #include "memory.h"
-
-// How products hold their two sides. The W formats keep the activations in float. No schedule names
-// SCALED, which is float in blocks that are scaled as those of INT16 are.
-typedef enum { FLOAT, W16, W8, W4, INT16, INT8, W12, SCALED, FORMATS } Format;
 
 // The node's attribute `schedule`. autotune/native/schedule.py describes each field.
 typedef struct {

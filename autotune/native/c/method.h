@@ -36,7 +36,8 @@ static bool is_valid(const Layer *layer, const Schedule *s) {
          between(s->rows, 1, 4096) && between(s->block, 16, 512) && s->block % 16 == 0 &&
          between(s->prefetch, 0, 1 << 20) && between(s->parts, 1, 4096) && between(s->paired, 0, 1) &&
          (!s->transform || takes_toom_cook(layer, s->transform)) &&
-         (layer->kind != ATTENTION || s->format == FLOAT || s->format == INT16);
+         (layer->kind != ATTENTION || s->format == FLOAT || s->format == INT16) &&
+         tile_tables[packing_of(s, s->block).format];
 }
 
 // Weights are packed when the session is created or, where the runtime does not offer them then,

@@ -114,6 +114,13 @@ def join(model: ir.Model, found: Native, given: Settings) -> Native:
     return replace(found, source=_source(model, functions, joined), functions=functions)
 
 
+def schedules_of(model: ir.Model) -> set[Schedule]:
+    """Collect the schedules of all native nodes, joined ones too."""
+    nodes = (node for node in model.graph.all_nodes() if node.domain == DOMAIN)
+    own = (a for node in nodes for name, a in node.attributes.items() if name.startswith(SCHEDULE))
+    return {Schedule.of_numbers(attribute.as_ints()) for attribute in own}
+
+
 def structure(given: Settings) -> str:
     """Describe the part of the settings that decides which nodes are native."""
     settings = NativeSettings(**given)
