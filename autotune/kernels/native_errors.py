@@ -14,7 +14,7 @@ from itertools import accumulate
 from statistics import geometric_mean, median
 
 from autotune.kernels.native_times import Task
-from autotune.native.schedule import Schedule
+from autotune.native.schedule import PAIRING, Schedule
 
 # The error of a model under some schedules, as a share of the limit. Other sites are in float.
 Measure = Callable[[Mapping[str, Schedule]], float]
@@ -66,6 +66,8 @@ class ErrorBudget:
         self.passed = False
         # For each set of schedules that was checked: its error as the groups add up, and as it was.
         self._checks: list[tuple[dict[str, Schedule], float, float]] = []
+        # Schedules that the estimates did not choose, each with its measured error.
+        self._others: list[tuple[dict[str, Schedule], float]] = []
 
     def start(self, measure: Measure) -> None:
         """Measure the model in float and at its fastest.
@@ -125,6 +127,24 @@ class ErrorBudget:
         self.passed |= error <= budget
         return not _WELL_USED * budget < error <= budget
 
+    def check_like(self, known: Mapping[str, Schedule], budget: float, measure: Measure) -> None:
+        """Measure the fastest schedules that round no more than the `known`, with pairs or not.
+
+        On an input of large values, errors hardly follow their estimates. So the estimates may rule
+        out schedules that pass.
+        """
+        for slack in (max(PAIRING.values()) ** 2, 1):
+            like = {
+                site: self._fastest_within(site, slack * self._square(site, known[site]))
+                for site in self._tasks
+            }
+            if self._seconds(like) < self._seconds(self.within(budget)):
+                self._others.append((like, measure(like)))
+
+    def _fastest_within(self, site: str, square: float) -> Schedule:
+        options = self._tasks[site].options(lossy=self._lossy)
+        return min((s for s in options if self._square(site, s) <= square), key=options.__getitem__)
+
     @property
     def _correction(self) -> float:
         """One check can be far off by chance, so all are averaged, once one has passed."""
@@ -143,8 +163,9 @@ class ErrorBudget:
 
     def within(self, budget: float) -> dict[str, Schedule]:
         """Choose the fastest schedules within a share of the limit, or else those in float."""
-        failed = [each for each, _, error in self._checks if error > budget]
-        passed = [each for each, _, error in self._checks if error <= budget]
+        measured = [*((each, error) for each, _, error in self._checks), *self._others]
+        failed = [each for each, error in measured if error > budget]
+        passed = [each for each, error in measured if error <= budget]
         estimates = map(self._estimated, (budget, budget / 2, budget / 8))
         estimate = next((each for each in estimates if each not in failed), None)
         exact = self._estimated(0)

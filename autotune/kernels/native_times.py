@@ -205,6 +205,15 @@ class ScheduleTimer:
             if 0 < after * _DETAIL_GAIN < before:
                 _add_details(task, chosen[task.label], joined[task.label], after / before)
 
+    def untuned(self) -> dict[str, Schedule]:
+        """Give the schedules of a recipe that may round, and has none of its own."""
+        isa, threads = self._settings.machine.isa, self._settings.threads
+        return {
+            site: usual_schedule(task.layer, isa, threads, rounds=task.rounds)
+            for task in self.tasks
+            for site in task.sites
+        }
+
     def stock_sites(self, choices: Choices) -> Choices:
         """Leave to the stock kernels what they do faster, if that holds with the layouts' cost."""
         losers = (t for t in self.tasks if t.stock * _STOCK_GAIN < min(t.seconds.values()))

@@ -28,7 +28,8 @@ _MAX_REFINEMENTS, _MAX_CHECKS = 20, 3
 # Of the time that is left after the algorithms are timed.
 _ERROR_SHARE = 0.5
 # Layers are centered once the fastest schedules take this much of the error that is allowed.
-_WORTH_CENTERING = 0.9
+# On held-out feeds the worst error is often twice that of the search feeds.
+_WORTH_CENTERING = 0.5
 # With a tail of so many mean errors, a rare input may break the limit whatever the feeds show.
 # Then 16 bits have to save this share of the layers' time.
 _LONG_TAIL, _LEAST_SAVING = 3.5, 0.1
@@ -114,6 +115,10 @@ class _Tuner:
         }
         timer.time_details(most)
         self._correct(lossy=lossy)
+        if not lossy:
+            worst = partial(self._worst, centered=self._centered[False])
+            allowed = self._allowed(self._first, lossy=False)
+            self._budgets[False].check_like(timer.untuned(), allowed, worst)
         chosen = self._chosen(self._first, lossy=lossy)
         self._stock |= timer.stock_sites({site: str(each) for site, each in chosen.items()})
         if lossy:  # Exact schedules are then only a fallback.

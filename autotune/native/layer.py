@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 DOMAIN = "autotune.native"
@@ -83,6 +83,17 @@ class Layer:
     def taps(self) -> int:
         """The pixels in its window."""
         return math.prod(window.kernel for window in self.windows)
+
+    @property
+    def strided(self) -> bool:
+        """Whether its window moves by more than one pixel."""
+        return any(window.stride > 1 for window in self.windows)
+
+    def without_strides(self) -> Layer:
+        """Give the layer that c/polyphase.h makes of it, with the pixels of a step as channels."""
+        windows = (Window(math.ceil(w.kernel / w.stride)) for w in self.windows)
+        phases = math.prod(window.stride for window in self.windows)
+        return replace(self, windows=tuple(windows), channels=self.channels * phases)
 
     @property
     def label(self) -> str:

@@ -28,6 +28,12 @@ _ERRORS = {
 }  # fmt: skip
 # How much a Toom-Cook transform of so many points amplifies that, along each axis.
 _AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0, 12: 23.0, 14: 59.0}
+# Raw pixels may share a large offset, whose rounding a transform spreads.
+_ON_RAW_PIXELS = 5.0
+# With strides, a transform has to divide the multiplications by this, and keep to so many weights.
+_LEAST_SAVING, _MOST_WEIGHTS = 1.2, 1 << 22
+# From this saving on, a first layer with strides takes a transform without being timed.
+_CLEAR_SAVING = 4.0
 # The formats that can be paired, and by how much pairing multiplies their error.
 PAIRING = {"float": 1.3, "int16": 1.15}
 _USUAL_BLOCK = 128
@@ -107,8 +113,10 @@ class Schedule:
 
     def error(self, layer: Layer) -> float:
         """Estimate the relative error of the layer's result. Only ratios of these are used."""
+        raw = _ON_RAW_PIXELS if self.transform and layer.gathers else 1
+        layer = layer.without_strides() if self.transform else layer
         axes = sum(window.kernel > 1 for window in layer.windows)
-        error = _ERRORS[self.format] * _AMPLIFICATION[self.transform] ** axes
+        error = raw * _ERRORS[self.format] * _AMPLIFICATION[self.transform] ** axes
         error *= PAIRING.get(self.format, 1) if self.paired else 1
         if self.format == "int16":  # The norm of a block grows with the root of its length.
             depth = layer.channels // layer.groups or self.block
@@ -124,14 +132,27 @@ def short_weights(layer: Layer) -> str:
 
 def transforms_of(layer: Layer) -> list[int]:
     """List the numbers of points that Toom-Cook can take on a layer, and that save enough."""
-    kernels = [window.kernel for window in layer.windows]
-    plain = layer.kind == "conv" and layer.groups == 1 and all(w.stride == 1 for w in layer.windows)
-    if not plain or layer.taps == 1 or any(k > 1 for k in kernels[:-2]):
+    if layer.kind != "conv" or layer.groups > 1 or layer.filters < MIN_DEPTH:
         return []
-    if min(layer.channels, layer.filters) < MIN_DEPTH:
+    if any(w.kernel > 1 or w.stride > 1 for w in layer.windows[:-2]):
         return []
-    axes = sum(kernel > 1 for kernel in kernels)
-    return [points for points in POINTS[: 3 if axes > 1 else None] if points > max(kernels)]
+    own = layer.without_strides()
+    if not (kernels := [window.kernel for window in own.windows if window.kernel > 1]):
+        return []
+    found = [points for points in POINTS[: 3 if kernels[1:] else None] if points > max(kernels)]
+    if not layer.strided:
+        return found if layer.channels >= MIN_DEPTH else []
+    if own.channels < MIN_DEPTH // 2 or any(window.dilation > 1 for window in layer.windows):
+        return []
+    small = (p for p in found if p ** len(kernels) * own.channels * own.filters <= _MOST_WEIGHTS)
+    return [points for points in small if _saving(layer, points) >= _LEAST_SAVING]
+
+
+def _saving(layer: Layer, points: int) -> float:
+    """Give the multiplications of a direct convolution over those with a transform."""
+    own = layer.without_strides()
+    each = math.prod(points / (points - w.kernel + 1) for w in own.windows if w.kernel > 1)
+    return layer.channels * layer.taps / (own.channels * each)
 
 
 def usual_schedule(
@@ -158,6 +179,9 @@ def usual_schedule(
     ):
         schedule = replace(schedule, format="int16")
     points = transforms_of(layer)
+    if layer.strided:
+        pays = rounds and layer.gathers and points and _saving(layer, points[-1]) >= _CLEAR_SAVING
+        return replace(schedule, transform=points[-1], rows=48) if pays else schedule
     points = [
         each
         for each in points

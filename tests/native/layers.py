@@ -147,6 +147,17 @@ def toom_cook(net):
     return conv(net, plain=True)
 
 
+def strided_toom_cook(net):
+    count, channels, filters = net.between(1, 3), net.pick(3, 4, 17), net.between(16, 40)
+    kernel = [1, net.pick(1, 3, 6), net.between(5, 9)][-count:]
+    given = {"strides": [1, net.pick(1, 2), net.pick(2, 3)][-count:]} | net.pick(
+        {"pads": [net.between(0, k // 2) for k in kernel * 2]}, {"auto_pad": "SAME_UPPER"}
+    )
+    w = net.random(filters, channels, *kernel)
+    y = net.op("Conv", _image(net, channels, kernel), w, net.random(filters), **given)
+    return _followed(net, y, filters, *[1] * count)
+
+
 def depthwise(net):
     count, channels = net.between(1, 3), _width(net) + 1
     kernel, spans, attributes = _window(net, count)
@@ -288,6 +299,7 @@ FAMILIES = {
     matmul: "matmul",
     conv: "conv",
     toom_cook: "conv",
+    strided_toom_cook: "conv",
     depthwise: "depthwise",
     sliding_depthwise: "depthwise",
     conv_transpose: "conv_transpose",

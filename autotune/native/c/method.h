@@ -2,7 +2,7 @@
 #pragma once
 #include "attention.h"
 #include "broadcast.h"
-#include "toom_cook.h"
+#include "polyphase.h"
 #include "transpose.h"
 
 // `shape` checks the inputs and sets the shape of the result. `pack` is for layers with weights.
@@ -13,6 +13,7 @@ typedef struct {
 } Method;
 
 static Method method_of(const Kernel *kernel) {
+  if (kernel->schedule.transform && has_strides(kernel->layer)) return (Method){window_shape, run_polyphase, pack_polyphase};
   if (kernel->schedule.transform) return (Method){window_shape, run_toom_cook, pack_toom_cook};
   switch (kernel->layer->kind) {
     case MATMUL: return (Method){matmul_shape, run_direct, pack_direct};
@@ -35,7 +36,7 @@ static bool is_valid(const Layer *layer, const Schedule *s) {
   return between(s->format, 0, SCALED - 1) && between(s->vectors, 1, MAX_VECTORS) &&
          between(s->rows, 1, 4096) && between(s->block, 16, 512) && s->block % 16 == 0 &&
          between(s->prefetch, 0, 1 << 20) && between(s->parts, 1, 4096) && between(s->paired, 0, 1) &&
-         (!s->transform || takes_toom_cook(layer, s->transform)) &&
+         (!s->transform || (has_strides(layer) ? takes_polyphase : takes_toom_cook)(layer, s->transform)) &&
          (layer->kind != ATTENTION || s->format == FLOAT || s->format == INT16) &&
          tile_tables[packing_of(s, s->block).format];
 }
