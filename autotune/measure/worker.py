@@ -34,6 +34,8 @@ from autotune.measure.session import bind, open_session, plugin_library, registe
 # Longer than a scheduler tick, which is when the CPU time of other threads is counted.
 _IDLE_STEP = 0.02
 _IDLE_LIMIT = 1.0
+# Threads that have slept take about this long to reach their speed.
+_WAKE_SECONDS = 0.01
 _NVIDIA = ("CUDA", "Tensorrt", "NvTensorRT")
 
 
@@ -210,10 +212,14 @@ class Worker:
     def block(self, slot: int, runs: int, warm_up: int = 0) -> Message:
         """Time each of several runs of a kept feed."""
         run, feed = self._run, self._kept[slot]
-        seconds = [time_call(run, feed) for _ in range(warm_up + runs)]
-        self._first_run_seconds = self._first_run_seconds or seconds[0]
+        warming = [time_call(run, feed) for _ in range(warm_up)]
+        threads = self._plan["options"].get("intra_op_num_threads")
+        while warming and threads != 1 and sum(warming) < _WAKE_SECONDS:
+            warming.append(time_call(run, feed))
+        seconds = [time_call(run, feed) for _ in range(runs)]
+        self._first_run_seconds = self._first_run_seconds or [*warming, *seconds][0]
         _wait_until_idle(self._plan)
-        return {"seconds": seconds[warm_up:]}, {}
+        return {"seconds": seconds}, {}
 
     def burst(self, slot: int, runs: int, warm_up: int, streams: int) -> Message:
         """Run a kept feed from several threads at once, and return the wall time a run."""

@@ -121,13 +121,19 @@ def convolve(
     if all(t.axis.is_pointwise for t in tilings):
         z = emit.op("MatMul", image.value, emit.const(points[0]))
         return Image(emit.plus(z, bias), image.sizes)
+    if not tiled:  # Its shapes are constants, which matters where a run takes microseconds.
+        rows, index = _rows(emit, image, channels, tilings, fronts, blocks, by_tile=True)
+        z = emit.op("Gather", rows, index.value, axis=1)
+        z = emit.reshape(z, 0, *[0] * len(tilings), points.shape[1])
+        return Image(emit.plus(emit.op("MatMul", z, emit.const(points[0])), bias), outputs)
 
     counts = [n * t.spacing for t, n in zip(tilings, blocks, strict=True)]
     tiles = math.prod(counts[1:], start=counts[0])
     tile_count = None if tiles.known is None else tiles.known.item()
     form = form or products.choose(points.shape, tile_count)
     by_tile = form is products.grouped
-    z = _cut(emit, image, channels, tilings, fronts, blocks, by_tile=by_tile)
+    rows, index = _rows(emit, image, channels, tilings, fronts, blocks, by_tile=by_tile)
+    z = emit.op("Gather", rows, index.reshape(-1).value, axis=1)
     inward = [t.matrices()[2] for t in tiled]
     z = _transform(emit, z, inward, tiles, points.shape[1], by_tile=by_tile)
     z, bias = form(emit, z, tiles, points, bias)
@@ -137,8 +143,6 @@ def convolve(
         # The runtime broadcasts row by row, so long rows are faster.
         z = emit.op("Add", regroup(emit, z, tiles, area * filters), emit.const(np.tile(bias, area)))
 
-    if not tiled:
-        return Image(regroup(emit, z, *outputs, filters), outputs)
     places = _places(emit, tilings, blocks, outputs, by_tile=by_tile)
     rows = regroup(emit, z, tiles * area, filters)
     return Image(emit.op("Gather", rows, places.value, axis=1), outputs)
@@ -172,7 +176,7 @@ def _weight_at_points(weight: Array, tilings: Sequence[Tiling]) -> Array:
     return points.reshape(count, -1, len(weight))
 
 
-def _cut(
+def _rows(
     emit: Emitter,
     image: Image,
     channels: int,
@@ -181,8 +185,8 @@ def _cut(
     blocks: Sequence[Ints],
     *,
     by_tile: bool,
-) -> ir.Value:
-    """Pad, and gather the overlapping tiles as [batch, *points, *tiles, *runs, channels].
+) -> tuple[ir.Value, Ints]:
+    """Give the padded rows, and the indices of overlapping tiles as [*points, *tiles, *runs].
 
     With `by_tile`, the tiles come before the points.
     """
@@ -219,8 +223,9 @@ def _cut(
     z = image.value
     if not all(pad.equals(0) for pad in (*fronts, *backs)):
         z = emit.op("Pad", z, vector(emit, 0, *fronts, 0, 0, *backs, 0))
-    rows = regroup(emit, z, math.prod(lengths[1:], start=lengths[0]), wide * channels)
-    return emit.op("Gather", rows, index.reshape(-1).value, axis=1)
+    if rank > 1 or wide > 1:
+        z = regroup(emit, z, math.prod(lengths[1:], start=lengths[0]), wide * channels)
+    return z, index
 
 
 def _places(
