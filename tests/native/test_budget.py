@@ -7,9 +7,9 @@ import pytest
 from autotune.kernels.native_errors import ErrorBudget
 from autotune.kernels.native_times import Task, by_label
 from autotune.native.choices import algorithms
-from autotune.native.layer import Layer
+from autotune.native.layer import Layer, Window
 from autotune.native.machine import Machine
-from autotune.native.schedule import Schedule, usual_schedule
+from autotune.native.schedule import Schedule, transforms_of, usual_schedule
 
 FLOAT, FAST, FINE, COARSE = (
     Schedule(),
@@ -46,6 +46,31 @@ def test_only_the_sensitive_layers_stay_in_float():
     assert [site for site, each in chosen.items() if each == FLOAT] == ["layer3", "layer11"]
     assert measure(chosen) <= 0.6
     assert COARSE not in chosen.values()
+
+
+@pytest.mark.parametrize(("error", "taken"), [(0.5, True), (0.7, False)])
+def test_known_schedules_are_taken_against_the_estimates_only_if_they_pass(error, taken):
+    budget, known = learned(dict.fromkeys(SITES, 4e3))[0], dict.fromkeys(SITES, FINE)
+    assert FLOAT in budget.within(0.6).values()
+    budget.check_like(known, 0.6, lambda _: error)
+    assert (budget.within(0.6) == known) == taken
+
+
+@pytest.mark.parametrize(
+    ("windows", "channels", "points", "usual"),
+    [
+        ([Window(7, 2)] * 2, 3, [6, 8], 8),
+        ([Window(3, 2)] * 2, 64, [], 0),
+        ([Window(3, 2)], 64, [6, 8, 10, 12, 14], 0),
+        ([Window(7, 2, dilation=2)] * 2, 3, [], 0),
+        ([Window(16, 16)] * 2, 3, [], 0),
+    ],
+)
+def test_a_strided_layer_takes_the_transforms_that_save_enough(windows, channels, points, usual):
+    layer, isa = Layer("conv", 2, tuple(windows), channels, 64), Machine("linux", "avx2").isa
+    assert transforms_of(layer) == points
+    assert usual_schedule(layer, isa, 1, rounds=True).transform == usual
+    assert usual_schedule(layer, isa, 1, rounds=False).transform == 0
 
 
 @pytest.mark.parametrize("share", [0.15, 0.3, 0.6])
