@@ -43,7 +43,7 @@ def print_status(status: Status, folder: Path) -> None:
         rows.append(("Workers", f"{status.workers} joined"))
     if leader := status.leader:
         figure = f"about {leader.search_gain:.2f}x in the search"
-        rows.append(("Best", f"#{leader.trial}, {figure}: {Recipe(leader.knobs)}"))
+        rows.append(("Best trial", f"#{leader.trial}, {figure}: {Recipe(leader.knobs)}"))
     rows.append(("Gates", f"{status.gate} is not shown yet" if status.gate else "all passed"))
     rows += [("Missing", f"{path}; `resume` takes its new place") for path in status.missing]
     if status.changed:

@@ -62,7 +62,7 @@ class ErrorBudget:
         self._first_correction = _USUAL_CORRECTION
         self._inner: tuple[str, ...] = ()
         self._floor = 0.0
-        # Whether any schedules were seen to keep to their budget.
+        # Whether any schedules that the estimates chose were seen to keep to their budget.
         self.passed = False
         # For each set of schedules that was checked: its error as the groups add up, and as it was.
         self._checks: list[tuple[dict[str, Schedule], float, float]] = []
@@ -127,7 +127,7 @@ class ErrorBudget:
         self.passed |= error <= budget
         return not _WELL_USED * budget < error <= budget
 
-    def check_like(self, known: Mapping[str, Schedule], budget: float, measure: Measure) -> None:
+    def check_known(self, known: Mapping[str, Schedule], budget: float, measure: Measure) -> None:
         """Measure the fastest schedules that round no more than the `known`, with pairs or not.
 
         On an input of large values, errors hardly follow their estimates. So the estimates may rule
@@ -138,7 +138,8 @@ class ErrorBudget:
                 site: self._fastest_within(site, slack * self._square(site, known[site]))
                 for site in self._tasks
             }
-            if self._seconds(like) < self._seconds(self.within(budget)):
+            new = all(like != earlier for earlier, _ in self._others)
+            if new and self._seconds(like) < self._seconds(self.within(budget)):
                 self._others.append((like, measure(like)))
 
     def _fastest_within(self, site: str, square: float) -> Schedule:

@@ -118,7 +118,7 @@ class _Tuner:
         if not lossy:
             worst = partial(self._worst, centered=self._centered[False])
             allowed = self._allowed(self._first, lossy=False)
-            self._budgets[False].check_like(timer.untuned(), allowed, worst)
+            self._budgets[False].check_known(timer.untuned(), allowed, worst)
         chosen = self._chosen(self._first, lossy=lossy)
         self._stock |= timer.stock_sites({site: str(each) for site, each in chosen.items()})
         if lossy:  # Exact schedules are then only a fallback.

@@ -30,9 +30,10 @@ _ERRORS = {
 _AMPLIFICATION = {0: 1.0, 4: 1.3, 6: 2.2, 8: 4.5, 10: 10.0, 12: 23.0, 14: 59.0}
 # Raw pixels may share a large offset, whose rounding a transform spreads.
 _ON_RAW_PIXELS = 5.0
-# With strides, a transform has to divide the multiplications by this, along one axis or two,
-# and keep to so many weights.
-_LEAST_SAVING, _MOST_WEIGHTS = (1.2, 2.0), 1 << 22
+# With strides, a transform along so many axes has to divide the multiplications by this much.
+_STRIDED_SAVING = {1: 1.2, 2: 2.0}
+# It may have this many weights.
+_MOST_WEIGHTS = 1 << 22
 # From this saving on, a first layer with strides takes a transform without being timed.
 _CLEAR_SAVING = 4.0
 # The formats that can be paired, and by how much pairing multiplies their error.
@@ -146,7 +147,7 @@ def transforms_of(layer: Layer) -> list[int]:
     if own.channels < MIN_DEPTH // 2 or any(window.dilation > 1 for window in layer.windows):
         return []
     small = (p for p in found if p ** len(kernels) * own.channels * own.filters <= _MOST_WEIGHTS)
-    return [points for points in small if _saving(layer, points) >= _LEAST_SAVING[len(kernels) - 1]]
+    return [points for points in small if _saving(layer, points) >= _STRIDED_SAVING[len(kernels)]]
 
 
 def _saving(layer: Layer, points: int) -> float:

@@ -132,7 +132,7 @@ def _of_search(report: Report, record: Record) -> Iterator[str]:
         yield "--quick left the rest of the search out: `autotune resume` goes on with it."
     elif "budget" in report.stop_reasons and (left := _left_to_try(report, record)):
         names = ", ".join(left[:_NAMED]) + " and others" * (len(left) > _NAMED)
-        yield f"The budget left {names} untried: `autotune resume` goes on with them."
+        yield f"The budget left {names} untried: `autotune resume` goes on from there."
     if report.verdict == "tie":
         yield from _of_layers(report.hotspots.layers)
 

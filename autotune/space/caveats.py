@@ -79,7 +79,8 @@ _NATIVE = (
 )
 _ROUNDED = (
     "Native layers round to {} bits, within the limit on every input that was checked. "
-    "Each block of a row rounds relative to its largest values."
+    "Each block of a row rounds relative to its largest values. Errors average out less in "
+    "much smaller inputs."
 )
 _CENTERED = " Inputs unlike the calibration feeds can round worse."
 _HALF = "Nodes that compute in float16 overflow on values beyond 65504."

@@ -52,7 +52,7 @@ def test_only_the_sensitive_layers_stay_in_float():
 def test_known_schedules_are_taken_against_the_estimates_only_if_they_pass(error, taken):
     budget, known = learned(dict.fromkeys(SITES, 4e3))[0], dict.fromkeys(SITES, FINE)
     assert FLOAT in budget.within(0.6).values()
-    budget.check_like(known, 0.6, lambda _: error)
+    budget.check_known(known, 0.6, lambda _: error)
     assert (budget.within(0.6) == known) == taken
 
 

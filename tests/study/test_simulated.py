@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from autotune.evaluate.records import Finalist
 from autotune.measure.child import Unanswered
 from autotune.measure.clock import Clock, OutOfTime
 from autotune.measure.paired import Pair
@@ -18,6 +19,7 @@ from autotune.report.history import worth_in_search
 from autotune.space.knob import Knob
 from autotune.space.recipe import Recipe
 from autotune.store.records import Result, Trial
+from autotune.study.finalize.ablate import ablate
 from autotune.study.finalize.select import finalize, known_wrong
 from autotune.study.finalize.validate import revalidate
 from autotune.study.finalize.verdict import decide, searched_enough
@@ -63,6 +65,22 @@ def test_ablation_drops_idle_settings_and_keeps_one_that_earns_its_place():
     results = [ablated(study, {"pick": "1", "idle": True}, 1.07) for study in studies]
     assert sum("pick" in knobs for knobs in results) >= 90
     assert sum("idle" in knobs for knobs in results) <= 35
+
+
+def test_a_transform_that_changed_nothing_is_dropped_when_there_is_no_time_to_measure():
+    def out_of_time(*_):
+        raise OutOfTime
+
+    study = simulated(0, lambda _: 1.2, knobs=transforms("useful", "idle"))
+    build, study.evaluator.time = study.evaluator.build, out_of_time
+    study.evaluator.build = lambda recipe: SimpleNamespace(
+        **vars(build(recipe)) | {"fingerprint": str("useful" in recipe.knobs)}
+    )
+    recipe, last = study.space.recipe({"useful": True, "idle": True}, {}), None
+    with pytest.raises(OutOfTime):
+        for simpler in ablate(study, Finalist(0, recipe, Errors(), {}), [], 1):
+            last = simpler
+    assert last.recipe.knobs == {"useful": True}
 
 
 @pytest.mark.parametrize(("worth", "fewest", "most"), [(1.0, 0, 30), (1.1, 95, 100)])

@@ -105,7 +105,7 @@ def build_recipe(
     file = (save_shared if shared else save)(model, destination)
     if isinstance(native := outcomes.get(NATIVE), Native) and native.machine:
         start = time.monotonic()
-        # Trials share one library, so that none waits for the compiler.
+        # Trials that share their weights share one library too, and do not wait for the compiler.
         text = native.source if shared else only_for(native.source, schedules_of(model))
         library = ModelFile.read(write_library(text, native.machine, destination.parent))
         file = replace(file, library=library, size=file.size + library.size)

@@ -22,7 +22,7 @@ static Error create_kernel(Kernel *kernel, const Step *step, const void *info) {
   kernel->layer = step->layer;
   if (failed(CALL(KernelInfoGetAttributeArray_int64, info, step->schedule, (Index *)&kernel->schedule, &found)) ||
       found != fields || !is_valid(kernel->layer, &kernel->schedule))
-    return "a native kernel was given a schedule that it does not have";
+    return "a native kernel was given a schedule that it does not have; use the library that was built with this model";
   int constant = 0;
   const void *value;
   Tensor weights;

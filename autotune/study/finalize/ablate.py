@@ -130,8 +130,8 @@ def _attempts(
 ) -> Iterator[tuple[list[str], float]]:
     """Yield knobs to drop, each with the loss allowed.
 
-    What grows the file goes first, since there may be no time for the rest. That is ordered by its
-    chance: all flags at once, each flag, then the graph.
+    What grows the file or changes nothing goes first, since there may be no time for the rest. That
+    is ordered by its chance: all flags at once, each flag, then the graph.
     """
     knobs, calibrated = (
         [k for k in study.space.free if k.name in recipe.knobs],
@@ -145,6 +145,8 @@ def _attempts(
     for knob in graph:
         if _grows(study, recipe, knob.name):
             yield [knob.name], _GROWTH_LOSS
+        elif knob.first is None and knob.transform and _changes_nothing(study, recipe, knob.name):
+            yield [knob.name], _GRAPH_LOSS
         else:
             others.append(knob.name)
     if only_growth:
@@ -163,6 +165,14 @@ def _grows(study: Study[FinalEvaluator], recipe: Recipe, name: str) -> bool:
             return (
                 size > MAX_GROWTH * study.evaluator.build(_without(study, recipe, [name])).file.size
             )
+    return False
+
+
+def _changes_nothing(study: Study[FinalEvaluator], recipe: Recipe, name: str) -> bool:
+    """A transform that there was no time to probe may have found nothing to change."""
+    with suppress(ChildError):
+        whole, simpler = map(study.evaluator.build, (recipe, _without(study, recipe, [name])))
+        return whole.fingerprint == simpler.fingerprint
     return False
 
 
