@@ -261,6 +261,10 @@ def attention(net):
 
 
 def transpose(net):
+    if not net.between(0, 2):  # An image, whose few channels are interleaved.
+        channels = net.between(2, 4)
+        image = net.input(net.axis(1, 2), channels, net.axis(3, 50), net.axis(3, 50))
+        return net.op("Conv", image, net.random(16, channels, 1, 1))
     shape = [net.axis(1, 2), *(net.pick(net.axis(8, 20), 9, 32) for _ in range(net.between(2, 3)))]
     split = net.between(2, len(shape) - 1)
     perm = [0, *range(split, len(shape)), *range(1, split)]

@@ -3,6 +3,7 @@
 #include "formats.h"
 #include "layer.h"
 #include "memory.h"
+#include "team.h"
 
 // The node's attribute `schedule`. autotune/native/schedule.py describes each field.
 typedef struct {
@@ -21,10 +22,13 @@ typedef struct {
   bool packing;
 } Kernel;
 
+// Where the parallel loops of a node's run go: to its `team` if it has one, and else to the runtime.
+typedef struct { void *context; Team *team; Index loops; } Threads;
+
 typedef struct Job {
   const Kernel *kernel;
   const Layer *layer;
-  const void *context;
+  Threads *threads;
   Tensor inputs[MAX_INPUTS];
   // NULL, or a depthwise layer that makes the first input, which then has a shape but no data.
   const struct Job *before;
@@ -37,6 +41,7 @@ typedef struct Job {
 // A message, or NULL for success.
 typedef const char *Error;
 static const char NO_MEMORY[] = "a native kernel could not allocate memory";
+static const char NO_THREADS[] = "the runtime could not run a native kernel on its threads";
 static const char BAD_SHAPE[] = "a native kernel was given an input of the wrong shape";
 
 static Index size_between(const Tensor *tensor, Index first, Index end) {
@@ -57,10 +62,12 @@ typedef struct { Task *task; const void *shared; Index scratch; bool failed; } T
 
 static void run_task(void *argument, size_t index) {
   Tasks *tasks = argument;
-  void *scratch = tasks->scratch ? take_scratch(tasks->scratch) : NULL;
-  if (tasks->scratch && !scratch) __atomic_store_n(&tasks->failed, true, __ATOMIC_RELAXED);
-  else tasks->task(tasks->shared, (Index)index, scratch);
-  return_scratch(scratch);
+  if (!tasks->scratch) return tasks->task(tasks->shared, (Index)index, NULL);
+  Buffer **slot = own_slot();
+  void *scratch = take_own_scratch(slot, tasks->scratch);
+  if (!scratch) return __atomic_store_n(&tasks->failed, true, __ATOMIC_RELAXED);
+  tasks->task(tasks->shared, (Index)index, scratch);
+  keep_own_scratch(slot, scratch);
 }
 
 // Run independent tasks, on the runtime's threads if they have enough `elements` to work on.
@@ -68,10 +75,13 @@ static Error run_tasks(const Job *job, Task *task, const void *shared, Index cou
                        Index elements) {
   const Schedule *schedule = &job->kernel->schedule;
   Tasks tasks = {task, shared, scratch, false};
-  if (count < schedule->minimum_tasks || elements < schedule->minimum_elements)
-    FOR(index, count) run_task(&tasks, (size_t)index);
-  else if (failed(CALL(KernelContext_ParallelFor, job->context, run_task, (size_t)count, 0, &tasks)))
-    return "the runtime could not run a native kernel on its threads";
+  Threads *threads = job->threads;
+  if (count < schedule->minimum_tasks || count > INT32_MAX) elements = -1;
+  threads->loops += elements >= schedule->minimum_elements;
+  // A team starts a loop sooner than the runtime does.
+  if (elements < schedule->minimum_elements / (threads->team ? 4 : 1)) FOR(index, count) run_task(&tasks, (size_t)index);
+  else if (threads->team) run_loop(threads->team, run_task, &tasks, count);
+  else if (failed(CALL(KernelContext_ParallelFor, threads->context, run_task, (size_t)count, 0, &tasks))) return NO_THREADS;
   return tasks.failed ? NO_MEMORY : NULL;
 }
 

@@ -82,7 +82,36 @@ static void return_scratch(void *memory) {
 #endif
 }
 
+// Each thread keeps its last task's scratch, which is in its own core's cache and needs no lock.
+// Threads are told apart by their stacks. Two that get the same slot only lose time.
+enum { SLOT_BITS = 8 };
+static struct { _Alignas(128) Buffer *kept; } thread_slots[1 << SLOT_BITS];
+
+INLINE Buffer **own_slot(void) {
+  uint64_t stack = (uintptr_t)__builtin_frame_address(0) >> 18;
+  return &thread_slots[stack * 0x9E3779B97F4A7C15 >> (64 - SLOT_BITS)].kept;
+}
+
+static void *take_own_scratch(Buffer **slot, Index bytes) {
+  Buffer *kept = __atomic_exchange_n(slot, NULL, __ATOMIC_ACQUIRE);
+  if (kept && bytes >= 0 && kept->bytes >= bytes) return kept + 1;
+  if (kept) release(kept + 1);
+  return kept ? allocate(bytes) : take_scratch(bytes);
+}
+
+static void keep_own_scratch(Buffer **slot UNUSED, void *memory) {
+#if !__has_feature(address_sanitizer)
+  Buffer *other = __atomic_exchange_n(slot, (Buffer *)memory - 1, __ATOMIC_ACQ_REL);
+  memory = other ? other + 1 : NULL;
+#endif
+  return_scratch(memory);
+}
+
 static void release_scratch(void) {
+  FOR(i, 1 << SLOT_BITS) {
+    Buffer *kept = __atomic_exchange_n(&thread_slots[i].kept, NULL, __ATOMIC_ACQUIRE);
+    if (kept) release(kept + 1);
+  }
   lock(&scratch_pool.locked);
   Buffer *each = scratch_pool.unused, *next;
   scratch_pool.unused = NULL;

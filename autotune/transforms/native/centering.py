@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from autotune.model.calibration import Centering
 from autotune.native.layer import DOMAIN, Layer
-from autotune.native.schedule import FORMATS, INTEGER_FORMATS
+from autotune.native.schedule import INTEGER_FORMATS, Schedule
 from autotune.native.steps import CENTERING, SCHEDULE
 from autotune.transforms.graph.emit import Array
 
@@ -51,7 +51,8 @@ def set_centering(
     for node in model.graph.all_nodes():
         if node.domain != DOMAIN or (own := fitted.get(str(node.name))) is None:
             continue
-        layer, format = layers[str(node.name)], FORMATS[node.attributes[SCHEDULE].as_ints()[0]]
+        layer = layers[str(node.name)]
+        format = Schedule.of_numbers(node.attributes[SCHEDULE].as_ints()).format
         if format in INTEGER_FORMATS and layer.can_center and layer.channels == len(own.factors):
             values = [*own.factors, *own.direction]
             node.attributes[CENTERING] = ir.AttrFloat32s(CENTERING, values)

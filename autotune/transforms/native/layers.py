@@ -38,8 +38,9 @@ _REDUCTIONS: dict[str, Kind] = {
 }
 # Kernels hold a window's sizes in 32 bits.
 _LARGEST_STEP = 1 << 20
-# The runtime is faster at transposing so few rows or columns.
+# The runtime is faster at transposing so few rows or columns, but for the channels of an image.
 _NARROW = 8
+_INTERLEAVED = (2, 3, 4)
 # A sample of filters is pruned from this share of zeros, or with a channel so far below most.
 _SAMPLED, _FEW_ZEROS, _UNUSED = 16, 0.01, 2.0**-10
 
@@ -234,11 +235,13 @@ def describe_transpose(node: ir.Node) -> Described | None:
     if not moved or moved != sorted(moved, key=lambda axis: (axis < moved[0], axis)):
         return None
     first, split = min(moved), moved[0]
-    sides = (
-        [n if isinstance(n, int) else _NARROW for n in s]
-        for s in (shape[first:split], shape[split:])
+    rows, columns = (
+        math.prod(n if isinstance(n, int) else _NARROW for n in side)
+        for side in (shape[first:split], shape[split:])
     )
-    if min(map(math.prod, sides)) < _NARROW:
+    # A formula after so few channels would run on a pixel at a time.
+    image = rows in _INTERLEAVED and all(n.op_type == "Conv" for n in node.successors())
+    if columns < _NARROW or (rows < _NARROW and not image):
         return None
     return Described(Layer("transpose", order=perm, first_axis=first, split_axis=split))
 
