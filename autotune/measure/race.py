@@ -16,13 +16,13 @@ from autotune.measure.stats import pair_ratio, typical_ratio
 
 # The gain that has to be ruled out, and the one from which no more precision is needed.
 _WORTHWHILE, _CLEAR = 1.02, 1.1
-# One pair is enough below this. No change of load between two blocks is as large.
+# One pair is always enough below this. No change of load between two blocks is as large.
 _HOPELESS = 0.7
 _STANDARD_ERRORS = 1.5
 # The share of the time that the strata seen so far must stand for.
 _COVERED = 0.5
 _FIRST_NOISE, _LEAST_NOISE = 0.05, 0.005
-_REMEMBERED = 40
+_REMEMBERED, _ENOUGH_GAPS = 40, 15
 # The median of |a - b| for two normal draws, in their standard deviations.
 _MEDIAN_GAP = 0.954
 
@@ -37,6 +37,12 @@ class Noise:
     def deviation(self) -> float:
         """The estimate."""
         return max(_LEAST_NOISE, median(self.gaps[-_REMEMBERED:]) / _MEDIAN_GAP)
+
+    @property
+    def hopeless(self) -> float:
+        """Below this one pair is enough: no two pairs have lately differed by as much."""
+        recent = self.gaps[-_REMEMBERED:]
+        return max(_HOPELESS, math.exp(-max(recent)) if len(recent) >= _ENOUGH_GAPS else 0)
 
 
 def race(
@@ -69,7 +75,7 @@ def race(
         )
         variance = sum((shares[i] / covered) ** 2 / len(own) for i, own in ratios.items())
         margin = math.exp(_STANDARD_ERRORS * noise.deviation * math.sqrt(variance))
-        ruled_out = gain * margin < (_WORTHWHILE if len(pairs) > 1 else _HOPELESS)
+        ruled_out = gain * margin < (_WORTHWHILE if len(pairs) > 1 else noise.hopeless)
         if covered >= _COVERED and (ruled_out or (len(pairs) >= usual and gain < _WORTHWHILE)):
             return tuple(pairs), True
         if len(pairs) >= 2 * usual or (len(pairs) > 2 and gain / margin > _CLEAR):

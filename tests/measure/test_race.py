@@ -1,0 +1,32 @@
+"""When a race ends, on times that are given."""
+
+import itertools
+
+import pytest
+
+from autotune.measure.paired import Slot
+from autotune.measure.race import Noise, race
+
+
+def raced(seconds, noise):
+    times = itertools.cycle(seconds)
+    pairs, lost = race(lambda *_: [1.0], lambda *_: [next(times)], [Slot("", 1, 0)], 8, noise)
+    return len(pairs), lost
+
+
+@pytest.mark.parametrize(
+    ("gaps", "seconds", "pairs"),
+    [
+        ([0.01] * 20, 1.15, 1),
+        ([0.01] * 20, 1.005, 2),
+        ([0.01] * 5, 1.15, 2),
+        ([0.01] * 19 + [0.2], 1.15, 2),
+        ([0.01] * 19 + [0.9], 1.5, 1),
+    ],
+)
+def test_one_pair_ends_a_race_only_if_no_noise_has_been_as_large(gaps, seconds, pairs):
+    assert raced([seconds], Noise(gaps)) == (pairs, True)
+
+
+def test_a_gain_survives_a_first_pair_that_is_within_the_noise():
+    assert not raced([1.04, *[0.9] * 20], Noise([0.01] * 19 + [0.08]))[1]
