@@ -24,12 +24,14 @@ _ROUNDING = 1e-2
 def joint_sizes(feed: Feed, inputs: Sequence[Port]) -> Iterator[Sizes]:
     """Resize the axes of one name or one size together. The model may reject some of these."""
     free = free_axes(feed, inputs)
-    for rank in range(6):
+    for rank in range(8):
         for group in _groups(feed, inputs):
             size = free[min(group)]
-            # Odd sizes leave partial tiles; multiples suit models that need one.
-            others = (size // 2 | 1, 1, size + 3, 2 * size, max(size // 4, 1), 4 * size)
-            other = ((2, 5) * 3 if size == 1 else others)[rank]
+            # Odd sizes leave partial tiles; multiples suit models that need one. Rounding errors
+            # average out least in the smallest input, and a model may refuse a size of 1.
+            small = [max(size // divisor, 1) for divisor in (4, 8, 16)]
+            others = (size // 2 | 1, 1, size + 3, 2 * size, small[0], 4 * size, *small[1:])
+            other = ((2, 5) * 4 if size == 1 else others)[rank]
             yield dict.fromkeys(group, other)
             # A decoder's mask is as long as its cache and its new tokens together.
             rest = {own for place, own in free.items() if place not in group}

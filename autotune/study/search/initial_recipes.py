@@ -92,7 +92,7 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
     rankings = [ranking for ranking in space.rankings.values() if space.form or not ranking.by_size]
     if space.settled(exact).get(NATIVE):
         yield from (exact | values for values in _native(space))
-        # The runtime's own quantization runs without them.
+        # What follows is for the runtime's own kernels.
         exact = exact_values(space, native=False)
     if not (seeds and space.quantization_promises):
         yield exact | seeds
