@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+import time
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
 from statistics import fmean
 
 from autotune.evaluate.evaluator import TargetEvaluator
-from autotune.measure.child import RequestFailed
+from autotune.measure.child import ChildError, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.model.feeds import Arrays, Feed
 from autotune.model.stress import stress_inputs
@@ -17,13 +21,23 @@ from autotune.space.recipe import Recipe
 # An error counts as no more than this many limits, and a fault as that many.
 _FAULT = 1000.0
 _TYPICAL_SECONDS, _WORST_SECONDS = 0.4, 4.0
-# Stress inputs and the errors' estimated tail need less of a margin than the feeds do, which stand
-# for others.
+# Large values and the errors' estimated tail need less of a margin than feeds and smaller inputs
+# do, which stand for others.
 _KNOWN_WEIGHT = 0.7
 # One on which float already takes this much of the limit says nothing about rounding.
 _UNSTABLE = 0.25
 # So many are watched, of those on which the fastest schedules take this much of the limit.
 _WATCHED, _HARMFUL = 2, 0.4
+_SMALLER_SECONDS = 1.5
+
+
+@dataclass(frozen=True)
+class _Stress:
+    """An input of `large` values or else of a smaller size, and the reference's outputs on it."""
+
+    feed: Feed
+    expected: Arrays
+    large: bool
 
 
 class ErrorProbe:
@@ -38,7 +52,7 @@ class ErrorProbe:
         self._worker = worker
         self._scale = self._reference.scale(evaluator.checker.rules)
         self._feeds = list(zip(self._reference.feeds.search, self._reference.outputs, strict=True))
-        self._watched: list[tuple[Feed, Arrays]] = []
+        self._watched: list[_Stress] = []
         self.spread = 1.0
 
     def worst(self, recipe: Recipe) -> float:
@@ -52,37 +66,58 @@ class ErrorProbe:
         reach = tracker.errors().reach / self._evaluator.conditions.limits.error
         self.spread = max(1, reach / (fmean(own.values()) or 1))
         # A few feeds understate a long tail, which the held-out feeds would then show.
-        known = (reach * math.sqrt(self.spread), *(self._on(*each) for each in self._watched))
-        return max(self._used(tracker), min(_KNOWN_WEIGHT * max(known), _FAULT))
+        tail = min(_KNOWN_WEIGHT * reach * math.sqrt(self.spread), _FAULT)
+        return max(self._used(tracker), tail, *map(self._harm, self._watched))
 
     def typical(self, recipe: Recipe) -> float:
         """Give the root mean square over a few inputs, which chance moves less than the worst."""
         self._open(recipe)
         feeds = [self._on(*each) ** 2 for each in self._feeds[: self._count(_TYPICAL_SECONDS)]]
-        watched = [(_KNOWN_WEIGHT * self._on(*each)) ** 2 for each in self._watched]
+        watched = [self._harm(each) ** 2 for each in self._watched]
         return math.sqrt(max([fmean(feeds), *watched]))
 
-    def choose_inputs(self, in_float: Recipe, fastest: Recipe) -> float:
-        """Find the feeds, and the inputs of large values, on which rounding does most harm.
+    def choose_inputs(self, in_float: Recipe, fastest: Recipe, *, lossy: bool) -> float:
+        """Find the feeds and the stress inputs on which rounding does most harm.
 
-        An exact finalist has to pass on those, and they often single out one or two layers.
+        A finalist has to pass on those, and they often single out one or two layers. A smaller
+        input counts only if it is over the limit, and worse than the feeds.
         The result is the `worst` error of the fastest recipe on the feeds.
         """
-        reference, pending = self._reference, list[tuple[Feed, Arrays]]()
-        every = stress_inputs(reference.feeds, self._evaluator.builds.model.inputs)
-        if not (large := [each.make() for each in every if each.kind == "large values"]):
-            return self.worst(fastest)
-        with reference.opened() as worker:
-            for feed in large:
-                with suppress(RequestFailed):
-                    pending.append((feed, worker.run(feed)))
-        self._open(in_float)
-        pending = [each for each in pending if all_finite(each[1]) and self._on(*each) < _UNSTABLE]
+        self._watched, stable = [], list[_Stress]()
+        if pending := [*self._accepted(lossy=lossy)]:
+            self._open(in_float)
+        for each in pending:
+            with suppress(RequestFailed):  # The final check deals with that.
+                stable += [each] * (self._on(each.feed, each.expected) < _UNSTABLE)
         error = self.worst(fastest)
-        harm = [_KNOWN_WEIGHT * self._on(*each) for each in pending]
-        worst = sorted(range(len(harm)), key=harm.__getitem__)[-_WATCHED:]
-        self._watched = [pending[index] for index in worst if harm[index] > _HARMFUL]
+        ranked = sorted(((self._harm(each), each) for each in stable), key=lambda each: -each[0])
+        harmful = (s for harm, s in ranked if harm > (_HARMFUL if s.large else max(1, error)))
+        self._watched = [*harmful][:_WATCHED]
         return error
+
+    def _accepted(self, *, lossy: bool) -> Iterator[_Stress]:
+        """Give the stress inputs that the reference runs.
+
+        A lossy finalist only gets a caveat on large values, so those do not count for it.
+        """
+        feeds = self._reference.feeds
+        every = stress_inputs(feeds, self._evaluator.builds.model.inputs)
+        large = [each.make() for each in every if each.kind == "large values" and not lossy]
+        smaller = [each for each in every if 0 < each.size < feeds.typical.size]
+        if not (large or smaller):
+            return
+        with self._reference.opened() as worker:
+            end = time.monotonic() + _SMALLER_SECONDS
+            in_order = (each.make() for each in sorted(smaller, key=lambda each: each.size))
+            for feed in chain(large, in_order):
+                if not worker.alive or (feed not in large and time.monotonic() > end):
+                    return
+                with suppress(ChildError):
+                    if all_finite(expected := worker.run(feed)):
+                        yield _Stress(feed, expected, feed in large)
+
+    def _harm(self, stress: _Stress) -> float:
+        return (_KNOWN_WEIGHT if stress.large else 1) * self._on(stress.feed, stress.expected)
 
     def _open(self, recipe: Recipe) -> None:
         candidate = self._evaluator.build(recipe)

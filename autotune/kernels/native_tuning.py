@@ -136,14 +136,9 @@ class _Tuner:
         return found
 
     def _choose_inputs(self, *, lossy: bool) -> float:
-        """Give the worst error of the fastest schedules.
-
-        A lossy finalist only gets a caveat on large values, so it is judged by the feeds alone.
-        """
+        """Give the worst error of the fastest schedules."""
         fastest = {site: t.fastest(lossy=lossy) for t in self.timer.tasks for site in t.sites}
-        if lossy:
-            return self._probe.worst(self._recipe(fastest))
-        return self._probe.choose_inputs(self._recipe({}), self._recipe(fastest))
+        return self._probe.choose_inputs(self._recipe({}), self._recipe(fastest), lossy=lossy)
 
     def _chosen(self, margin: int, *, lossy: bool) -> dict[str, Schedule]:
         return self._budgets[lossy].within(self._allowed(margin, lossy=lossy))

@@ -40,13 +40,14 @@ class Stress:
     """One stress input, which is made when it is needed.
 
     With a `batch`, only the first of so many samples is judged. With `broadcasts`, axes that the
-    feeds keep equal differ, and one of them is 1.
+    feeds keep equal differ, and one of them is 1. One of another size has `size` values.
     """
 
     kind: Kind
     make: Callable[[], Feed]
     batch: int = 0
     broadcasts: bool = False
+    size: int = 0
 
 
 def stress_inputs(feeds: Feeds, inputs: Sequence[Port]) -> list[Stress]:
@@ -105,11 +106,13 @@ def _sized(
         shapes = (
             [sizes.get((n, i), s) for i, s in enumerate(own)] for n, own in feed.shapes.items()
         )
-        fits = sum(map(math.prod, shapes)) <= max(_MAX_VALUES, feed.size)
-        if changed and fits and changed not in seen:
+        size = sum(map(math.prod, shapes))
+        if changed and size <= max(_MAX_VALUES, feed.size) and changed not in seen:
             seen.add(changed)
             broadcasts = separate and free[min(sizes)] == 1
-            yield Stress("other sizes", partial(resized, feed, sizes), broadcasts=broadcasts)
+            yield Stress(
+                "other sizes", partial(resized, feed, sizes), broadcasts=broadcasts, size=size
+            )
 
 
 def _masks(inputs: Sequence[Port], feeds: Sequence[Feed]) -> list[str]:
