@@ -24,11 +24,14 @@ from autotune.store.membership import Membership
 from autotune.store.ranking import best_trial
 from autotune.store.store import Store
 from autotune.study.gates import ORDER, Gate, passed
-from autotune.study.state import ACTIVITY, IDENTITY, MODEL, REPORT, dropped, stage_of
+from autotune.study.state import ACTIVITY, FINALISTS, IDENTITY, MODEL, REPORT, dropped, stage_of
 
 
 class Leader(BaseModel):
-    """The best trial, with the search's own figure, which is not a result."""
+    """The best trial, with the search's own figure, which is not a result.
+
+    Once it is a finalist, its `knobs` lack those that gained nothing or failed a check.
+    """
 
     trial: int
     search_gain: float
@@ -64,6 +67,7 @@ def status(folder: Path | str) -> Status:
     with Store.open(folder, read_only=True) as store:
         trials, report, activity = store.trials(), store.get(REPORT), store.get(ACTIVITY)
         out, notices = dropped(store), store.located.notices()
+        tested = {each.trial: each.recipe.knobs for each in store.get(FINALISTS) or ()}
         model, stage = store.spec.model, stage_of(store)
         members, now = Membership(store).others().values(), store.connection.now()
         running = activity if any(member.folder for member in members) else None
@@ -73,6 +77,7 @@ def status(folder: Path | str) -> Status:
         changed = () if running or missing else _changed(store)
         done = {} if changed else passed(store, None if running else folder)
     best = best_trial(trial for trial in trials if trial.number not in out)
+    knobs = tested.get(best.number, best.recipe.knobs) if best else {}
     return Status(
         state="running" if running else "finished" if stage == "done" else "interrupted",
         stage=running.stage if running else None,
@@ -80,7 +85,7 @@ def status(folder: Path | str) -> Status:
         workers=sum(not member.folder for member in members),
         model=model,
         trials=Counter(trial.result.status for trial in trials),
-        leader=best and Leader(trial=best.number, search_gain=best.gain, knobs=best.recipe.knobs),
+        leader=best and Leader(trial=best.number, search_gain=best.gain, knobs=knobs),
         gate=next((gate for gate in ORDER if gate not in done), None),
         changed=changed,
         missing=missing,

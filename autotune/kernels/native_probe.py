@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -14,7 +14,7 @@ from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.measure.child import ChildError, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.model.feeds import Arrays, Feed
-from autotune.model.stress import stress_inputs
+from autotune.model.stress import Stress, stress_inputs
 from autotune.objective.errors import ErrorTracker, all_finite
 from autotune.space.recipe import Recipe
 
@@ -32,7 +32,7 @@ _SMALLER_SECONDS = 1.5
 
 
 @dataclass(frozen=True)
-class _Stress:
+class _Watched:
     """An input of `large` values or else of a smaller size, and the reference's outputs on it."""
 
     feed: Feed
@@ -52,7 +52,7 @@ class ErrorProbe:
         self._worker = worker
         self._scale = self._reference.scale(evaluator.checker.rules)
         self._feeds = list(zip(self._reference.feeds.search, self._reference.outputs, strict=True))
-        self._watched: list[_Stress] = []
+        self._watched: list[_Watched] = []
         self.spread = 1.0
 
     def worst(self, recipe: Recipe) -> float:
@@ -83,7 +83,7 @@ class ErrorProbe:
         input counts only if it is over the limit, and worse than the feeds.
         The result is the `worst` error of the fastest recipe on the feeds.
         """
-        self._watched, stable = [], list[_Stress]()
+        self._watched, stable = [], list[_Watched]()
         if pending := [*self._accepted(lossy=lossy)]:
             self._open(in_float)
         for each in pending:
@@ -95,7 +95,7 @@ class ErrorProbe:
         self._watched = [*harmful][:_WATCHED]
         return error
 
-    def _accepted(self, *, lossy: bool) -> Iterator[_Stress]:
+    def _accepted(self, *, lossy: bool) -> Iterator[_Watched]:
         """Give the stress inputs that the reference runs.
 
         A lossy finalist only gets a caveat on large values, so those do not count for it.
@@ -107,16 +107,12 @@ class ErrorProbe:
         if not (large or smaller):
             return
         with self._reference.opened() as worker:
-            end = time.monotonic() + _SMALLER_SECONDS
-            in_order = (each.make() for each in sorted(smaller, key=lambda each: each.size))
-            for feed in chain(large, in_order):
-                if not worker.alive or (feed not in large and time.monotonic() > end):
-                    return
+            for feed in chain(large, _smallest_first(smaller)):
                 with suppress(ChildError):
-                    if all_finite(expected := worker.run(feed)):
-                        yield _Stress(feed, expected, feed in large)
+                    if worker.alive and all_finite(expected := worker.run(feed)):
+                        yield _Watched(feed, expected, feed in large)
 
-    def _harm(self, stress: _Stress) -> float:
+    def _harm(self, stress: _Watched) -> float:
         return (_KNOWN_WEIGHT if stress.large else 1) * self._on(stress.feed, stress.expected)
 
     def _open(self, recipe: Recipe) -> None:
@@ -137,3 +133,12 @@ class ErrorProbe:
         errors = tracker.errors()
         used = self._evaluator.conditions.limits.used(errors)
         return _FAULT if errors.fault else min(used, _FAULT)
+
+
+def _smallest_first(inputs: Sequence[Stress]) -> Iterator[Feed]:
+    """Make the inputs for as long as the time for them lasts."""
+    end = time.monotonic() + _SMALLER_SECONDS
+    for each in sorted(inputs, key=lambda each: each.size):
+        yield each.make()
+        if time.monotonic() > end:
+            return

@@ -38,11 +38,14 @@ class Noise:
         """The estimate."""
         return max(_LEAST_NOISE, median(self.gaps[-_REMEMBERED:]) / _MEDIAN_GAP)
 
-    @property
-    def hopeless(self) -> float:
-        """Below this one pair is enough: no two pairs have lately differed by as much."""
+    def hopeless(self, covered: float) -> float:
+        """Give the gain below which one pair is enough, on the share `covered` of the time.
+
+        No two pairs have lately differed by as much, and the other feeds might take no time at all.
+        """
         recent = self.gaps[-_REMEMBERED:]
-        return max(_HOPELESS, math.exp(-max(recent)) if len(recent) >= _ENOUGH_GAPS else 0)
+        least = covered * math.exp(-max(recent)) if len(recent) >= _ENOUGH_GAPS else 0
+        return max(_HOPELESS, least)
 
 
 def race(
@@ -75,7 +78,7 @@ def race(
         )
         variance = sum((shares[i] / covered) ** 2 / len(own) for i, own in ratios.items())
         margin = math.exp(_STANDARD_ERRORS * noise.deviation * math.sqrt(variance))
-        ruled_out = gain * margin < (_WORTHWHILE if len(pairs) > 1 else noise.hopeless)
+        ruled_out = gain * margin < (_WORTHWHILE if len(pairs) > 1 else noise.hopeless(covered))
         if covered >= _COVERED and (ruled_out or (len(pairs) >= usual and gain < _WORTHWHILE)):
             return tuple(pairs), True
         if len(pairs) >= 2 * usual or (len(pairs) > 2 and gain / margin > _CLEAR):

@@ -145,8 +145,8 @@ def _of_native(report: Report, record: Record) -> Iterator[str]:
     if timed and in_float and NATIVE not in spec.allow and share >= _MOST:
         yield (
             f"{share:.0%} of the original's run is in products, convolutions and attention, where "
-            "compiled kernels usually gain 1.3 to 2.5 times: install the extra `native`, and give "
-            "--allow native."
+            "compiled kernels usually gain 1.3 to 2.5 times: give --allow native, which needs the "
+            "extra `native`."
         )
 
 

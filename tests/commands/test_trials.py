@@ -81,6 +81,15 @@ def test_a_trial_that_failed_as_a_finalist_says_so_and_does_not_lead(tmp_path):
     assert status(tmp_path).leader.trial == 1
 
 
+def test_a_leader_is_shown_without_the_settings_that_it_lost_as_a_finalist(tmp_path):
+    Store.create(tmp_path, Spec(model=tmp_path / "model.onnx"))
+    with Store.open(tmp_path) as store:
+        number = store.claim(Recipe(knobs={"kept": True, "wrong": True}), "tpe", {}, {})
+        store.finish(number, Result("measured"), [2.0])
+        store.put(FINALISTS, [Finalist(0, Recipe(knobs={"kept": True}), Errors(), {})])
+    assert status(tmp_path).leader.knobs == {"kept": True}
+
+
 def test_the_command_prints_and_exports(folder):
     assert "1.50x" in run("trials", folder).stdout
     path = folder / "trials.csv"

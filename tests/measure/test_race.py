@@ -30,3 +30,9 @@ def test_one_pair_ends_a_race_only_if_no_noise_has_been_as_large(gaps, seconds, 
 
 def test_a_gain_survives_a_first_pair_that_is_within_the_noise():
     assert not raced([1.04, *[0.9] * 20], Noise([0.01] * 19 + [0.08]))[1]
+
+
+def test_a_loss_on_the_largest_stratum_does_not_hide_a_gain_on_the_others():
+    slots = [Slot("", 1, 0, stratum=i, seconds=own) for i, own in enumerate((0.55, 0.45))]
+    sides = (lambda slot, *_, own=own: [own[slot]] for own in ((0.55, 0.45), (0.58, 0.22)))
+    assert not race(*sides, slots, 8, Noise([0.005] * 20))[1]

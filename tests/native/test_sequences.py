@@ -73,37 +73,18 @@ def test_joining_keeps_each_layers_schedule_and_centering(formats, tmp_path):
 
 
 @pytest.mark.parametrize("threads", [1, 2, 5])
-def test_threads_that_are_held_for_a_whole_node_give_the_same_bits(threads, tmp_path):
+def test_threads_that_keep_their_scratch_give_the_bits_of_a_fresh_session(threads, tmp_path):
     net = random_net([separable, layers.matmul, layers.attention], 3, seed=1)
     model, outcome = lowered(net.proto(), threads=threads, minimum_elements=1)
     outcome = join(model, outcome, HERE | {"join": True})
     feeds = [net.feed() for _ in range(3)]
-    # A session's first run has no team yet.
     wanted = [fast_session(model, outcome, tmp_path).run(None, feed) for feed in feeds]
-    held = fast_session(model, outcome, tmp_path, threads)
+    shared = fast_session(model, outcome, tmp_path, threads)
     with ThreadPoolExecutor(3) as pool:
-        results = [*pool.map(lambda feed: held.run(None, feed), feeds * 10)]
+        results = [*pool.map(lambda feed: shared.run(None, feed), feeds * 10)]
     for outputs, expected in zip(results, wanted * 10, strict=True):
         for got, own in zip(outputs, expected, strict=True):
             np.testing.assert_array_equal(got, own)
-
-
-def test_an_error_among_held_threads_is_reported_and_the_next_run_is_right(tmp_path):
-    net, x = new_net()
-    for _ in range(3):
-        x = net.op("MatMul", net.op("Softmax", x), net.random(24, 24))
-    net.outputs.append(net.op("Add", x, net.input(net.axis(), 24)))
-    model, outcome = lowered(net.proto(), threads=2, minimum_elements=1, margin=100)
-    held = fast_session(model, join(model, outcome, HERE | {"join": True}), tmp_path, threads=2)
-    first, second = (port.name for port in held.get_inputs())
-    feed = {
-        first: np.random.default_rng(0).random((2, 400, 24), "f"),
-        second: np.ones((400, 24), "f"),
-    }
-    (wanted,) = held.run(None, feed)
-    with pytest.raises(Fail, match="broadcast"):
-        held.run(None, feed | {second: np.ones((7, 24), "f")})
-    np.testing.assert_array_equal(held.run(None, feed)[0], wanted)
 
 
 def test_a_depthwise_result_that_others_read_is_not_fused():

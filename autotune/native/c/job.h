@@ -3,7 +3,6 @@
 #include "formats.h"
 #include "layer.h"
 #include "memory.h"
-#include "team.h"
 
 // The node's attribute `schedule`. autotune/native/schedule.py describes each field.
 typedef struct {
@@ -22,13 +21,10 @@ typedef struct {
   bool packing;
 } Kernel;
 
-// Where the parallel loops of a node's run go: to its `team` if it has one, and else to the runtime.
-typedef struct { void *context; Team *team; Index loops; } Threads;
-
 typedef struct Job {
   const Kernel *kernel;
   const Layer *layer;
-  Threads *threads;
+  const void *context;
   Tensor inputs[MAX_INPUTS];
   // NULL, or a depthwise layer that makes the first input, which then has a shape but no data.
   const struct Job *before;
@@ -41,7 +37,6 @@ typedef struct Job {
 // A message, or NULL for success.
 typedef const char *Error;
 static const char NO_MEMORY[] = "a native kernel could not allocate memory";
-static const char NO_THREADS[] = "the runtime could not run a native kernel on its threads";
 static const char BAD_SHAPE[] = "a native kernel was given an input of the wrong shape";
 
 static Index size_between(const Tensor *tensor, Index first, Index end) {
@@ -75,13 +70,10 @@ static Error run_tasks(const Job *job, Task *task, const void *shared, Index cou
                        Index elements) {
   const Schedule *schedule = &job->kernel->schedule;
   Tasks tasks = {task, shared, scratch, false};
-  Threads *threads = job->threads;
-  if (count < schedule->minimum_tasks || count > INT32_MAX) elements = -1;
-  threads->loops += elements >= schedule->minimum_elements;
-  // A team starts a loop sooner than the runtime does.
-  if (elements < schedule->minimum_elements / (threads->team ? 4 : 1)) FOR(index, count) run_task(&tasks, (size_t)index);
-  else if (threads->team) run_loop(threads->team, run_task, &tasks, count);
-  else if (failed(CALL(KernelContext_ParallelFor, threads->context, run_task, (size_t)count, 0, &tasks))) return NO_THREADS;
+  if (count < schedule->minimum_tasks || elements < schedule->minimum_elements)
+    FOR(index, count) run_task(&tasks, (size_t)index);
+  else if (failed(CALL(KernelContext_ParallelFor, job->context, run_task, (size_t)count, 0, &tasks)))
+    return "the runtime could not run a native kernel on its threads";
   return tasks.failed ? NO_MEMORY : NULL;
 }
 

@@ -53,7 +53,6 @@ static Status create(const Operator *operator, Api *unused UNUSED, const void *i
   if (!node) return status_of(NO_MEMORY);
   __atomic_add_fetch(&node_count, 1, __ATOMIC_ACQ_REL);
   node->sequence = sequence;
-  node->loops = 0;
   FOR(i, sequence->count) node->kernels[i] = (Kernel){0};
   Error error = NULL;
   for (Index i = 0; i < sequence->count && !error; i++)
@@ -69,8 +68,8 @@ static Status compute(void *node, void *context) {
   if (failed(CALL(KernelContext_GetInputCount, context, &count)) || count != (size_t)sequence->inputs)
     return status_of("a native kernel was given the wrong number of inputs");
   Result only, *results = sequence->count > 1 ? take_scratch(sequence->count * (Index)sizeof(Result)) : &only;
-  Call call = {node, context, {context}, results};
-  Error error = results ? run_node(&call) : NO_MEMORY;
+  Call call = {node, context, results};
+  Error error = results ? run_steps(&call) : NO_MEMORY;
   if (results != &only) return_scratch(results);
   return call.status ? call.status : status_of(error);
 }

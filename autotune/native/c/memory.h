@@ -96,7 +96,7 @@ static void *take_own_scratch(Buffer **slot, Index bytes) {
   Buffer *kept = __atomic_exchange_n(slot, NULL, __ATOMIC_ACQUIRE);
   if (kept && bytes >= 0 && kept->bytes >= bytes) return kept + 1;
   if (kept) release(kept + 1);
-  return kept ? allocate(bytes) : take_scratch(bytes);
+  return allocate(bytes);
 }
 
 static void keep_own_scratch(Buffer **slot UNUSED, void *memory) {

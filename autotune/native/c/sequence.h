@@ -3,16 +3,15 @@
 #include "method.h"
 #include "moves.h"
 
-// What a session holds for a node: a kernel for each step, of which moves use none. It
-// remembers the parallel `loops` of its last run.
-typedef struct { const Sequence *sequence; Index loops; Kernel kernels[]; } Node;
+// What a session holds for a node: a kernel for each step, of which moves use none.
+typedef struct { const Sequence *sequence; Kernel kernels[]; } Node;
 
 // A step's result. It has `scratch` unless it is an output, or lies in another tensor.
 typedef struct { Tensor tensor; float *scratch; } Result;
 
 // One run of a node, in which the steps before `done` have their results. `status` is the runtime's
 // own error, if it had one.
-typedef struct { Node *node; void *context; Threads threads; Result *results; Index done; Status status; Error error; } Call;
+typedef struct { Node *node; void *context; Result *results; Index done; Status status; } Call;
 
 static Error read_tensor(const void *value, Tensor *tensor) {
   int type;
@@ -56,7 +55,7 @@ static Error compute_layer(Call *call, const Step *step, const Job *before) {
   Job job;
   Tensor output;
   Error error = NULL;
-  job.threads = &call->threads;
+  job.context = call->context;
   job.before = before;
   FOR(i, step->reads.count) if ((error = read_input(call, step, i, &job.inputs[i]))) return error;
   if ((error = prepare_job(&job, &call->node->kernels[call->done], &output))) return error;
@@ -116,27 +115,5 @@ static Error run_steps(Call *call) {
     if (!error) FOR(i, step->frees.count) free_result(&call->results[step->frees.at[i]]);
   }
   if (error) FOR(index, call->done) free_result(&call->results[index]);
-  return error;
-}
-
-static void run_member(void *given, size_t index UNUSED) {
-  Call *call = given;
-  if (!leads_team(call->threads.team)) return;
-  call->error = run_steps(call);
-  end_team(call->threads.team);
-}
-
-static Error run_in_team(Call *call) {
-  Team team;
-  start_team(call->threads.team = &team);
-  return failed(CALL(KernelContext_ParallelFor, call->context, run_member, MAX_MEMBERS, 0, call)) ? NO_THREADS : call->error;
-}
-
-// Sizes decide which loops are parallel, so the last run is the best guess of this one.
-static Error run_node(Call *call) {
-  enum { LOOPS_FOR_A_TEAM = 3 };
-  Index last = __atomic_load_n(&call->node->loops, __ATOMIC_RELAXED);
-  Error error = last >= LOOPS_FOR_A_TEAM ? run_in_team(call) : run_steps(call);
-  if (call->threads.loops != last) __atomic_store_n(&call->node->loops, call->threads.loops, __ATOMIC_RELAXED);
   return error;
 }

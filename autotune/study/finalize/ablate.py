@@ -89,6 +89,7 @@ def repair(study: Study[FinalEvaluator], failed: Finalist, reason: str) -> Final
             if candidate.fingerprint == study.conditions.fingerprint:
                 return replace(failed, removed=removed, breach=reason)
             if (result := evaluator.check(candidate)).status == "measured":
+                study.progress.say(f"#{failed.trial} goes on without {', '.join(names)}.")
                 return replace(_with(failed, candidate.recipe, result), worth={}, removed=removed)
     return None
 
@@ -111,6 +112,7 @@ def with_more_margin(
             before, built = evaluator.build(failed.recipe).fingerprint, evaluator.build(recipe)
             is_new = built.fingerprint != before and passes(built)
             if is_new and (result := evaluator.check(built)).status == "measured":
+                study.progress.say(f"#{failed.trial} goes on with {MARGIN}={margin}.")
                 return _with(failed, recipe, result)
     return None
 
