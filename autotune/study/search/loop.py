@@ -19,7 +19,7 @@ from autotune.report.schema import StopReason
 from autotune.space.recipe import Recipe
 from autotune.store.membership import Membership
 from autotune.store.ranking import WORTH_CONFIRMING, best_trial, discounted_gain, promising
-from autotune.store.records import OUT_OF_TIME, Result, Trial
+from autotune.store.records import OUT_OF_TIME, QUEUED, Result, Trial
 from autotune.store.store import Store
 from autotune.study.budget import FinalTime
 from autotune.study.context import Study
@@ -33,6 +33,8 @@ from autotune.study.search.stopping import StopRules
 # Leads multiply, so lucky ones would add up. One below each of these takes one more reading. A
 # process that shares its core is twice as slow, so no lead is clear at once unless time is short.
 _CLEAR_LEADS, _CLEAR_LEADS_IF_SLOW = (math.inf, 1.06), (1.2, 1.06)
+# A first recipe is not timed again if it seems slower than this, or that takes this of the budget.
+_CLEAR_LOSS, _RETIME_SHARE = 0.9, 0.05
 _SLIGHT_GAIN, _SLIGHT_BESIDE_QUANTIZATION = 1.1, 1.3
 # Of the budget, kept back in case a finalist turns up in the last trials.
 _LATE_SHARE = 0.25
@@ -199,6 +201,8 @@ class Search:
             return
         if best:
             result = self._lead_tested(recipe, result, best)
+        elif proposal.origin == QUEUED:
+            result = self._tie_tested(recipe, result)
         measured = result.status == "measured"
         self._store.finish(number, result, study.gains(result.readings) if measured else None)
         self.own_trials += 1
@@ -221,6 +225,18 @@ class Search:
                 result = self._timed_again(recipe, result, best)
             except OutOfTime:  # The search ends at its next step, and this result is kept.
                 return replace(result, unrepeated=True)
+        return result
+
+    def _tie_tested(self, recipe: Recipe, result: Result) -> Result:
+        """Time a first recipe that seems to tie again, or one slow process could rule it out."""
+        study = self._study
+        timed = study.spec.aims == ("latency",) and study.conditions.measures("latency")
+        if not (timed and result.status == "measured"):
+            return result
+        ties = _CLEAR_LOSS < study.gains(result.readings)[0] <= WORTH_CONFIRMING
+        if ties and study.evaluator.durations(result).reading < _RETIME_SHARE * study.clock.budget:
+            with suppress(ChildError, OutOfTime):
+                return replace(result, readings=study.evaluator.time(recipe))
         return result
 
     def _timed_again(self, recipe: Recipe, result: Result, best: Trial) -> Result:
