@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from statistics import fmean
 
@@ -14,7 +14,8 @@ from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.measure.child import ChildError, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.model.feeds import Arrays, Feed
-from autotune.model.stress import Stress, stress_inputs
+from autotune.model.stress import Stress, input_bounds, stress_inputs
+from autotune.native.settings import NATIVE
 from autotune.objective.errors import ErrorTracker, all_finite
 from autotune.space.recipe import Recipe
 
@@ -29,6 +30,8 @@ _UNSTABLE = 0.25
 # So many are watched, of those on which the fastest schedules take this much of the limit.
 _WATCHED, _HARMFUL = 2, 0.4
 _SMALLER_SECONDS = 1.5
+# What testing an input against its bound takes, and the share of a run that this may be.
+_GUARD_SECONDS, _GUARD_SECONDS_A_VALUE, _GUARD_SHARE = 4e-6, 3e-10, 0.02
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class ErrorProbe:
     """Gives errors as shares of the limits, on search feeds and on the inputs that it watches.
 
     `spread` is the estimated tail of the errors over their mean, in the last call of `worst`.
+    Every recipe is measured with the `bounds` on its inputs that `choose_inputs` found it to need.
     """
 
     def __init__(self, evaluator: TargetEvaluator, worker: WorkerClient) -> None:
@@ -54,6 +58,7 @@ class ErrorProbe:
         self._feeds = list(zip(self._reference.feeds.search, self._reference.outputs, strict=True))
         self._watched: list[_Watched] = []
         self.spread = 1.0
+        self.bounds: dict[str, float] = {}
 
     def worst(self, recipe: Recipe) -> float:
         """Measure a recipe as a trial is checked, and put the feeds that it does worst on first."""
@@ -80,20 +85,37 @@ class ErrorProbe:
         """Find the feeds and the stress inputs on which rounding does most harm.
 
         A finalist has to pass on those, and they often single out one or two layers. A smaller
-        input counts only if it is over the limit, and worse than the feeds.
+        input counts only if it is over the limit, and worse than the feeds. Where large values do
+        harm, a guard keeps those beyond the inputs' bounds from being rounded.
         The result is the `worst` error of the fastest recipe on the feeds.
         """
-        self._watched, stable = [], list[_Watched]()
+        self._watched, self.bounds, stable = [], {}, list[_Watched]()
         if pending := [*self._accepted(lossy=lossy)]:
             self._open(in_float)
         for each in pending:
             with suppress(RequestFailed):  # The final check deals with that.
                 stable += [each] * (self._on(each.feed, each.expected) < _UNSTABLE)
         error = self.worst(fastest)
-        ranked = sorted(((self._harm(each), each) for each in stable), key=lambda each: -each[0])
-        harmful = (s for harm, s in ranked if harm > (_HARMFUL if s.large else max(1, error)))
-        self._watched = [*harmful][:_WATCHED]
+        harmful = self._harmful(stable, error)
+        if any(each.large for each in harmful) and (bounds := self._cheap_bounds()):
+            self.bounds = bounds
+            self._open(fastest)
+            harmful = self._harmful(harmful, error)
+        self._watched = harmful[:_WATCHED]
         return error
+
+    def _harmful(self, inputs: Sequence[_Watched], error: float) -> list[_Watched]:
+        """Rank those on which the open recipe does harm, given its `error` on the feeds."""
+        ranked = sorted(((self._harm(each), each) for each in inputs), key=lambda each: -each[0])
+        return [s for harm, s in ranked if harm > (_HARMFUL if s.large else max(1, error))]
+
+    def _cheap_bounds(self) -> dict[str, float]:
+        """Give the inputs' bounds, unless testing them would take too much of a run."""
+        feeds = self._reference.feeds
+        bounds = input_bounds(feeds, self._evaluator.builds.model.inputs)
+        values = sum(math.prod(feeds.typical.shapes[name]) for name in bounds)
+        seconds = len(bounds) * _GUARD_SECONDS + values * _GUARD_SECONDS_A_VALUE
+        return bounds if seconds < _GUARD_SHARE * self._reference.seconds_a_feed else {}
 
     def _accepted(self, *, lossy: bool) -> Iterator[_Watched]:
         """Give the stress inputs that the reference runs.
@@ -116,7 +138,8 @@ class ErrorProbe:
         return (_KNOWN_WEIGHT if stress.large else 1) * self._on(stress.feed, stress.expected)
 
     def _open(self, recipe: Recipe) -> None:
-        candidate = self._evaluator.build(recipe)
+        guarded = {NATIVE: recipe.transforms[NATIVE] | {"bounds": self.bounds}}
+        candidate = self._evaluator.build(replace(recipe, transforms=recipe.transforms | guarded))
         self._worker.open(self._reference.comparable(candidate), candidate.plan.data())
 
     def _on(self, feed: Feed, expected: Arrays) -> float:

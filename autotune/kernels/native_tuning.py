@@ -95,9 +95,10 @@ class _Tuner:
             space.pinned.get(MARGIN, own[MARGIN].first or 0) if MARGIN in own else WHOLE_MARGIN
         )
         self._lossy = LOSSY in own and space.pinned.get(LOSSY) is not False
-        # Both by whether lossy formats are allowed.
+        # All by whether lossy formats are allowed.
         self._budgets: dict[bool, ErrorBudget] = {}
         self._centered: dict[bool, bool] = {}
+        self._bounds: dict[bool, dict[str, float]] = {}
         limits, conditions = evaluator.conditions.limits, evaluator.conditions
         strict = Limits.of("strict", conditions.model, conditions.baseline.errors)
         self._shares = {True: 1.0, False: min(1.0, strict.error / limits.error)}
@@ -129,9 +130,11 @@ class _Tuner:
         found = {}
         for lossy in self._budgets:
             for margin in sorted({*self._margins, self._first}):
-                choices = {s: str(each) for s, each in self._chosen(margin, lossy=lossy).items()}
-                centered = self._centered[lossy]
-                own = by_label(self._found.layers, choices | self._stock, centered=centered)
+                chosen, layers = self._chosen(margin, lossy=lossy), self._found.layers
+                choices = {site: str(each) for site, each in chosen.items()} | self._stock
+                own = by_label(layers, choices, centered=self._centered[lossy])
+                if any(each.rounds(layers[site]) for site, each in chosen.items()):
+                    own = own.model_copy(update={"bounds": self._bounds[lossy]})
                 found[schedules_key(margin, lossy=lossy)] = own
         return found
 
@@ -149,6 +152,7 @@ class _Tuner:
     def _learn(self, *, lossy: bool, seconds: float) -> None:
         """Measure sensitivities for some seconds, unless the fastest schedules fit anyway."""
         worst = self._choose_inputs(lossy=lossy)
+        self._bounds[lossy] = self._probe.bounds
         end = self._clock.spent + seconds
         least = _LEAST_SAVING * (self._probe.spread > _LONG_TAIL and not lossy)
         budget = ErrorBudget(self.timer.tasks, self._found.layers, lossy=lossy, least_saving=least)

@@ -33,6 +33,10 @@ _MAX_VALUES = 1 << 26
 # An input with fewer values is taken for a setting, such as a speed or a threshold.
 _MIN_VALUES = 16
 _BATCH = 3
+# An input's bound is so many times the largest magnitude that it has in the search feeds.
+_BOUND = 2.0
+_WITHIN_BOUND = 0.999
+_LEAST_FLOAT, _MOST_FLOAT = 1e-30, 1e30
 
 
 @dataclass(frozen=True)
@@ -54,20 +58,20 @@ def stress_inputs(feeds: Feeds, inputs: Sequence[Port]) -> list[Stress]:
     """List a model's stress inputs. The kinds take turns, since time may run out."""
     feed, seen = feeds.typical, set[frozenset[object]]()
     masks = _masks(inputs, feeds.search)
-    data = [
-        port.name
-        for port in inputs
-        if "float" in port.dtype and port.name not in masks
-        if math.prod(feed.shapes[port.name]) >= _MIN_VALUES
-    ]
+    data = _data(feed, inputs, masks)
     kinds = (
         _sized(feed, inputs, joint_sizes(feed, inputs), seen, separate=False),
         _sized(feed, inputs, separate_sizes(feed, inputs), seen, separate=True),
         (Stress("short masks", partial(_shortened, feed, m, n)) for n in (1, 2, 3) for m in masks),
         _batches(feeds, inputs, data),
-        _large(feed, data),
+        _large(feeds, data),
     )
     return [each for turn in itertools.zip_longest(*kinds) for each in turn if each]
+
+
+def input_bounds(feeds: Feeds, inputs: Sequence[Port]) -> dict[str, float]:
+    """Give each input of float data a magnitude that the search feeds stay well within."""
+    return _bounds(feeds, _data(feeds.typical, inputs, _masks(inputs, feeds.search)))
 
 
 def perturbed(feed: Feed, seed: int = 0) -> Feed:
@@ -123,6 +127,23 @@ def _masks(inputs: Sequence[Port], feeds: Sequence[Feed]) -> list[str]:
     return list(dict.fromkeys([*padding_masks(inputs, feeds), *full]))
 
 
+def _data(feed: Feed, inputs: Sequence[Port], masks: Sequence[str]) -> list[str]:
+    floats = (port.name for port in inputs if "float" in port.dtype and port.name not in masks)
+    return [name for name in floats if math.prod(feed.shapes[name]) >= _MIN_VALUES]
+
+
+def _bounds(feeds: Feeds, data: Sequence[str]) -> dict[str, float]:
+    """An input that is always 0, or ever not finite, has none."""
+    every = (feed.arrays for feed in feeds.search if data)
+    peaks = np.max([[_peak(arrays[name]) for name in data] for arrays in every] or [[]], axis=0)
+    found = zip(data, (_BOUND * peaks).tolist(), strict=True)
+    return {name: bound for name, bound in found if _LEAST_FLOAT < bound < _MOST_FLOAT}
+
+
+def _peak(array: NDArray[Any]) -> float:
+    return float(np.abs(array).max(initial=0))
+
+
 def _shortened(feed: Feed, mask: str, length: int) -> Feed:
     short = np.zeros_like(feed.arrays[mask])
     short[:, :length] = 1
@@ -173,13 +194,28 @@ def _with_extremes(
     return Feed(f"a batch whose other samples hold {what}", feed.arrays)
 
 
-def _large(feed: Feed, data: Sequence[str]) -> Iterator[Stress]:
+def _large(feeds: Feeds, data: Sequence[str]) -> Iterator[Stress]:
+    """Native layers may round only up to the inputs' bounds, so two lie just within those."""
+    feed = feeds.typical
+
     def moved(words: str, scale: float, offset: float) -> Feed:
         arrays = {name: _affine(feed.arrays[name], scale, offset) for name in data}
         return Feed(f"{feed.name} {words}", feed.arrays | arrays)
 
+    def at_bounds(*, scaled: bool) -> Feed:
+        arrays = dict(feed.arrays)
+        for name, bound in _bounds(feeds, data).items():
+            x, end = arrays[name].astype(np.float64), _WITHIN_BOUND * bound
+            x = x * (end / (_peak(x) or end)) if scaled else x + (end - x.max())
+            with np.errstate(over="ignore"):
+                arrays[name] = x.astype(arrays[name].dtype)
+        verb = "scaled" if scaled else "offset"
+        return Feed(f"{feed.name} {verb} to {_BOUND:g} times the feeds' largest value", arrays)
+
     if data:
         yield Stress("large values", partial(moved, "offset by 100 times its size", 1, 100))
+        yield Stress("large values", partial(at_bounds, scaled=False))
+        yield Stress("large values", partial(at_bounds, scaled=True))
         yield Stress("large values", partial(moved, "times 100", 100, 0))
         yield Stress("large values", partial(moved, "offset by 10,000 times its size", 1, 1e4))
 

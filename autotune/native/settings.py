@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pydantic import BaseModel
+from pydantic import BaseModel, PositiveFloat
 
 from autotune.native.machine import Machine
 
@@ -19,12 +19,14 @@ MINIMUM_TASKS = 2
 class Schedules(BaseModel, frozen=True):
     """`layers` has schedules by the layers' labels, and `sites` those that differ, by node name.
 
-    If they are `centered`, layers that round their rows use the calibration's centering.
+    If they are `centered`, layers that round their rows use the calibration's centering. No layer
+    rounds in a run on which an input has a magnitude beyond its entry in `bounds`.
     """
 
     layers: dict[str, str] = {}
     sites: dict[str, str] = {}
     centered: bool = False
+    bounds: dict[str, PositiveFloat] = {}
 
 
 class NativeSettings(Schedules, frozen=True, extra="forbid"):

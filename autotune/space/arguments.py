@@ -72,7 +72,7 @@ def _read(transform: str, key: str, value: Value) -> Any:
     if (transform, key) == (SPLIT, "operators"):
         return text.split(",") if text else []
     listed = transform in (PACK, TRIM) and key in ("masks", "ignored", "trimmed")
-    listed |= transform == NATIVE and key in ("layers", "sites")
+    listed |= transform == NATIVE and key in ("layers", "sites", "bounds")
     return json.loads(text) if listed else value
 
 

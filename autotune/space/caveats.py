@@ -83,6 +83,7 @@ _ROUNDED = (
     "much smaller inputs."
 )
 _CENTERED = " Inputs unlike the calibration feeds can round worse."
+_BOUNDED = "Native layers run in float, and so more slowly, on an input with a magnitude over {}."
 _HALF = "Nodes that compute in float16 overflow on values beyond 65504."
 
 
@@ -111,7 +112,8 @@ def _of_native(given: Mapping[str, Any]) -> list[str]:
     bits = sorted({int(name.strip("intw")) for name in formats - {"float"}}, reverse=True)
     found = [_NATIVE.format(f"{given.get('instructions')} on {given.get('system')}")]
     rounded = _ROUNDED.format(" or ".join(map(str, bits))) + _CENTERED * tuned.centered
-    return found + [rounded] * bool(bits)
+    bounds = " or ".join(f"{bound:.3g} in '{name}'" for name, bound in tuned.bounds.items())
+    return found + [rounded] * bool(bits) + [_BOUNDED.format(bounds)] * bool(bounds)
 
 
 def _of_quantization(recipe: Recipe) -> list[str]:

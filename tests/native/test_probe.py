@@ -44,3 +44,36 @@ def test_a_small_input_that_breaks_the_limit_counts_though_the_feeds_pass(lossy,
         probe = ErrorProbe(evaluator, worker)
         assert probe.choose_inputs(exact, rounded, lossy=lossy) < 0.1
         assert probe.worst(rounded) > 1 > probe.worst(exact)
+
+
+def blind_to_offsets():
+    """Each filter sums to 0, so an offset changes nothing but the rounding."""
+    net = Net(np.random.default_rng(0))
+    w = net.rng.standard_normal((64, 512)) / 8
+    x = net.op("MatMul", net.input(256, 64), net.const(w - w.mean(0)))
+    net.outputs.append(net.op("MatMul", x, net.const(net.rng.standard_normal((512, 512)) / 23)))
+    return net
+
+
+@pytest.mark.parametrize("lossy", [False, True])
+def test_harm_on_large_values_gets_a_guard_and_leaves_the_layers_rounded(lossy, tmp_path):
+    net = blind_to_offsets()
+    (name,) = net.feed()
+    feeds = [{name: net.rng.uniform(-3, 3, (256, 64)).astype("f")} for _ in range(8)]
+    spec = Spec(model=save(net.proto(), tmp_path), inputs=save_feeds(feeds, tmp_path / "in"))
+    with open_processes(Target.named("cpu", {}, 1)) as processes, processes.worker() as worker:
+        evaluator, base = evaluator_of(processes, spec), Recipe(transforms={"native": HERE})
+        evaluator.checker.reference.seconds_a_feed = 1e-3
+        found = processes.run(native_layers, evaluator.builds.model.file, base.transforms).layers
+        exact, rounded = (
+            with_choices(base, found, dict.fromkeys(found, each)) for each in ("float", "int16")
+        )
+        probe = ErrorProbe(evaluator, worker)
+        probe.choose_inputs(exact, rounded, lossy=lossy)
+        assert probe.bounds == ({} if lossy else {name: pytest.approx(6, rel=1e-3)})
+        assert probe.worst(rounded) < 0.6
+
+        evaluator.checker.reference.seconds_a_feed = 1e-5
+        probe.choose_inputs(exact, rounded, lossy=lossy)
+        assert not probe.bounds
+        assert (probe.worst(rounded) > 1) != lossy

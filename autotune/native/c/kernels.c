@@ -32,12 +32,20 @@ static Error create_kernel(Kernel *kernel, const Step *step, const void *info) {
   return (error = read_tensor(value, &weights)) ? error : pack_once(kernel, &weights);
 }
 
+// Its weights are packed by the first run that needs them.
+static Kernel in_float(const Kernel *kernel) {
+  Kernel exact = {kernel->layer, kernel->schedule};
+  exact.schedule.format = FLOAT;
+  exact.schedule.transform = exact.schedule.paired = 0;
+  return exact;
+}
+
 static Index node_count;
 
 static void destroy(void *given) {
   Node *node = given;
   if (!node) return;
-  FOR(i, node->sequence->count) {
+  FOR(i, 2 * node->sequence->count) {
     release(node->kernels[i].packed);
     release(node->kernels[i].centering);
   }
@@ -49,27 +57,41 @@ static Status status_of(Error error) { return error ? CALL(CreateStatus, STATUS_
 
 static Status create(const Operator *operator, Api *unused UNUSED, const void *info, void **created) {
   const Sequence *sequence = operator->sequence;
-  Node *node = allocate((Index)sizeof(Node) + sequence->count * (Index)sizeof(Kernel));
+  Node *node = allocate((Index)sizeof(Node) + 2 * sequence->count * (Index)sizeof(Kernel));
   if (!node) return status_of(NO_MEMORY);
   __atomic_add_fetch(&node_count, 1, __ATOMIC_ACQ_REL);
   node->sequence = sequence;
-  FOR(i, sequence->count) node->kernels[i] = (Kernel){0};
+  FOR(i, 2 * sequence->count) node->kernels[i] = (Kernel){0};
   Error error = NULL;
   for (Index i = 0; i < sequence->count && !error; i++)
     if (sequence->steps[i].action == COMPUTE) error = create_kernel(&node->kernels[i], &sequence->steps[i], info);
+  FOR(i, sequence->count) node->kernels[sequence->count + i] = in_float(&node->kernels[i]);
   if (error) destroy(node);
   else *created = node;
   return status_of(error);
 }
 
+// A node may have one more input than its steps read: a number that is over 1 if none may round.
+static Error read_guard(const void *context, size_t place, bool *exact) {
+  const void *value;
+  Tensor guard;
+  Error error = read_tensor(failed(CALL(KernelContext_GetInput, context, place, &value)) ? NULL : value, &guard);
+  if (error || size_of(&guard) != 1) return error ? error : BAD_SHAPE;
+  *exact = !(*guard.data <= 1);
+  return NULL;
+}
+
 static Status compute(void *node, void *context) {
   const Sequence *sequence = ((Node *)node)->sequence;
-  size_t count;
-  if (failed(CALL(KernelContext_GetInputCount, context, &count)) || count != (size_t)sequence->inputs)
+  size_t count, read = (size_t)sequence->inputs;
+  bool exact = false;
+  if (failed(CALL(KernelContext_GetInputCount, context, &count)) || (count != read && count != read + 1))
     return status_of("a native kernel was given the wrong number of inputs");
+  Error error = count > read ? read_guard(context, read, &exact) : NULL;
+  if (error) return status_of(error);
   Result only, *results = sequence->count > 1 ? take_scratch(sequence->count * (Index)sizeof(Result)) : &only;
-  Call call = {node, context, results};
-  Error error = results ? run_steps(&call) : NO_MEMORY;
+  Call call = {node, context, results, exact};
+  error = results ? run_steps(&call) : NO_MEMORY;
   if (results != &only) return_scratch(results);
   return call.status ? call.status : status_of(error);
 }

@@ -3,7 +3,8 @@
 #include "method.h"
 #include "moves.h"
 
-// What a session holds for a node: a kernel for each step, of which moves use none.
+// What a session holds for a node: a kernel for each step, of which moves use none. As many again
+// follow, which are in float and serve the runs that the guard keeps from rounding.
 typedef struct { const Sequence *sequence; Kernel kernels[]; } Node;
 
 // A step's result. It has `scratch` unless it is an output, or lies in another tensor.
@@ -11,7 +12,13 @@ typedef struct { Tensor tensor; float *scratch; } Result;
 
 // One run of a node, in which the steps before `done` have their results. `status` is the runtime's
 // own error, if it had one.
-typedef struct { Node *node; void *context; Result *results; Index done; Status status; } Call;
+typedef struct { Node *node; void *context; Result *results; bool in_float; Index done; Status status; } Call;
+
+static Kernel *next_kernel(const Call *call) {
+  Kernel *own = &call->node->kernels[call->done];
+  bool rounds = own->schedule.format != FLOAT || own->schedule.transform || own->schedule.paired;
+  return call->in_float && rounds ? own + call->node->sequence->count : own;
+}
 
 static Error read_tensor(const void *value, Tensor *tensor) {
   int type;
@@ -58,7 +65,7 @@ static Error compute_layer(Call *call, const Step *step, const Job *before) {
   job.context = call->context;
   job.before = before;
   FOR(i, step->reads.count) if ((error = read_input(call, step, i, &job.inputs[i]))) return error;
-  if ((error = prepare_job(&job, &call->node->kernels[call->done], &output))) return error;
+  if ((error = prepare_job(&job, next_kernel(call), &output))) return error;
   if (step->fused && size_of(&output) == size_of(&job.result) && is_worth_fusing(&job)) {
     float *copies[MAX_OPERANDS] = {0};
     call->results[call->done++] = (Result){output, NULL};

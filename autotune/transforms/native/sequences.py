@@ -23,11 +23,17 @@ from autotune.transforms.native.regions import lone_region
 
 
 def join_sequences(
-    model: ir.Model, layers: Layers, left: Collection[str], machine: Machine, usual: ir.Attr
+    model: ir.Model,
+    layers: Layers,
+    left: Collection[str],
+    machine: Machine,
+    usual: ir.Attr,
+    guard: ir.Value | None,
 ) -> dict[str, tuple[Step, ...]]:
     """Join all but the nodes that are `left`, and give the steps of each new function.
 
-    Elementwise operators become more `layers`, with the `usual` schedule.
+    Elementwise operators become more `layers`, with the `usual` schedule. A `guard` is each new
+    node's last input, which only the kernel reads.
     """
     found = {}
     for graph in list(model.graphs()):
@@ -37,10 +43,19 @@ def join_sequences(
                     call = nodes[index] = call_function(model, region, machine)
                     call.attributes[SCHEDULE] = usual
                     layers[call.op_type] = region.layer, region.formula
-            name, steps = _join(model, nodes, layers, machine)
+            name, steps = _join(model, nodes, layers, machine, guard)
             found[name] = steps
     model.graph.sort()
     return found
+
+
+def guard_single_layers(
+    model: ir.Model, layers: Layers, machine: Machine, guard: ir.Value
+) -> dict[str, tuple[Step, ...]]:
+    """Make a sequence of each layer that could round and is in none, so that it has the guard."""
+    nodes = (n for n in model.graph.all_nodes() if n.domain == DOMAIN and n.op_type in layers)
+    single = [node for node in nodes if layers[node.op_type][0].multiplies]
+    return dict(_join(model, [node], layers, machine, guard) for node in single)
 
 
 def _sequences(graph: ir.Graph, left: Collection[str]) -> Iterator[list[ir.Node]]:
@@ -69,7 +84,11 @@ def _trimmed(nodes: Sequence[ir.Node]) -> Iterator[list[ir.Node]]:
 
 
 def _join(
-    model: ir.Model, nodes: Sequence[ir.Node], layers: Layers, machine: Machine
+    model: ir.Model,
+    nodes: Sequence[ir.Node],
+    layers: Layers,
+    machine: Machine,
+    guard: ir.Value | None,
 ) -> tuple[str, tuple[Step, ...]]:
     members, made = set(nodes), [y for node in nodes for y in node.outputs]
     inputs = [*dict.fromkeys(x for n in nodes for x in _read(n) if x.producer() not in members)]
@@ -89,8 +108,10 @@ def _join(
         for y, step in zip(node.outputs, own, strict=True):
             steps.append(replace(step, reads=read, output=outputs.index(y) if y in outputs else -1))
 
+    inputs += [] if guard is None else [guard]
     body = _body(model, nodes, inputs, outputs)
-    name = function_name("sequence", digest(body, steps, machine))
+    kind = "sequence" if nodes[1:] else layers[nodes[0].op_type][0].kind
+    name = function_name(kind, digest(body, steps, machine))
     function = ir.Function(DOMAIN, name, graph=body, attributes=declared)
     first = next(node for node in nodes if node.domain == DOMAIN)
     call = replace_by_call(model, function, nodes, inputs, outputs, first.name)

@@ -18,6 +18,7 @@ from autotune.transforms.graph.nodes import kind
 from autotune.transforms.graph.normalize import prune
 from autotune.transforms.native.channels_last import move_images
 from autotune.transforms.native.functions import call_function
+from autotune.transforms.native.guard import share_of_bounds
 from autotune.transforms.native.layers import (
     Described,
     describe,
@@ -25,7 +26,7 @@ from autotune.transforms.native.layers import (
     stored_weights,
 )
 from autotune.transforms.native.regions import Region, find_regions
-from autotune.transforms.native.sequences import join_sequences
+from autotune.transforms.native.sequences import guard_single_layers, join_sequences
 from autotune.transforms.native.unit_axes import shorten_moves
 
 _STEPS = ("Ceil", "Floor", "Round")
@@ -104,12 +105,16 @@ def set_schedules(model: ir.Model, found: Native, given: Settings) -> None:
 
 
 def join(model: ir.Model, found: Native, given: Settings) -> Native:
-    """Join the layers if the settings say so. They must have their schedules and centering."""
+    """Join and guard the layers as the settings say. They must have schedules and centering."""
     settings, functions = NativeSettings(**given), dict(found.functions)
-    if not settings.join:
+    guard, joined = share_of_bounds(model.graph, settings.bounds), dict[str, tuple[Step, ...]]()
+    if settings.join:
+        usual = _attribute(Schedule(), settings)
+        joined = join_sequences(model, functions, found.left, settings.machine, usual, guard)
+    if guard is not None:
+        joined |= guard_single_layers(model, functions, settings.machine, guard)
+    elif not settings.join:
         return found
-    usual = _attribute(Schedule(), settings)
-    joined = join_sequences(model, functions, found.left, settings.machine, usual)
     prune(model)
     return replace(found, source=_source(model, functions, joined), functions=functions)
 
