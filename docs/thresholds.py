@@ -48,6 +48,8 @@ THRESHOLDS = {
             "kernels.native_tuning:_LONG_TAIL",
         ),
         ("Time that 16 bits must then save", SHARE, "kernels.native_tuning:_LEAST_SAVING"),
+        ("An input's bound, over its largest magnitude", TIMES, "model.stress:_BOUND"),
+        ("Most time for testing those bounds", SHARE, "kernels.native_probe:_GUARD_SHARE"),
         ("Lossy finalists that may see the held-out feeds", PLAIN, "evaluate.records:MAX_LOOKS"),
         ("Error of a safer finalist, over the last one's", SHARE, "study.finalize.select:_SAFER"),
         ("Tail over the worst error that counts as long", TIMES, "objective.errors:LONG_TAIL"),

@@ -159,7 +159,8 @@ def _continues(before: np.ndarray, after: np.ndarray) -> bool:
 def _follows(feed: Feed, name: str, earlier: Sequence[np.ndarray]) -> bool:
     """Tell whether an input holds what an output gave on another feed."""
     known = (each for each in earlier if each.shape == feed.shapes[name] and each.size > 1)
-    return any(_rms(each - feed.arrays[name]) < 1e-4 * _rms(each) for each in known)
+    with np.errstate(invalid="ignore"):  # Both may be infinite.
+        return any(_rms(each - feed.arrays[name]) < 1e-4 * _rms(each) for each in known)
 
 
 def _rms(array: np.ndarray) -> float:
