@@ -269,7 +269,7 @@ class Checker:
 
     def _stress_inputs(self, candidate: Candidate) -> list[Stress]:
         feeds, model = self.reference.feeds, self.model
-        found = stress_inputs(feeds, self._inputs_of(candidate))
+        found = stress_inputs(feeds, self._inputs_of(candidate), candidate.recipe.input_bounds)
         if (batch := candidate.plan.batch) > 1:
             served = partial(batched, feeds.typical, model.inputs, batch)
             found.insert(0, Stress("other sizes", served))

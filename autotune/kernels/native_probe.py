@@ -14,7 +14,7 @@ from autotune.evaluate.evaluator import TargetEvaluator
 from autotune.measure.child import ChildError, RequestFailed
 from autotune.measure.client import WorkerClient
 from autotune.model.feeds import Arrays, Feed
-from autotune.model.stress import Stress, input_bounds, stress_inputs
+from autotune.model.stress import Stress, input_bounds, stress_inputs, within_bounds
 from autotune.native.settings import NATIVE
 from autotune.objective.errors import ErrorTracker, all_finite
 from autotune.space.recipe import Recipe
@@ -89,18 +89,20 @@ class ErrorProbe:
         harm, a guard keeps those beyond the inputs' bounds from being rounded.
         The result is the `worst` error of the fastest recipe on the feeds.
         """
-        self._watched, self.bounds, stable = [], {}, list[_Watched]()
-        if pending := [*self._accepted(lossy=lossy)]:
-            self._open(in_float)
-        for each in pending:
-            with suppress(RequestFailed):  # The final check deals with that.
-                stable += [each] * (self._on(each.feed, each.expected) < _UNSTABLE)
+        self._watched, self.bounds = [], {}
+        feeds = self._reference.feeds
+        every = stress_inputs(feeds, self._evaluator.builds.model.inputs)
+        # A lossy finalist only gets a caveat on large values, so those do not count for it.
+        large = [each for each in every if each.kind == "large values" and not lossy]
+        smaller = [each for each in every if 0 < each.size < feeds.typical.size]
+        stable = self._stable(in_float, large, smaller)
         error = self.worst(fastest)
         harmful = self._harmful(stable, error)
         if any(each.large for each in harmful) and (bounds := self._cheap_bounds()):
             self.bounds = bounds
+            within = self._stable(in_float, [*within_bounds(feeds.typical, bounds)])
             self._open(fastest)
-            harmful = self._harmful(harmful, error)
+            harmful = self._harmful([*harmful, *within], error)
         self._watched = harmful[:_WATCHED]
         return error
 
@@ -117,15 +119,20 @@ class ErrorProbe:
         seconds = len(bounds) * _GUARD_SECONDS + values * _GUARD_SECONDS_A_VALUE
         return bounds if seconds < _GUARD_SHARE * self._reference.seconds_a_feed else {}
 
-    def _accepted(self, *, lossy: bool) -> Iterator[_Watched]:
-        """Give the stress inputs that the reference runs.
+    def _stable(
+        self, in_float: Recipe, large: Sequence[Stress], smaller: Sequence[Stress] = ()
+    ) -> list[_Watched]:
+        """Give those of the stress inputs on which float has a small error."""
+        stable = list[_Watched]()
+        if pending := [*self._accepted([each.make() for each in large], smaller)]:
+            self._open(in_float)
+        for each in pending:
+            with suppress(RequestFailed):  # The final check deals with that.
+                stable += [each] * (self._on(each.feed, each.expected) < _UNSTABLE)
+        return stable
 
-        A lossy finalist only gets a caveat on large values, so those do not count for it.
-        """
-        feeds = self._reference.feeds
-        every = stress_inputs(feeds, self._evaluator.builds.model.inputs)
-        large = [each.make() for each in every if each.kind == "large values" and not lossy]
-        smaller = [each for each in every if 0 < each.size < feeds.typical.size]
+    def _accepted(self, large: Sequence[Feed], smaller: Sequence[Stress]) -> Iterator[_Watched]:
+        """Give the stress inputs that the reference runs."""
         if not (large or smaller):
             return
         with self._reference.opened() as worker:

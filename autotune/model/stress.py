@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -34,9 +34,8 @@ _MAX_VALUES = 1 << 26
 _MIN_VALUES = 16
 _BATCH = 3
 # An input's bound is so many times the largest magnitude that it has in the search feeds.
-_BOUND = 2.0
-_WITHIN_BOUND = 0.999
-_LEAST_FLOAT, _MOST_FLOAT = 1e-30, 1e30
+_BOUND, _WITHIN_BOUND = 2.0, 0.999
+_LEAST_BOUND, _MOST_BOUND = 1e-30, 1e30
 
 
 @dataclass(frozen=True)
@@ -54,8 +53,13 @@ class Stress:
     size: int = 0
 
 
-def stress_inputs(feeds: Feeds, inputs: Sequence[Port]) -> list[Stress]:
-    """List a model's stress inputs. The kinds take turns, since time may run out."""
+def stress_inputs(
+    feeds: Feeds, inputs: Sequence[Port], bounds: Mapping[str, float] | None = None
+) -> list[Stress]:
+    """List a model's stress inputs. The kinds take turns, since time may run out.
+
+    `bounds` are the magnitudes of inputs up to which a candidate rounds.
+    """
     feed, seen = feeds.typical, set[frozenset[object]]()
     masks = _masks(inputs, feeds.search)
     data = _data(feed, inputs, masks)
@@ -64,14 +68,41 @@ def stress_inputs(feeds: Feeds, inputs: Sequence[Port]) -> list[Stress]:
         _sized(feed, inputs, separate_sizes(feed, inputs), seen, separate=True),
         (Stress("short masks", partial(_shortened, feed, m, n)) for n in (1, 2, 3) for m in masks),
         _batches(feeds, inputs, data),
-        _large(feeds, data),
+        _large(feed, data),
+        within_bounds(feed, bounds or {}),
     )
     return [each for turn in itertools.zip_longest(*kinds) for each in turn if each]
 
 
 def input_bounds(feeds: Feeds, inputs: Sequence[Port]) -> dict[str, float]:
-    """Give each input of float data a magnitude that the search feeds stay well within."""
-    return _bounds(feeds, _data(feeds.typical, inputs, _masks(inputs, feeds.search)))
+    """Give each input of float32 data a magnitude that the search feeds stay well within.
+
+    One that is always 0, or ever not finite, has none.
+    """
+    single = [port for port in inputs if port.dtype == "float32"]
+    data = _data(feeds.typical, single, _masks(inputs, feeds.search))
+    every = (feed.arrays for feed in feeds.search)
+    peaks = np.max([[_peak(arrays[name]) for name in data] for arrays in every], axis=0)
+    found = zip(data, (_BOUND * peaks).tolist(), strict=True)
+    return {name: bound for name, bound in found if _LEAST_BOUND < bound < _MOST_BOUND}
+
+
+def within_bounds(feed: Feed, bounds: Mapping[str, float]) -> Iterator[Stress]:
+    """Scale inputs to their bounds, after each offset of the large values and a small one.
+
+    A guard sees only magnitudes, so it lets a faint signal on an offset be rounded.
+    """
+
+    def moved(offset: float) -> Feed:
+        arrays = dict(feed.arrays)
+        for name, bound in bounds.items():
+            x = _affine(arrays[name], 1, offset)
+            arrays[name] = _affine(x, _WITHIN_BOUND * bound / (_peak(x) or bound), 0)
+        words = f"offset by {offset:,g} times its size and " * bool(offset)
+        return Feed(f"{feed.name} {words}scaled to its bounds", arrays)
+
+    for offset in (100, 0, -3, 1e4) if bounds else ():
+        yield Stress("large values", partial(moved, offset))
 
 
 def perturbed(feed: Feed, seed: int = 0) -> Feed:
@@ -132,14 +163,6 @@ def _data(feed: Feed, inputs: Sequence[Port], masks: Sequence[str]) -> list[str]
     return [name for name in floats if math.prod(feed.shapes[name]) >= _MIN_VALUES]
 
 
-def _bounds(feeds: Feeds, data: Sequence[str]) -> dict[str, float]:
-    """An input that is always 0, or ever not finite, has none."""
-    every = (feed.arrays for feed in feeds.search if data)
-    peaks = np.max([[_peak(arrays[name]) for name in data] for arrays in every] or [[]], axis=0)
-    found = zip(data, (_BOUND * peaks).tolist(), strict=True)
-    return {name: bound for name, bound in found if _LEAST_FLOAT < bound < _MOST_FLOAT}
-
-
 def _peak(array: NDArray[Any]) -> float:
     return float(np.abs(array).max(initial=0))
 
@@ -194,28 +217,13 @@ def _with_extremes(
     return Feed(f"a batch whose other samples hold {what}", feed.arrays)
 
 
-def _large(feeds: Feeds, data: Sequence[str]) -> Iterator[Stress]:
-    """Native layers may round only up to the inputs' bounds, so two lie just within those."""
-    feed = feeds.typical
-
+def _large(feed: Feed, data: Sequence[str]) -> Iterator[Stress]:
     def moved(words: str, scale: float, offset: float) -> Feed:
         arrays = {name: _affine(feed.arrays[name], scale, offset) for name in data}
         return Feed(f"{feed.name} {words}", feed.arrays | arrays)
 
-    def at_bounds(*, scaled: bool) -> Feed:
-        arrays = dict(feed.arrays)
-        for name, bound in _bounds(feeds, data).items():
-            x, end = arrays[name].astype(np.float64), _WITHIN_BOUND * bound
-            x = x * (end / (_peak(x) or end)) if scaled else x + (end - x.max())
-            with np.errstate(over="ignore"):
-                arrays[name] = x.astype(arrays[name].dtype)
-        verb = "scaled" if scaled else "offset"
-        return Feed(f"{feed.name} {verb} to {_BOUND:g} times the feeds' largest value", arrays)
-
     if data:
         yield Stress("large values", partial(moved, "offset by 100 times its size", 1, 100))
-        yield Stress("large values", partial(at_bounds, scaled=False))
-        yield Stress("large values", partial(at_bounds, scaled=True))
         yield Stress("large values", partial(moved, "times 100", 100, 0))
         yield Stress("large values", partial(moved, "offset by 10,000 times its size", 1, 1e4))
 

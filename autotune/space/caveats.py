@@ -83,7 +83,10 @@ _ROUNDED = (
     "much smaller inputs."
 )
 _CENTERED = " Inputs unlike the calibration feeds can round worse."
-_BOUNDED = "Native layers run in float, and so more slowly, on an input with a magnitude over {}."
+_BOUNDED = (
+    "A run in which any value has a magnitude over {} is in float. It loses much of the gain, and "
+    "the first one packs the weights again, which takes more memory."
+)
 _HALF = "Nodes that compute in float16 overflow on values beyond 65504."
 
 

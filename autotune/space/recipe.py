@@ -77,6 +77,11 @@ class Recipe:
         return bool(self.transforms.get(NATIVE, {}).get("centered"))
 
     @property
+    def input_bounds(self) -> dict[str, float]:
+        """The magnitudes of inputs up to which its native layers round."""
+        return dict(self.transforms.get(NATIVE, {}).get("bounds", {}))
+
+    @property
     def calibration(self) -> tuple[str, int] | None:
         """The method and the number of feeds that its ranges come from, if it needs any."""
         own = (CENTERING, _CENTERING_SAMPLES) if self.centered else None

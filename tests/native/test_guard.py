@@ -47,7 +47,7 @@ def test_one_large_input_puts_every_layer_in_float_for_that_run(joins, tmp_path)
         source = only_for(outcome.source, schedules_of(model))
         return model, session(model, write_library(source, outcome.machine, tmp_path), 2)
 
-    (model, guarded), (_, plain) = built({switch: BOUND, "gone": 1}), built({})
+    (model, guarded), (_, plain) = built({switch: BOUND}), built({})
     feed = net.feed()
     exact = session(net.proto(), optimize=False).run(None, feed)[:-1]
     rounded = plain.run(None, feed)[:-1]
@@ -66,7 +66,7 @@ def test_one_large_input_puts_every_layer_in_float_for_that_run(joins, tmp_path)
         assert max(map(error, got, wanted)) < limit, values
 
 
-def test_two_stress_inputs_lie_just_within_the_bounds(tmp_path):
+def test_stress_inputs_of_any_contrast_lie_just_within_the_bounds(tmp_path):
     net = layers.Net(np.random.default_rng(0))
     names = [net.input(2, 16) for _ in range(3)]
     net.outputs.append(net.op("Sum", *names))
@@ -81,6 +81,13 @@ def test_two_stress_inputs_lie_just_within_the_bounds(tmp_path):
         feeds, ports = builds.feeds, builds.model.inputs
         bound = -2 * min(feed.arrays[names[0]].min() for feed in feeds.search)
         assert input_bounds(feeds, ports) == {names[0]: bound}
-        large = (each for each in stress_inputs(feeds, ports) if each.kind == "large values")
-        peaks = sorted(np.abs(each.make().arrays[names[0]]).max() / bound for each in large)
-    assert 0.99 < peaks[0] <= peaks[1] < 1 < peaks[2]
+        every = (each.make().arrays for each in stress_inputs(feeds, ports, {names[0]: bound}))
+        near = [x for each in every if 0.99 < np.abs(x := each[names[0]]).max() / bound < 1]
+    contrasts = sorted(np.ptp(x) / bound for x in near)
+    assert contrasts[0] < 1e-3 < contrasts[1] < 0.1 < contrasts[2] < 1 < contrasts[3]
+
+
+def test_a_bound_for_an_input_that_the_model_lacks_is_refused():
+    model, outcome = lowered(random_net([layers.matmul], 1, seed=0).proto())
+    with pytest.raises(ValueError, match="bound for 'gone'"):
+        join(model, outcome, HERE | {"bounds": {"gone": 1}})

@@ -46,18 +46,20 @@ def test_a_small_input_that_breaks_the_limit_counts_though_the_feeds_pass(lossy,
         assert probe.worst(rounded) > 1 > probe.worst(exact)
 
 
-def blind_to_offsets():
+def blind_to_offsets(normalizes=False):
     """Each filter sums to 0, so an offset changes nothing but the rounding."""
     net = Net(np.random.default_rng(0))
     w = net.rng.standard_normal((64, 512)) / 8
     x = net.op("MatMul", net.input(256, 64), net.const(w - w.mean(0)))
+    if normalizes:
+        x = net.op("LayerNormalization", x, net.const(np.ones(512)), epsilon=1e-12)
     net.outputs.append(net.op("MatMul", x, net.const(net.rng.standard_normal((512, 512)) / 23)))
     return net
 
 
-@pytest.mark.parametrize("lossy", [False, True])
-def test_harm_on_large_values_gets_a_guard_and_leaves_the_layers_rounded(lossy, tmp_path):
-    net = blind_to_offsets()
+@pytest.mark.parametrize(("lossy", "normalizes"), [(False, False), (False, True), (True, False)])
+def test_large_values_get_a_guard_but_a_faint_signal_still_counts(lossy, normalizes, tmp_path):
+    net = blind_to_offsets(normalizes)
     (name,) = net.feed()
     feeds = [{name: net.rng.uniform(-3, 3, (256, 64)).astype("f")} for _ in range(8)]
     spec = Spec(model=save(net.proto(), tmp_path), inputs=save_feeds(feeds, tmp_path / "in"))
@@ -71,7 +73,7 @@ def test_harm_on_large_values_gets_a_guard_and_leaves_the_layers_rounded(lossy, 
         probe = ErrorProbe(evaluator, worker)
         probe.choose_inputs(exact, rounded, lossy=lossy)
         assert probe.bounds == ({} if lossy else {name: pytest.approx(6, rel=1e-3)})
-        assert probe.worst(rounded) < 0.6
+        assert (probe.worst(rounded) > 1) if normalizes else (probe.worst(rounded) < 0.6)
 
         evaluator.checker.reference.seconds_a_feed = 1e-5
         probe.choose_inputs(exact, rounded, lossy=lossy)

@@ -32,11 +32,12 @@ static Error create_kernel(Kernel *kernel, const Step *step, const void *info) {
   return (error = read_tensor(value, &weights)) ? error : pack_once(kernel, &weights);
 }
 
-// Its weights are packed by the first run that needs them.
+// The shortest transform is as exact as none. The weights are packed by the first run that needs them.
 static Kernel in_float(const Kernel *kernel) {
   Kernel exact = {kernel->layer, kernel->schedule};
   exact.schedule.format = FLOAT;
-  exact.schedule.transform = exact.schedule.paired = 0;
+  exact.schedule.transform = exact.schedule.transform && takes_toom_cook(exact.layer, 4) ? 4 : 0;
+  exact.schedule.paired = 0;
   return exact;
 }
 

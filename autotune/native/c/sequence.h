@@ -16,8 +16,9 @@ typedef struct { Node *node; void *context; Result *results; bool in_float; Inde
 
 static Kernel *next_kernel(const Call *call) {
   Kernel *own = &call->node->kernels[call->done];
-  bool rounds = own->schedule.format != FLOAT || own->schedule.transform || own->schedule.paired;
-  return call->in_float && rounds ? own + call->node->sequence->count : own;
+  Kernel *exact = own + call->node->sequence->count;
+  const Schedule *a = &own->schedule, *b = &exact->schedule;
+  return call->in_float && (a->format != b->format || a->transform != b->transform || a->paired != b->paired) ? exact : own;
 }
 
 static Error read_tensor(const void *value, Tensor *tensor) {

@@ -16,6 +16,8 @@ from autotune.transforms.graph.emit import Emitter
 def share_of_bounds(graph: ir.Graph, bounds: Mapping[str, float]) -> ir.Value | None:
     """Add a scalar that is over 1 if an input has a magnitude beyond its bound."""
     bounded = [x for x in graph.inputs if x.name in bounds and x.dtype == ir.DataType.FLOAT]
+    if missing := bounds.keys() - {x.name for x in bounded}:
+        raise ValueError(f"the recipe has a bound for '{min(missing)}', which is no float32 input")
     if not bounded:
         return None
     emit = Emitter(graph[0], "guard")
