@@ -74,9 +74,8 @@ static Status create(const Operator *operator, Api *unused UNUSED, const void *i
 
 // A node may have one more input than its steps read: a number that is over 1 if none may round.
 static Error read_guard(const void *context, size_t place, bool *exact) {
-  const void *value;
   Tensor guard;
-  Error error = read_tensor(failed(CALL(KernelContext_GetInput, context, place, &value)) ? NULL : value, &guard);
+  Error error = read_node_input(context, place, &guard);
   if (error || size_of(&guard) != 1) return error ? error : BAD_SHAPE;
   *exact = !(*guard.data <= 1);
   return NULL;

@@ -35,11 +35,15 @@ static Error read_tensor(const void *value, Tensor *tensor) {
   return NULL;
 }
 
+static Error read_node_input(const void *context, size_t place, Tensor *tensor) {
+  const void *value;
+  return read_tensor(failed(CALL(KernelContext_GetInput, context, place, &value)) ? NULL : value, tensor);
+}
+
 static Error read_input(const Call *call, const Step *step, Index place, Tensor *tensor) {
   Index read = step->reads.at[place];
-  const void *value;
   if (read >= 0) return *tensor = call->results[read].tensor, NULL;
-  return read_tensor(failed(CALL(KernelContext_GetInput, call->context, (size_t)~read, &value)) ? NULL : value, tensor);
+  return read_node_input(call->context, (size_t)~read, tensor);
 }
 
 // Give the next step's result its shape and its memory.
