@@ -6,9 +6,10 @@ import shutil
 from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
+from autotune.builder.ahead import BuildAhead
 from autotune.builder.child.build_jobs import Built, build_recipe, collect_ranges, share_weights
 from autotune.builder.processes import Processes
 from autotune.builder.ranges import RangeStore
@@ -66,6 +67,7 @@ class BuildCache:
         self.ranges = RangeStore(own, processes.scratch, feeds.calibration)
         self._built: OrderedDict[tuple[str, bool], Built] = OrderedDict()
         self._lasting: set[str] = set()
+        self.ahead = BuildAhead(processes.runtime.allowed_cpus)
 
     def original(self, plan: Plan | None = None) -> Candidate:
         """Return the user's own file under a plan, by default the baseline's."""
@@ -73,6 +75,18 @@ class BuildCache:
 
     def build(self, recipe: Recipe, *, shared: bool = False) -> Candidate:
         """Build a recipe as the file that would be published, or quicker with `shared` weights."""
+        self.ahead.wait(recipe.graph_key)
+        return self._build(recipe, shared)
+
+    def can_build_ahead(self) -> bool:
+        """Tell whether a core is idle, and one more model would evict none that is in use."""
+        return self.ahead.has_idle_core() and _KEPT_MODELS * self.model.file.size <= _KEPT_BYTES
+
+    def build_ahead(self, recipe: Recipe) -> None:
+        """Begin to build a recipe with shared weights. The next `build` waits for that."""
+        self.ahead.start(recipe.graph_key, partial(self._build, recipe, True))
+
+    def _build(self, recipe: Recipe, shared: bool) -> Candidate:
         plan, key = self.processes.target.plan(recipe.session), (recipe.graph_key, shared)
         if recipe.changes_graph and key not in self._built:
             self._make_room()

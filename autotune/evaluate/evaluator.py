@@ -98,6 +98,14 @@ class TargetEvaluator:
         cold, size = candidate.built.cold_seconds, candidate.file.size
         return replace(result, build_seconds=seconds, rebuild_seconds=cold, size=size)
 
+    def build_ahead(self, following: Callable[[], Recipe | None]) -> None:
+        one_core = self.shares_weights and self.builds.processes.target.threads == 1
+        if one_core and self.builds.can_build_ahead() and (recipe := following()):
+            self.builds.build_ahead(recipe)
+
+    def end_build_ahead(self) -> None:
+        self.builds.ahead.wait()
+
     def time(self, recipe: Recipe, against: Recipe | None = None) -> Readings:
         opponent = self.build(against) if against else None
         return self.timing.fresh(self.build(recipe), opponent)

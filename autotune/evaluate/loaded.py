@@ -49,16 +49,17 @@ class Loaded:
 
     def warm_up(self) -> list[float]:
         """Hand over every feed now, and give the seconds of a run of each."""
-        return [*map(self._keep, range(len(self._feeds)))]
+        return [*map(self.keep, range(len(self._feeds)))]
 
     def block(self, slot: int, runs: int, warm_up: int) -> list[float]:
         """Time runs of one feed, one after the other."""
-        self._keep(slot)
+        self.keep(slot)
         return self.worker.block(slot, runs, warm_up)
 
-    def _keep(self, slot: int) -> float:
-        """Buffers are planned by shape, so one feed warms a session for all that are like it.
+    def keep(self, slot: int) -> float:
+        """Hand over a slot's feed, and give the seconds of a warm run.
 
+        Buffers are planned by shape, so one feed warms a session for all that are like it.
         Time can depend on values too, so where that is cheap each feed gets a run of its own.
         """
         if slot not in self._warm:
@@ -70,7 +71,7 @@ class Loaded:
 
     def burst(self, slot: int, runs: int, warm_up: int) -> list[float]:
         """Give the seconds a feed with the plan's batch and streams all at work."""
-        self._keep(slot)
+        self.keep(slot)
         calls = max(2, runs // self._batch)
         return [
             self.worker.burst(self._first_batch + slot, calls, warm_up, self._streams) / self._batch

@@ -36,6 +36,12 @@ class Evaluator(Protocol):
         Timing may end early once it clearly does not beat the `best` trial.
         """
 
+    def build_ahead(self, following: Callable[[], Recipe | None]) -> None:
+        """Ask for the next trial's recipe and begin its build, if that disturbs no timing."""
+
+    def end_build_ahead(self) -> None:
+        """Wait for that build, so that the machine is quiet."""
+
     def time(self, recipe: Recipe, against: Recipe | None = None) -> Readings:
         """Take the fewest readings in fresh processes, by default against the baseline."""
 

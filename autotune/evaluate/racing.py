@@ -76,5 +76,9 @@ class RacingTiming(PairedTiming):
         """Time a candidate that a worker has open, and tell whether it lost."""
         self._prepare(candidate, worker)
         loaded = self._loader.hold(worker, candidate, self._feeds)
-        reading, lost = self._timer.race(self._loaded_opponent, loaded, self._noise)
+        target, sides = self._loader.processes.target, (self._loaded_opponent, loaded)
+        stays_warm = target.local and target.threads == 1
+        reading, lost = self._timer.race(
+            *sides, self._noise, stays_warm=stays_warm, first_run=loaded.keep
+        )
         return replace(reading, baseline=self.footprint), lost

@@ -93,10 +93,21 @@ class Timer(Generic[C]):
         bursts = tuple(itertools.chain(*itertools.islice(loaded, self.rounds * self.bursts)))
         return Reading(tuple(pairs), baseline.footprint(), candidate.footprint(), bursts)
 
-    def race(self, leader: Side, candidate: Side, noise: Noise) -> tuple[Reading, bool]:
+    def race(
+        self,
+        leader: Side,
+        candidate: Side,
+        noise: Noise,
+        *,
+        stays_warm: bool = False,
+        first_run: Callable[[int], float] | None = None,
+    ) -> tuple[Reading, bool]:
         """Time a candidate only until it has won or lost, and tell whether it lost."""
+        sides, usual = (leader.block, candidate.block), 2 * self.rounds
         with self.lock():
-            pairs, lost = race(leader.block, candidate.block, self.slots, 2 * self.rounds, noise)
+            pairs, lost = race(
+                *sides, self.slots, usual, noise, stays_warm=stays_warm, first_run=first_run
+            )
         return Reading(pairs, leader.footprint(), candidate.footprint()), lost
 
     def fresh(self, baseline: C, candidate: C, first: int = 0, bar: float = 0) -> Iterator[Reading]:

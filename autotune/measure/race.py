@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
@@ -49,26 +49,39 @@ class Noise:
 
 
 def race(
-    leader: Block, candidate: Block, slots: Sequence[Slot], usual: int, noise: Noise
+    leader: Block,
+    candidate: Block,
+    slots: Sequence[Slot],
+    usual: int,
+    noise: Noise,
+    *,
+    stays_warm: bool = False,
+    first_run: Callable[[int], float] | None = None,
 ) -> tuple[tuple[Pair, ...], bool]:
     """Take up to the `usual` pairs, and as many again while the candidate is narrowly ahead.
 
     Also tell whether it lost. Each stratum gets pairs in proportion to its time, and a candidate
-    that did not lose has met all.
+    that did not lose has met all. Where a side `stays_warm` between two of its blocks, as on one
+    thread, blocks are cheap: they are half as long, and warm up only after the other side ran.
+
+    `first_run` makes a slot ready for the candidate and gives the seconds of that run. A long one
+    needs no warm caches, so it stands in for a second pair: both runs around the leader's count.
     """
     first = {slot.stratum: index for index, slot in reversed([*enumerate(slots)])}
     times = {index: slots[index].feeds * slots[index].seconds for index in first.values()}
     shares = {index: time / sum(times.values()) for index, time in times.items()}
     pairs, ratios = list[Pair](), defaultdict[int, list[float]](list)
-    due = [*shares]
+    due, latest = [*shares], None
     while due:
         index = max(due, key=lambda i: shares[i] / (len(ratios.get(i, ())) + 0.5))
-        slot, order = slots[index], 1 - 2 * (len(ratios[index]) % 2)
-        sides = (leader, candidate)[::order]
-        blocks = [tuple(round(t, 9) for t in s(index, slot.runs, slot.warm_up)) for s in sides]
-        pairs.append(
-            Pair(slot.shape, blocks[::order][0], blocks[::order][1], slot.feeds, slot.stratum)
-        )
+        slot, blocks = slots[index], {}
+        runs = math.ceil(slot.runs / (1 + stays_warm))
+        before = first_run(index) if first_run and not (pairs or slot.warm_up) else None
+        for side in (leader, candidate)[:: 1 - 2 * (len(ratios[index]) % 2)]:
+            warm_up = 0 if stays_warm and latest == (side, index) else slot.warm_up
+            blocks[side] = tuple(round(seconds, 9) for seconds in side(index, runs, warm_up))
+            latest = side, index
+        pairs.append(Pair(slot.shape, blocks[leader], blocks[candidate], slot.feeds, slot.stratum))
         noise.gaps += [abs(math.log(pair_ratio(pairs[-1]) / last)) for last in ratios[index][-1:]]
         ratios[index].append(pair_ratio(pairs[-1]))
 
@@ -79,6 +92,8 @@ def race(
         variance = sum((shares[i] / covered) ** 2 / len(own) for i, own in ratios.items())
         margin = math.exp(_STANDARD_ERRORS * noise.deviation * math.sqrt(variance))
         ruled_out = gain * margin < (_WORTHWHILE if len(pairs) > 1 else noise.hopeless(covered))
+        if before:
+            ruled_out |= max(gain, median(blocks[leader]) / before) * margin < _WORTHWHILE * covered
         if covered >= _COVERED and (ruled_out or (len(pairs) >= usual and gain < _WORTHWHILE)):
             return tuple(pairs), True
         if len(pairs) >= 2 * usual or (len(pairs) > 2 and gain / margin > _CLEAR):

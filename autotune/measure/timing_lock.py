@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import platform
 import threading
 import time
@@ -29,6 +30,7 @@ class TimingLock:
         self._lock = FileLock(cache_folder() / "turns" / f"{platform.node()}.lock")
         self._max_wait = _LONGEST_WAIT
         self._waits: list[float] = []
+        self._released = -math.inf
 
     @property
     def usual_wait(self) -> float:
@@ -39,7 +41,10 @@ class TimingLock:
     @contextmanager
     def take(self) -> Iterator[None]:
         """Wait until no other command is timing, and keep them waiting meanwhile."""
-        start, nested = time.monotonic(), self._lock.is_locked
+        if not (nested := self._lock.is_locked):
+            # Or this command would get the lock again before a waiting one looks.
+            time.sleep(max(0, self._released + _POLL - time.monotonic()))
+        start = time.monotonic()
         with ExitStack() as held:
             with suppress(OSError):  # Without a cache to write to, paired times still hold.
                 self._wait(held)
@@ -48,7 +53,7 @@ class TimingLock:
             with _timing:
                 yield
         if not nested:
-            time.sleep(_POLL)  # Or this command would get the lock again at once.
+            self._released = time.monotonic()
 
     def _wait(self, held: ExitStack) -> None:
         deadline = time.monotonic() + self._max_wait

@@ -112,6 +112,12 @@ class Simulator:
         found = {"readings": (reading.scaled(leader.gain),), "pruned": lost}
         return replace(self.check(self.build(recipe)), against=leader.number, **found)
 
+    def build_ahead(self, following):
+        following()
+
+    def end_build_ahead(self):
+        pass
+
     def time(self, recipe, against=None):
         return (next(self.timer.fresh(self.build(against or Recipe()), self.build(recipe))),)
 

@@ -88,6 +88,7 @@ class Search:
         self._approval = Approval(study)
         self._rules = StopRules(study)
         self._seconds = study.clock.left
+        self._following: Proposal | None = None
         self.own_trials = 0
 
     def coordinate(
@@ -113,6 +114,7 @@ class Search:
                     watch(trials)
                     reasons = self._rules.fired(trials, best) or self._step(trials, best)
                     if reasons:
+                        self._study.evaluator.end_build_ahead()
                         self._wait_for_the_others()
         except OutOfTime as cut:
             reasons = reasons or ["budget"]
@@ -121,6 +123,8 @@ class Search:
                     f"The search ended while {cut}. If it hung, set a shorter --trial-timeout; "
                     "if it was at work, a larger --budget."
                 )
+            with clock.within(0):
+                self._study.evaluator.end_build_ahead()
         self._membership.close()
         self._membership.release(OUT_OF_TIME, everyone=True)
         self._catch_up()
@@ -166,10 +170,12 @@ class Search:
         """Run a trial, or wait for those of others. Return a reason to stop, if there is one."""
         study = self._study
         limit, running = study.spec.trials, any(trial.running for trial in trials)
-        building = {member.building for member in self._membership.others().values()} - {""}
+        others = self._membership.others()
+        building = {member.building for member in others.values()} - {""}
         proposal = None
         if not limit or sum(trial.finished or trial.running for trial in trials) < limit:
-            proposal = self._proposer.propose(trials, study.clock, building)
+            proposal, self._following = self._following, None
+            proposal = proposal or self._proposer.propose(trials, study.clock, building)
             if proposal is None and not (running or building):
                 return ["exhausted"]
         if proposal is None:
@@ -178,13 +184,33 @@ class Search:
         elif self._approval.granted(proposal.recipe, best):
             start = study.clock.spent
             self._membership.building(proposal.recipe.key)
-            self._try(proposal, best)
+            self._try(proposal, best, None if others else trials)
             self._membership.building("")
             self._rules.took(study.clock.spent - start)
         return ["user"] if self._approval.stopped else []
 
-    def _try(self, proposal: Proposal, best: Trial | None, *, alone: bool = False) -> None:
-        """Run a trial if it is new, time a narrow lead again, and store the result."""
+    def _propose_following(self, current: Proposal, trials: Sequence[Trial]) -> Recipe | None:
+        """Propose the next trial early, unless the current one's result should decide it."""
+        spec = self._study.spec
+        last = spec.trials and sum(trial.finished for trial in trials) + 1 >= spec.trials
+        if last or spec.approve or not self._proposer.can_look_ahead(current):
+            return None
+        with suppress(OutOfTime):
+            self._following = self._proposer.propose(trials, self._study.clock)
+        return self._following.recipe if self._following else None
+
+    def _try(
+        self,
+        proposal: Proposal,
+        best: Trial | None,
+        earlier: Sequence[Trial] | None = None,
+        *,
+        alone: bool = False,
+    ) -> None:
+        """Run a trial if it is new, time a narrow lead again, and store the result.
+
+        Given the `earlier` trials, the next one may be built meanwhile.
+        """
         study, recipe, number = self._study, proposal.recipe, None
 
         def claim(fingerprint: str) -> bool:
@@ -194,6 +220,8 @@ class Search:
                 number = record()
             elif not fingerprint or fingerprint != study.conditions.fingerprint:
                 number = self._membership.claim(recipe, fingerprint, study.spec.trials, record)
+            if number is not None and earlier is not None:
+                study.evaluator.build_ahead(partial(self._propose_following, proposal, earlier))
             return number is not None
 
         result = study.evaluator.trial(recipe, claim, best)

@@ -30,6 +30,8 @@ from autotune.study.search.sampler import RECORD, InformedSampler
 _RETRIES = 2
 # The user's sampler may draw so many known recipes in a row. Then ours proposes one.
 _DRAWS = 40
+# Queued recipes may call for safer ones, and a group of flags for its halves.
+_INDEPENDENT = ("step", "tpe", "sweep")
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,10 @@ class Proposer:
             self._tell(asked, None)
             return None
         return self._proposal(asked, values, self._ours.origin)
+
+    def can_look_ahead(self, current: Proposal) -> bool:
+        """Tell whether the next proposal seldom depends on this one's result."""
+        return current.origin in _INDEPENDENT and not (self._name or self._max_changes)
 
     def informed(self, wanted: Iterable[Values], trials: Sequence[Trial]) -> Proposal | None:
         """Propose the first of these values whose recipe has not been tried."""
