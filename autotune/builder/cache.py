@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import shutil
 from collections import OrderedDict
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
-from autotune.builder.ahead import BuildAhead
 from autotune.builder.child.build_jobs import Built, build_recipe, collect_ranges, share_weights
 from autotune.builder.processes import Processes
 from autotune.builder.ranges import RangeStore
 from autotune.measure.child import ChildError
+from autotune.measure.load import Load
 from autotune.model.facts import ModelFacts, ModelFile
 from autotune.model.feeds import Feeds
 from autotune.space.recipe import Recipe, digest
@@ -67,7 +68,8 @@ class BuildCache:
         self.ranges = RangeStore(own, processes.scratch, feeds.calibration)
         self._built: OrderedDict[tuple[str, bool], Built] = OrderedDict()
         self._lasting: set[str] = set()
-        self.ahead = BuildAhead(processes.runtime.allowed_cpus)
+        self._load = Load(min(processes.runtime.allowed_cpus, processes.runtime.cores))
+        self._ahead: dict[tuple[str, bool], Future[Built]] = {}
 
     def original(self, plan: Plan | None = None) -> Candidate:
         """Return the user's own file under a plan, by default the baseline's."""
@@ -75,25 +77,14 @@ class BuildCache:
 
     def build(self, recipe: Recipe, *, shared: bool = False) -> Candidate:
         """Build a recipe as the file that would be published, or quicker with `shared` weights."""
-        self.ahead.wait(recipe.graph_key)
-        return self._build(recipe, shared)
-
-    def can_build_ahead(self) -> bool:
-        """Tell whether a core is idle, and one more model would evict none that is in use."""
-        return self.ahead.has_idle_core() and _KEPT_MODELS * self.model.file.size <= _KEPT_BYTES
-
-    def build_ahead(self, recipe: Recipe) -> None:
-        """Begin to build a recipe with shared weights. The next `build` waits for that."""
-        self.ahead.start(recipe.graph_key, partial(self._build, recipe, True))
-
-    def _build(self, recipe: Recipe, shared: bool) -> Candidate:
+        self._collect_ahead()
         plan, key = self.processes.target.plan(recipe.session), (recipe.graph_key, shared)
+        if failed := self._ahead.pop(key, None):
+            failed.result()
         if recipe.changes_graph and key not in self._built:
             self._make_room()
-            (path := self._path(*key)).parent.mkdir(exist_ok=True)
             try:
-                arguments = self.model, recipe, path, self.ranges_of(recipe), shared
-                self._built[key] = self.processes.run(build_recipe, *arguments)
+                self._built[key] = self.processes.run(build_recipe, *self._job(recipe, shared))
             finally:
                 if key not in self._built:
                     self._remove(*key)
@@ -104,6 +95,24 @@ class BuildCache:
         if shared and built.file == self.model.file:
             built = replace(built, file=self._shared_original)
         return Candidate(recipe, built, plan)
+
+    def can_build_ahead(self) -> bool:
+        """Tell whether a core has been idle, and one more model would evict none that is in use."""
+        self._load.sample()
+        return self._load.has_idle_core and _KEPT_MODELS * self.model.file.size <= _KEPT_BYTES
+
+    def build_ahead(self, recipe: Recipe) -> None:
+        """Begin to build a recipe with shared weights. The next `build` waits for that.
+
+        One whose ranges are still to be collected is left for its own trial.
+        """
+        self._collect_ahead()
+        key, processes = (recipe.graph_key, True), self.processes
+        ranged = not recipe.calibration or self.ranges.path(recipe.calibration_key).exists()
+        if recipe.changes_graph and ranged and key not in self._built:
+            self._make_room()
+            job, timeout = self._job(recipe, True), processes.clock.timeout
+            self._ahead = {key: processes.builder.submit(timeout, build_recipe, *job)}
 
     def normalized(self) -> ModelFile:
         """Write the normalized graph with shared weights. A later build may delete it."""
@@ -133,6 +142,21 @@ class BuildCache:
                 self._lasting.update(shared.weights, [path.name])
                 return replace(shared, sha256=file.sha256, size=file.size)
         return file
+
+    def _job(
+        self, recipe: Recipe, shared: bool
+    ) -> tuple[ModelFacts, Recipe, Path, Path | None, bool]:
+        (path := self._path(recipe.graph_key, shared)).parent.mkdir(exist_ok=True)
+        return self.model, recipe, path, self.ranges_of(recipe), shared
+
+    def _collect_ahead(self) -> None:
+        """Wait for a build, and keep its model, or else its failure for the trial that is due."""
+        self.processes.builder.wait()
+        for key, future in [*self._ahead.items()]:
+            if (error := future.exception()) is None:
+                self._built[key] = future.result()
+            if not isinstance(error, ChildError):
+                del self._ahead[key]
 
     def _path(self, graph_key: str, shared: bool) -> Path:
         scratch = self.processes.scratch

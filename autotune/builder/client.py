@@ -8,8 +8,10 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from autotune.builder.child import main
 from autotune.errors import InputError
@@ -30,10 +32,12 @@ class Builder:
         self._folder = folder
         self._clock = clock
         self._imported = False
+        self._pending: list[Future[Any]] = []
         self._start()
 
     def ready(self) -> None:
-        """Wait until a living child has imported the graph libraries."""
+        """Wait until a living child has imported the graph libraries, and is free."""
+        self.wait()
         if not self._child.alive:
             self._child.close()
             self._start()
@@ -44,6 +48,28 @@ class Builder:
     def run(self, limit: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a job, for at most `limit` seconds."""
         self.ready()
+        return self._ask(limit, job, *args, **kwargs)
+
+    def submit(
+        self, limit: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Future[R]:
+        """Begin a job, for which the next one will wait."""
+        self.ready()  # In this thread, since a child ends with the thread that started it.
+        pool = ThreadPoolExecutor(1)
+        self._pending = [future := pool.submit(partial(self._ask, limit, job, *args, **kwargs))]
+        pool.shutdown(wait=False)
+        return future
+
+    def wait(self) -> None:
+        """Wait for a job that was submitted. Its failure stays in its future."""
+        wait(self._pending)
+        self._pending = []
+
+    def close(self) -> None:
+        """End the child."""
+        self._child.close()
+
+    def _ask(self, limit: float, job: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         given, types = inspect.signature(job).bind(*args, **kwargs).arguments, main.adapters(job)
         data = {name: types[name].dump_python(value, mode="json") for name, value in given.items()}
         request = {"module": job.__module__, "job": job.__name__, "arguments": data}
@@ -55,10 +81,6 @@ class Builder:
             raise
         result: R = types["return"].validate_python(reply["result"])
         return result
-
-    def close(self) -> None:
-        """End the child."""
-        self._child.close()
 
     def _start(self) -> None:
         command = [sys.executable, "-P", "-m", main.__name__]

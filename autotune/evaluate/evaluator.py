@@ -96,6 +96,7 @@ class TargetEvaluator:
                 bar = discounted_gain(best.gain, best.recipe) if best else 0
                 result = self._measure(candidate, worker, bar)
         cold, size = candidate.built.cold_seconds, candidate.file.size
+        seconds = max(seconds, candidate.built.seconds)  # It may have been built ahead.
         return replace(result, build_seconds=seconds, rebuild_seconds=cold, size=size)
 
     def build_ahead(self, following: Callable[[], Recipe | None]) -> None:
@@ -104,7 +105,7 @@ class TargetEvaluator:
             self.builds.build_ahead(recipe)
 
     def end_build_ahead(self) -> None:
-        self.builds.ahead.wait()
+        self.builds.processes.builder.wait()
 
     def time(self, recipe: Recipe, against: Recipe | None = None) -> Readings:
         opponent = self.build(against) if against else None

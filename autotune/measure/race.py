@@ -75,8 +75,8 @@ def race(
     while due:
         index = max(due, key=lambda i: shares[i] / (len(ratios.get(i, ())) + 0.5))
         slot, blocks = slots[index], {}
-        runs = math.ceil(slot.runs / (1 + stays_warm))
-        before = first_run(index) if first_run and not (pairs or slot.warm_up) else None
+        runs = math.ceil(slot.runs / 2) if stays_warm else slot.runs
+        first_seconds = first_run(index) if first_run and not (pairs or slot.warm_up) else None
         for side in (leader, candidate)[:: 1 - 2 * (len(ratios[index]) % 2)]:
             warm_up = 0 if stays_warm and latest == (side, index) else slot.warm_up
             blocks[side] = tuple(round(seconds, 9) for seconds in side(index, runs, warm_up))
@@ -92,8 +92,9 @@ def race(
         variance = sum((shares[i] / covered) ** 2 / len(own) for i, own in ratios.items())
         margin = math.exp(_STANDARD_ERRORS * noise.deviation * math.sqrt(variance))
         ruled_out = gain * margin < (_WORTHWHILE if len(pairs) > 1 else noise.hopeless(covered))
-        if before:
-            ruled_out |= max(gain, median(blocks[leader]) / before) * margin < _WORTHWHILE * covered
+        if first_seconds:  # The feeds that were not covered might take no time at all.
+            at_best = max(gain, median(blocks[leader]) / first_seconds) / covered
+            ruled_out |= at_best * margin < _WORTHWHILE
         if covered >= _COVERED and (ruled_out or (len(pairs) >= usual and gain < _WORTHWHILE)):
             return tuple(pairs), True
         if len(pairs) >= 2 * usual or (len(pairs) > 2 and gain / margin > _CLEAR):

@@ -73,6 +73,8 @@ class Built:
     oldest_runtime: str = ""
     # What loading the model and all stages take in a process that has nothing cached.
     cold_seconds: float = field(default=0.0, compare=False)
+    # What this build took.
+    seconds: float = field(default=0.0, compare=False)
 
 
 def build_recipe(
@@ -90,6 +92,7 @@ def build_recipe(
     from autotune.transforms.native.stage import Native, schedules_of
     from autotune.transforms.quantization.scheme import Quantized
 
+    began = time.monotonic()
     stored, pipeline = stored_ranges(ranges, source.file, recipe), pipeline_of(source.file)
     staged_seconds, start = pipeline.staged_seconds(recipe.transforms), time.monotonic()
     model, outcomes = pipeline.build(recipe.transforms, recipe.choices, recipe.float_nodes, stored)
@@ -110,7 +113,8 @@ def build_recipe(
         library = ModelFile.read(write_library(text, native.machine, destination.parent))
         file = replace(file, library=library, size=file.size + library.size)
         seconds += min(time.monotonic() - start, _COMPILE_SECONDS)
-    return Built(file, changes, left, ranges, inputs * frozen, *needs, round(seconds, 2))
+    times = round(seconds, 2), round(time.monotonic() - began, 2)
+    return Built(file, changes, left, ranges, inputs * frozen, *needs, *times)
 
 
 def share_weights(source: ModelFile, destination: Path) -> ModelFile:

@@ -88,7 +88,8 @@ class Search:
         self._approval = Approval(study)
         self._rules = StopRules(study)
         self._seconds = study.clock.left
-        self._following: Proposal | None = None
+        # The next proposal, and the best trial that it was made for.
+        self._following: tuple[Proposal, Trial | None] | None = None
         self.own_trials = 0
 
     def coordinate(
@@ -174,8 +175,8 @@ class Search:
         building = {member.building for member in others.values()} - {""}
         proposal = None
         if not limit or sum(trial.finished or trial.running for trial in trials) < limit:
-            proposal, self._following = self._following, None
-            proposal = proposal or self._proposer.propose(trials, study.clock, building)
+            early = self._take_following(best)
+            proposal = early or self._proposer.propose(trials, study.clock, building)
             if proposal is None and not (running or building):
                 return ["exhausted"]
         if proposal is None:
@@ -184,32 +185,44 @@ class Search:
         elif self._approval.granted(proposal.recipe, best):
             start = study.clock.spent
             self._membership.building(proposal.recipe.key)
-            self._try(proposal, best, None if others else trials)
+            following = partial(self._propose_following, proposal, trials, best)
+            self._try(proposal, best, following=None if others else following)
             self._membership.building("")
             self._rules.took(study.clock.spent - start)
         return ["user"] if self._approval.stopped else []
 
-    def _propose_following(self, current: Proposal, trials: Sequence[Trial]) -> Recipe | None:
-        """Propose the next trial early, unless the current one's result should decide it."""
+    def _propose_following(
+        self, current: Proposal, trials: Sequence[Trial], best: Trial | None
+    ) -> Recipe | None:
+        """Propose the next trial early, as if the current one were to lose."""
         spec = self._study.spec
         last = spec.trials and sum(trial.finished for trial in trials) + 1 >= spec.trials
         if last or spec.approve or not self._proposer.can_look_ahead(current):
             return None
         with suppress(OutOfTime):
-            self._following = self._proposer.propose(trials, self._study.clock)
-        return self._following.recipe if self._following else None
+            if proposal := self._proposer.propose(trials, self._study.clock):
+                self._following = proposal, best
+                return proposal.recipe
+        return None
+
+    def _take_following(self, best: Trial | None) -> Proposal | None:
+        """Give the proposal that was made early, unless the best trial has changed since."""
+        if self._following is None:
+            return None
+        (proposal, before), self._following = self._following, None
+        return None if before != best and self._proposer.withdraw(proposal) else proposal
 
     def _try(
         self,
         proposal: Proposal,
         best: Trial | None,
-        earlier: Sequence[Trial] | None = None,
         *,
         alone: bool = False,
+        following: Callable[[], Recipe | None] | None = None,
     ) -> None:
         """Run a trial if it is new, time a narrow lead again, and store the result.
 
-        Given the `earlier` trials, the next one may be built meanwhile.
+        The `following` recipe may be built meanwhile.
         """
         study, recipe, number = self._study, proposal.recipe, None
 
@@ -220,8 +233,8 @@ class Search:
                 number = record()
             elif not fingerprint or fingerprint != study.conditions.fingerprint:
                 number = self._membership.claim(recipe, fingerprint, study.spec.trials, record)
-            if number is not None and earlier is not None:
-                study.evaluator.build_ahead(partial(self._propose_following, proposal, earlier))
+            if number is not None and following:
+                study.evaluator.build_ahead(following)
             return number is not None
 
         result = study.evaluator.trial(recipe, claim, best)

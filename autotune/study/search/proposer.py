@@ -30,7 +30,7 @@ from autotune.study.search.sampler import RECORD, InformedSampler
 _RETRIES = 2
 # The user's sampler may draw so many known recipes in a row. Then ours proposes one.
 _DRAWS = 40
-# Queued recipes may call for safer ones, and a group of flags for its halves.
+# What follows a trial of these origins depends only on whether it becomes the best.
 _INDEPENDENT = ("step", "tpe", "sweep")
 
 
@@ -129,6 +129,12 @@ class Proposer:
         """Tell whether the next proposal seldom depends on this one's result."""
         return current.origin in _INDEPENDENT and not (self._name or self._max_changes)
 
+    def withdraw(self, proposal: Proposal) -> bool:
+        """Take back a proposal that was not tried, unless a sweep would never come to it again."""
+        if proposal.origin != "sweep":
+            self._seen.discard(proposal.recipe.key)
+        return proposal.origin != "sweep"
+
     def informed(self, wanted: Iterable[Values], trials: Sequence[Trial]) -> Proposal | None:
         """Propose the first of these values whose recipe has not been tried."""
         self._learn(trials)
@@ -207,7 +213,8 @@ class Proposer:
                 asked = self._asked.pop(key, None) or self._ask(trial.recipe.knobs)[0]
                 asked.set_user_attr(RECORD, trial)
                 self._tell(asked, trial)
-        while self._asked:  # These came to the same bytes as another trial, or were not approved.
+        # These were repeats, not approved or withdrawn. One that is running is asked for again.
+        while self._asked:
             self._tell(self._asked.popitem()[1], None)
 
     def _tell(self, asked: optuna.Trial, trial: Trial | None) -> None:
