@@ -9,6 +9,7 @@ from dataclasses import replace
 from autotune.builder.cache import Candidate
 from autotune.evaluate.loaded import Loader
 from autotune.evaluate.placement import Placer
+from autotune.evaluate.protocol import Readings
 from autotune.evaluate.reference import Reference
 from autotune.evaluate.timing import PairedTiming
 from autotune.measure.child import KEEP_FREED_MEMORY
@@ -61,6 +62,12 @@ class RacingTiming(PairedTiming):
         finally:
             if self._spare is None:
                 worker.close()
+
+    def fresh(self, candidate: Candidate, opponent: Candidate | None = None) -> Readings:
+        """Also have the opponent opened anew: in a slow process, every equal seems to lead."""
+        if opponent:
+            self._opponent_key = ""
+        return super().fresh(candidate, opponent)
 
     def has_opponent(self, key: str) -> bool:
         """Tell whether the recipe with this key is open as the opponent of trials."""

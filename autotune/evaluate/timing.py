@@ -83,7 +83,8 @@ class Timing:
 
     def _open_opponent(self, opponent: Candidate, worker: WorkerClient) -> None:
         self._loaded_opponent.worker.close()
-        self._loaded_opponent = self._loader.open(worker, opponent, self._feeds)
+        worker.open(opponent.file, opponent.plan.data())
+        self._loaded_opponent = self._loader.hold(worker, opponent, self._feeds)
 
     def _prepare(self, candidate: Candidate, worker: WorkerClient) -> None:
         pass

@@ -58,3 +58,12 @@ def test_a_hang_costs_one_trial(tmp_path):
         assert (hung.status, hung.readings) == ("crashed", ())
         assert "no answer within" in hung.reason
         assert trial(evaluator, Setting("option", "enable_mem_reuse", False)).status == "measured"
+
+
+def test_the_best_trial_gets_a_new_process_after_a_lead_was_timed_again(tmp_path):
+    recipe = Recipe(session=(Setting("option", "enable_cpu_mem_arena", False),))
+    with evaluating(wide_layer(64), tmp_path) as evaluator:
+        evaluator.time(recipe)
+        assert evaluator.timing.has_opponent(Recipe().key)
+        evaluator.time(recipe, Recipe())
+        assert not evaluator.timing.has_opponent(Recipe().key)
