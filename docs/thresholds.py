@@ -72,6 +72,8 @@ THRESHOLDS = {
     "Search": (
         ("Least share of the run that a knob must touch", SHARE, "space.space:NEGLIGIBLE"),
         ("Gain over the best trial that a race looks for", TIMES, "measure.race:_WORTHWHILE"),
+        ("Lead below which a second race follows", TIMES, "evaluate.racing:_DOUBTFUL_LEAD"),
+        ("Lead that the second race must show", TIMES, "evaluate.racing:_REPEATED_LEAD"),
         ("Gain that counts as progress for `--patience`", TIMES, "study.search.stopping:_PROGRESS"),
         ("Trials of the last sweep without progress", PLAIN, "study.search.stopping:_SWEPT"),
         ("Saving that puts quantization before the kernels", SHARE, "space.precision:_PROMISING"),
@@ -81,6 +83,7 @@ THRESHOLDS = {
     "Choosing": (
         ("Best trials that are timed again", PLAIN, "study.finalize.select:_RETIMED"),
         ("How near to the best they must be", TIMES, "study.finalize.select:_CLOSE"),
+        ("The same where one lost its race", TIMES, "study.finalize.select:_ROUGHLY_CLOSE"),
         ("What a graph setting must be worth", SHARE, "study.finalize.ablate:_GRAPH_LOSS"),
         ("What a session flag must be worth", SHARE, "study.finalize.ablate:_FLAG_LOSS"),
         ("Size from which a file counts as larger", TIMES, "evaluate.records:MAX_GROWTH"),

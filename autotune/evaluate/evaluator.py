@@ -100,7 +100,7 @@ class TargetEvaluator:
         return replace(result, build_seconds=seconds, rebuild_seconds=cold, size=size)
 
     def build_ahead(self, following: Callable[[], Recipe | None]) -> None:
-        one_core = self.shares_weights and self.builds.processes.target.threads == 1
+        one_core = self.shares_weights and self.builds.processes.target.one_local_thread
         if one_core and self.builds.can_build_ahead() and (recipe := following()):
             self.builds.build_ahead(recipe)
 
@@ -205,12 +205,16 @@ class TargetEvaluator:
         result = self._check(candidate, worker, bar, on_few_feeds=best is not None)
         if result.status != "measured":
             return result
+
+        def opponent() -> Candidate:
+            return self.build(leader.recipe) if leader else timing.opponent
+
         try:
             if not timing.has_opponent((leader or timing.opponent).recipe.key):
-                timing.set_opponent(self.build(leader.recipe) if leader else timing.opponent)
+                timing.set_opponent(opponent())
             if best is None:
                 return replace(result, readings=timing.trial(candidate, worker, 0))
-            reading, lost = timing.race(candidate, worker)
+            reading, lost = timing.race(candidate, worker, opponent)
         except ChildError as error:
             return Result.failed(error, "timing", candidate.fingerprint)
         if result.pruned and not lost:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -26,6 +26,8 @@ _PER_SESSION = (
 )
 # A process keeps some of the memory of every session that it has had.
 _SESSIONS_A_PROCESS = 30
+# A lead below the first may be one process's luck. In new processes it has to reach the second.
+_DOUBTFUL_LEAD, _REPEATED_LEAD = 1.15, 1.01
 
 
 class RacingTiming(PairedTiming):
@@ -79,13 +81,31 @@ class RacingTiming(PairedTiming):
         self._open_opponent(leader, self._loader.processes.worker(allocator=KEEP_FREED_MEMORY))
         self._opponent_key = leader.recipe.key
 
-    def race(self, candidate: Candidate, worker: WorkerClient) -> tuple[Reading, bool]:
-        """Time a candidate that a worker has open, and tell whether it lost."""
+    def race(
+        self, candidate: Candidate, worker: WorkerClient, leader: Callable[[], Candidate]
+    ) -> tuple[Reading, bool]:
+        """Time a candidate that a worker has open, and tell whether it lost.
+
+        Most narrow leads are luck, and a second race shows that sooner than a full reading.
+        """
+        reading, lost = self._race(candidate, worker)
+        processes, gain = self._loader.processes, self._objectives[0].gain
+        if lost or gain([reading]) > _DOUBTFUL_LEAD or not processes.target.local:
+            return reading, lost
+        with processes.worker(allocator=KEEP_FREED_MEMORY) as other:
+            self.set_opponent(leader())
+            other.open(candidate.file, candidate.plan.data())
+            again = self._race(candidate, other)[0]
+        return (again, True) if gain([again]) < _REPEATED_LEAD else (reading, False)
+
+    def _race(self, candidate: Candidate, worker: WorkerClient) -> tuple[Reading, bool]:
         self._prepare(candidate, worker)
         loaded = self._loader.hold(worker, candidate, self._feeds)
-        target, sides = self._loader.processes.target, (self._loaded_opponent, loaded)
-        stays_warm = target.local and target.threads == 1
+        sides, alone = (
+            (self._loaded_opponent, loaded),
+            self._loader.processes.target.one_local_thread,
+        )
         reading, lost = self._timer.race(
-            *sides, self._noise, stays_warm=stays_warm, first_run=loaded.keep
+            *sides, self._noise, stays_warm=alone, first_run=loaded.keep
         )
         return replace(reading, baseline=self.footprint), lost

@@ -21,7 +21,7 @@ from autotune.kernels.timer import KernelTimer, Timing
 from autotune.measure.clock import OutOfTime
 from autotune.measure.criteria import Scores, analyze_latencies, check_criterion
 from autotune.space.evidence import Site
-from autotune.space.sites import ALL, AUTO, WIN
+from autotune.space.sites import AUTO, LEAST_GAINS, WIN
 from autotune.spec import Value, seconds
 
 MAX_SETS = 256
@@ -133,7 +133,7 @@ def _with_values(
     stock, variant = measure(site, ""), variant_of(values)
     if stock.failure or site.size < int(values[MIN_SIZE]):
         return stock
-    variants = site.variants if variant in (AUTO, ALL) else [variant]
+    variants = site.variants if variant in LEAST_GAINS else [variant]
     best = max((measure(site, each) for each in variants), key=lambda timing: timing.speedup)
     if best.failure:
         return best

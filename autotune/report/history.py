@@ -16,6 +16,8 @@ NOT_REACHED = "the search ended before a trial that it would change"
 NEGLIGIBLE = "it touches under 1% of the run, or lost when its layers were timed"
 # How far apart two trials can be by chance: timed apart, and timed against each other.
 _NOISE, _PAIRED_NOISE = 1.1, 1.04
+# A race that is lost ends after a few runs, so it takes several such trials to show less than this.
+_ROUGH_NOISE, _ROUGH_PAIRS = 1.3, 3
 
 
 def history(trials: Sequence[Trial], objectives: Sequence[str]) -> tuple[TrialRow, ...]:
@@ -45,20 +47,25 @@ def worth_in_search(space: Space, trials: Sequence[Trial], names: Sequence[str])
     One pair of trials shows nothing unless they differ by more than two processes can.
     """
     measured = [trial for trial in trials if trial.gains and not trial.result.unrepeated]
-    gains = {digest(trial.recipe.knobs): trial.gains for trial in measured}
     by_knobs = {digest(trial.recipe.knobs): trial for trial in measured}
-    factors, noise = [], _NOISE
+    factors, rough, noise = list[float](), list[float](), _NOISE
     for trial in measured:
         if set(names) <= trial.recipe.knobs.keys():
             rest = space.changed({k: v for k, v in trial.recipe.knobs.items() if k not in names})
-            without = gains.get(digest(rest)) if rest else (1.0,) * len(trial.gains)
+            other = by_knobs.get(digest(rest))
+            without = (other and other.gains) if rest else (1.0,) * len(trial.gains)
             if without and rest != trial.recipe.knobs:
-                factors.append(max(a / b for a, b in zip(trial.gains, without, strict=True)))
-                if (other := by_knobs.get(digest(rest))) and other.result.against == trial.number:
+                lost = trial.result.pruned or bool(other and other.result.pruned)
+                factor = max(a / b for a, b in zip(trial.gains, without, strict=True))
+                (rough if lost else factors).append(factor)
+                if other and not lost and other.result.against == trial.number:
                     noise = _PAIRED_NOISE
-    if len(factors) == 1 and 1 / noise < factors[0] < noise:
-        return None
-    return median(factors) if factors else None
+    if len(rough) >= _ROUGH_PAIRS:
+        return median(factors + rough)
+    if len(factors) > 1:
+        return median(factors)
+    found, noise = (factors, noise) if factors else (rough, _ROUGH_NOISE)
+    return median(found) if found and not 1 / noise < median(found) < noise else None
 
 
 def importance(worth: Mapping[str, float]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from autotune.spec import Value
 
 QUANTIZE = "quantize"
 KEEP_FLOAT = "quantize.keep_float"
+DOUBLED = "quantize.doubled"
 OFF = "off"
 _TYPES = ("mode", "weight_type", "activation_type")
 # A safer mixture has to keep this share of the gain.

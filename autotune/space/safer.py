@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from autotune.native.settings import MARGIN, WHOLE_MARGIN
-from autotune.space.precision import KEEP_FLOAT, QUANTIZE
+from autotune.space.precision import DOUBLED, KEEP_FLOAT, QUANTIZE
 from autotune.space.space import Space
 from autotune.spec import Value
+
+# Two 8-bit values for each number leave at most this share of the error.
+_DOUBLED_ERROR = 0.25
 
 
 def more_in_float(space: Space, knobs: dict[str, Value], share: float) -> dict[str, Value] | None:
@@ -15,6 +18,17 @@ def more_in_float(space: Space, knobs: dict[str, Value], share: float) -> dict[s
         return None
     count = ranking.safer(int(knobs.get(KEEP_FLOAT, 0)), share)
     return knobs | {KEEP_FLOAT: count} if count else None
+
+
+def doubled(space: Space, knobs: dict[str, Value], share: float = 1) -> dict[str, Value] | None:
+    """Double the products of a quantized recipe, and keep in float only what then has to be."""
+    ranking, values = space.rankings.get(str(knobs.get(QUANTIZE))), knobs | {DOUBLED: True}
+    if ranking is None or knobs.get(DOUBLED) or not space.settled(values).get(DOUBLED):
+        return None
+    wanted = share * ranking.strain(int(knobs.get(KEEP_FLOAT, 0))) / _DOUBLED_ERROR
+    useful = (count for count, group in enumerate(ranking.groups) if group.gain > 0)
+    count = next((each for each in useful if ranking.strain(each) <= wanted), None)
+    return None if count is None else values | {KEEP_FLOAT: count}
 
 
 def larger_margins(space: Space, knobs: dict[str, Value], share: float = 1) -> list[Value]:

@@ -14,10 +14,13 @@ from autotune.space.recipe import SiteChoice
 SiteTimings = Mapping[str, Mapping[str, Mapping[str, float]]]
 
 AUTO = "auto"
+NEAR = "near"
 ALL = "all"
 # A smaller gain on one node is as likely to be noise.
 WIN = 1.05
 _CLEAR_LOSS = 0.85
+# The speed-up that a site needs under each choice of the fastest variant.
+LEAST_GAINS = {AUTO: WIN, NEAR: 1 / WIN, ALL: 0.0}
 # Rounding grows about threefold with each further output in a tile.
 _SMALL_TILE = 4
 
@@ -74,7 +77,7 @@ def lost_in_its_layer(
 
 def _gains(asked: str, site: Site, measured: Mapping[str, float]) -> dict[str, float]:
     """Only `auto` insists on a win: beside its neighbours, a loser may save a change of layout."""
-    if asked not in (AUTO, ALL):
+    if asked not in LEAST_GAINS:
         return {asked: measured.get(asked, 0.0)}
     gains = {variant: measured.get(variant, 0.0) for variant in site.variants}
-    return {variant: gain for variant, gain in gains.items() if asked == ALL or gain >= WIN}
+    return {variant: gain for variant, gain in gains.items() if gain >= LEAST_GAINS[asked]}

@@ -15,7 +15,7 @@ from autotune.objective.objective import MIN_PROCESS_PAIRS, USUAL_PROCESS_PAIRS
 from autotune.space.precision import QUANTIZE
 from autotune.spec import Spec
 from autotune.store.ranking import promising
-from autotune.store.records import Result, Trial
+from autotune.store.records import Trial
 
 # Probes and the timing of layers together, and with the ranking for quantization.
 PREPARATION_SHARE = 0.2
@@ -184,12 +184,16 @@ def only_native(trials: Iterable[Trial], final: FinalTime, clock: Clock) -> bool
 
     Either way, tuning their layers promises more than the other knobs do.
     """
-
-    def only_rounded(result: Result) -> bool:
-        return result.status == "rejected" and bool(result.errors and not result.errors.fault)
-
     native = (trial for trial in trials if NATIVE in trial.recipe.transforms)
-    return final.is_long(clock) and any(promising(t) or only_rounded(t.result) for t in native)
+    return final.is_long(clock) and any(promising(t) or only_rounded(t) for t in native)
+
+
+def only_rounded(trial: Trial) -> bool:
+    """Tell whether a trial with native kernels was rejected for nothing but its rounding."""
+    result, native = trial.result, NATIVE in trial.recipe.transforms
+    return (
+        native and result.status == "rejected" and bool(result.errors and not result.errors.fault)
+    )
 
 
 def layer_seconds(

@@ -83,6 +83,7 @@ class Run:
                     else:
                         with self._before_publishing(evaluator):
                             study = self._prepare(evaluator)
+                        self._secure_tuned(study)
                         reasons = self._search(study)
                         finished = self._finalize(study) and searched_enough(
                             store.trials(), reasons
@@ -173,6 +174,20 @@ class Run:
         return any(
             f.confirmed and first_won(study.objectives, f.confirmation) for f in self._finalists
         )
+
+    def _secure_tuned(self, study: Study[TargetEvaluator]) -> None:
+        """If the first recipe rounded too much, confirm it with tuned layers if that is cheap."""
+        trials = self._store.trials()
+        if self._spec.quick or len(trials) != 1 or not budget.only_rounded(trials[0]):
+            return
+        slow = budget.FinalTime.of(study.evaluator, None).is_long(self._clock)
+        if slow or not spaces.starts_with_rewrites(study.evaluator):
+            return
+        with self._before_publishing(study.evaluator):
+            trial = self._add_trial(study, exact_values(study.space))[-1]
+        needed = budget.FinalTime.of(study.evaluator, trial)
+        if promising(trial) and needed.worth_securing(self._clock):
+            self._finalize(study, early=True)
 
     def _prepare(self, evaluator: TargetEvaluator) -> Study[TargetEvaluator]:
         """Freeze the space and calibrate the kernels, in a share of the budget."""

@@ -125,6 +125,11 @@ class Target:
         """Whether it is this Python's own CPU provider, which the builder process can time."""
         return not (self.offloads or self.runner)
 
+    @property
+    def one_local_thread(self) -> bool:
+        """Whether a session runs on one core of this machine, and leaves the others alone."""
+        return self.local and self.threads == 1
+
     def found(self, runtime: Runtime) -> Target:
         """Take in what a worker process has reported of its runtime."""
         profile = self.profile

@@ -1,13 +1,16 @@
 """Single trials on the real runtime."""
 
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 
 from autotune.builder.processes import open_processes
+from autotune.evaluate.timer import Timer
 from autotune.objective.metrics import overall, pooled
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
+from autotune.store.records import Result, Trial
 from autotune.targets.plan import Setting
 from autotune.targets.target import Target
 from tests.nets import ROWS, WIDTH, Net, rows, tensor
@@ -67,3 +70,25 @@ def test_the_best_trial_gets_a_new_process_after_a_lead_was_timed_again(tmp_path
         assert evaluator.timing.has_opponent(Recipe().key)
         evaluator.time(recipe, Recipe())
         assert not evaluator.timing.has_opponent(Recipe().key)
+
+
+@pytest.mark.parametrize(
+    ("gains", "lost"), [([1.05, 1.0], True), ([1.05, 1.03], False), ([1.5], False), ([0.9], True)]
+)
+def test_a_narrow_lead_has_to_win_a_second_race_in_new_processes(
+    tmp_path, monkeypatch, gains, lost
+):
+    real, left, sides = Timer.race, [*gains], []
+
+    def race(self, leader, candidate, *args, **kwargs):
+        sides.extend((leader.worker, candidate.worker))
+        reading, gain = real(self, leader, candidate, *args, **kwargs)[0], left.pop(0)
+        pairs = tuple(replace(pair, baseline=(gain,), candidate=(1.0,)) for pair in reading.pairs)
+        return replace(reading, pairs=pairs), gain < 1.02
+
+    monkeypatch.setattr(Timer, "race", race)
+    recipe = Recipe(session=(Setting("option", "enable_mem_reuse", False),))
+    with evaluating(wide_layer(64), tmp_path) as evaluator:
+        best = Trial(0, Recipe(), "", Result("measured"), (1.0,))
+        assert evaluator.trial(recipe, lambda _: True, best).pruned == lost
+    assert not left and len({*map(id, sides)}) == 2 * len(gains)

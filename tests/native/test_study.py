@@ -116,6 +116,22 @@ class TestAStudy:
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_first_recipe_that_rounds_too_much_is_tried_with_tuned_layers_before_the_search(tmp_path):
+    net = Net(np.random.default_rng(0))
+    x, w = net.input(64, 256), net.rng.standard_normal((256, 256))
+    near = w + 0.01 * net.rng.standard_normal(w.shape)
+    net.outputs.append(net.op("Sub", *(net.op("MatMul", x, net.const(m)) for m in (w, near))))
+    feeds = save_feeds([net.feed() for _ in range(12)], tmp_path / "in")
+    given = "--threads", 1, "--allow", "native", "--patience", 1, "--out", tmp_path / "study"
+    said = run("tune", save(net.proto(), tmp_path), "--inputs", feeds, *given).stderr
+    first, second = (t.user_attrs["result"] for t in optuna_study(tmp_path / "study").trials[:2])
+    if first["status"] != "rejected":
+        pytest.skip("the first recipe rounds no product on this processor")
+    assert second["status"] == "measured"
+    assert said.index("#1 ") < said.index("Searching")
+
+
 def test_the_parallel_threshold_is_calibrated_and_can_be_set(tmp_path):
     given = "threads.native", "--threads", 2, "--cache", tmp_path / "kernels.json"
     run("kernels", "calibrate", *given)

@@ -72,6 +72,15 @@ def test_sites_follow_the_threshold_and_the_timings(space):
     assert recipe({"toom_cook.tile": "4"}, TIMINGS) == recipe({}, TIMINGS)
 
 
+def test_near_adds_the_sites_that_tied_and_not_those_that_lost(space):
+    gains = dict(zip((site.case.label for site in SITES), (0.7, 1.5, 0.99), strict=True))
+    timings = {"toom_cook": {label: {"4": gain} for label, gain in gains.items()}}
+    values = {"toom_cook": True, "toom_cook.min_size": 16}
+    assert variants(space().recipe(values, timings)) == {"conv64": "4"}
+    near = space().recipe(values | {"toom_cook.tile": "near"}, timings)
+    assert variants(near) == {"conv64": "4", "conv128": "4"}
+
+
 def test_the_first_sites_can_keep_to_small_tiles(space):
     timings = {"toom_cook": {site.case.label: {"4": 1.5, "6": 2} for site in SITES}}
     recipe = space().recipe({"toom_cook": True, "toom_cook.small_tiles": 50}, timings)

@@ -8,7 +8,7 @@ import pytest
 from autotune.measure.clock import Clock
 from autotune.objective.errors import Errors
 from autotune.space.knob import Knob
-from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Group, Ranking
+from autotune.space.precision import DOUBLED, KEEP_FLOAT, QUANTIZE, Group, Ranking
 from autotune.store.records import Result, Trial
 from autotune.study.finalize.select import finalize
 from autotune.study.search.loop import Search, proposer_for
@@ -51,18 +51,28 @@ def share(knobs):
     return (QUANTIZE in knobs) * (1 - knobs.get(KEEP_FLOAT, 0) / GROUPS)
 
 
+DOUBLING = Knob(
+    name=DOUBLED,
+    type="bool",
+    default=False,
+    parameter="doubled",
+    unless={QUANTIZE: ["off"]},
+    **QUANTIZED,
+)
+
+
 def error(knobs):
-    return 0.035 * math.sqrt(share(knobs))
+    return 0.035 * math.sqrt(share(knobs)) / (5 if DOUBLED in knobs else 1)
 
 
-def finalized(worse, stress=0, **settings):
+def finalized(worse, stress=0, knobs=KNOBS, **settings):
     """Errors are `worse` times the search's on held-out feeds, and `stress` times under stress."""
     study = simulated(
         0,
-        lambda k: 1 + 0.2 * ("exact" in k) + share(k),
+        lambda k: 1 + 0.2 * ("exact" in k) + share(k) / (2 if DOUBLED in k else 1),
         error,
         lambda k: worse * error(k),
-        KNOBS,
+        knobs,
         **settings,
     )
     study = replace(study, space=replace(study.space, rankings={"dynamic": RANKING}))
@@ -92,6 +102,12 @@ def test_a_failure_under_stress_is_not_looked_for_in_the_exact_settings():
     last, looks, tried = finalized(1, stress=1.8)
     assert (last.trial, looks) == (3, 2)
     assert all("exact" in knobs for knobs in tried)
+
+
+def test_doubled_products_follow_where_too_much_would_have_to_stay_in_float():
+    last, looks, _ = finalized(5, knobs=(*KNOBS, DOUBLING))
+    assert looks == 2
+    assert last.recipe.knobs == {"exact": True, QUANTIZE: "dynamic", DOUBLED: True}
 
 
 @pytest.mark.parametrize("case", [{"worse": 5}, {"worse": 2, "trials": 3}])

@@ -106,6 +106,15 @@ def test_a_lead_that_was_not_repeated_shows_no_worth(cut):
     assert worth_in_search(study.space, trials, ["pick"]) == (None if cut else trials[0].gain)
 
 
+@pytest.mark.parametrize(("rough", "worth"), [(1.0, None), (0.6, 2.0)])
+def test_one_lost_race_shows_only_a_large_worth(rough, worth):
+    space = replace(simulated(0, lambda k: 1).space, knobs=transforms("a", "b"))
+    both, one = (space.recipe(dict.fromkeys(names, True), {}) for names in ("ab", "a"))
+    lost = Result("measured", pruned=True, against=0)
+    trials = [Trial(0, both, "", Result("measured"), (1.2,)), Trial(1, one, "", lost, (rough,))]
+    assert worth_in_search(space, trials, ["b"]) == worth
+
+
 def test_a_search_that_ends_in_a_long_step_says_so():
     def hang(*_):
         raise Unanswered("the worker had been at 'open' for 290 s")

@@ -16,7 +16,7 @@ from autotune.builder.child.observer import collect
 from autotune.errors import InputError
 from autotune.model.calibration import Ranges
 from autotune.transforms.pipeline import Pipeline
-from autotune.transforms.quantization import gates, grids
+from autotune.transforms.quantization import doubled, gates, grids
 from autotune.transforms.quantization.scheme import Quantized, Scheme
 from autotune.transforms.quantization.sites import select
 from autotune.transforms.quantization.stage import quantize
@@ -228,13 +228,39 @@ def test_a_head_that_is_tied_to_a_table_is_quantized(
     assert len(excluded["quantize"].sites) == embeddings
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"per_row": False}, {"weight_type": "uint8"}, {"per_channel": False}],
+    ids=str,
+)
+def test_doubled_products_leave_under_a_third_of_the_error(settings: dict) -> None:
+    single, double = (
+        error(plain_mlp(), built(plain_mlp(), FEEDS, rotation=32, **settings, doubled=on)[0], FEEDS)
+        for on in (False, True)
+    )
+    assert 0 < double < single / 3
+
+
+@pytest.mark.parametrize("length", [1, 33, 64])
+@pytest.mark.parametrize(("reduce_range", "top"), [("false", 127), ("pairs", 127), ("true", 63)])
+def test_doubled_weights_fit_their_range(length: int, reduce_range: str, top: int) -> None:
+    matrix = np.random.default_rng(length).choice(np.float32([-1, -0.99, 0, 1]), (length, 500))
+    grid = doubled.weights(matrix, Scheme(reduce_range=reduce_range))
+    values, step = grid.values.astype(int), grid.scale / 25
+    assert np.abs(values).max() <= top
+    assert reduce_range == "false" or np.abs(values[::2] + values[1::2]).max() <= 128
+    whole = 4 * values[:length] - 3 * values[length:]
+    assert (np.abs(whole * step - matrix) <= 0.501 * step).all()
+
+
+@pytest.mark.parametrize("doubles", [False, True])
 @pytest.mark.parametrize("width", [96, 70, 33])
-def test_rotated_rows_do_not_change_each_other(width: int) -> None:
+def test_rotated_rows_do_not_change_each_other(width: int, doubles: bool) -> None:
     net = Net()
     net.dense("x", width, 64, out="y")
     proto = net.model([tensor("x", ["n", 3, width])], [tensor("y", ["n", 3, 64])])
     x = net.normal(4, 3, width)
-    model = built(proto, [{"x": x}], rotation=32)[0]
+    model = built(proto, [{"x": x}], rotation=32, doubled=doubles)[0]
     assert error(proto, model, [{"x": x}]) < 0.03
     wild = x * np.float32([1, 1e20, np.nan, 0])[:, None, None]
     alone, among, empty = run(serialized(model), [{"x": v} for v in (x[:1], wild, x[:0])], True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from autotune.evaluate.records import Finalist
 from autotune.native.settings import LOSSY, MARGIN, WHOLE_MARGIN
 from autotune.objective.limits import SEARCH_SHARE, Limits
-from autotune.space.precision import KEEP_FLOAT, QUANTIZE
-from autotune.space.safer import larger_margins, more_in_float
+from autotune.space.precision import DOUBLED, KEEP_FLOAT, QUANTIZE
+from autotune.space.safer import doubled, larger_margins, more_in_float
 from autotune.space.space import Space
 from autotune.store.records import Trial
 from autotune.study.search.initial_recipes import Values
@@ -33,7 +33,8 @@ def safer_values(space: Space, failed: Finalist, limits: Limits) -> Values | Non
     if failed.vetting is None:
         return None
     if QUANTIZE in knobs:
-        return more_in_float(space, _in_ranked_form(space, knobs), share)
+        ranked = _in_ranked_form(space, knobs)
+        return more_in_float(space, ranked, share) or doubled(space, ranked)
     margins = [each for each in larger_margins(space, knobs, share) if int(each) < WHOLE_MARGIN]
     return knobs | {MARGIN: margins[0]} if margins and LOSSY in knobs else None
 
@@ -42,9 +43,15 @@ def _in_ranked_form(space: Space, knobs: Values) -> Values:
     """Quantize as the ranking did. In a faster form, other layers may cause the error."""
     if (ranking := space.rankings.get(str(knobs[QUANTIZE]))) is None:
         return knobs
-    form = {knob.name for knob in space.free if knob.transform == QUANTIZE} - {QUANTIZE, KEEP_FLOAT}
+    form = {knob.name for knob in space.free if knob.transform == QUANTIZE}
+    form -= {QUANTIZE, KEEP_FLOAT, DOUBLED}
     others = {name: value for name, value in knobs.items() if name not in form}
     return others | {name: value for name, value in ranking.knobs.items() if name in form}
+
+
+def is_finer(trial: Trial, failed: Finalist) -> bool:
+    """Tell whether a trial is doubled and a finalist was not. A few feeds cannot say more."""
+    return DOUBLED in trial.recipe.knobs.keys() - failed.recipe.knobs.keys()
 
 
 def quantizes_as_much(space: Space, trial: Trial, failed: Finalist, limits: Limits) -> bool:
@@ -54,10 +61,11 @@ def quantizes_as_much(space: Space, trial: Trial, failed: Finalist, limits: Limi
     leaves no gain. Even then they do not from a few feeds, for a stress input, or in the same form.
     """
     own, other, mode = trial.recipe.knobs, failed.recipe.knobs, failed.recipe.knobs.get(QUANTIZE)
-    if mode not in space.rankings or own.get(QUANTIZE) != mode:
+    if mode not in space.rankings or own.get(QUANTIZE) != mode or is_finer(trial, failed):
         return False
     if safer := safer_values(space, failed, limits):
-        return int(own.get(KEEP_FLOAT, 0)) < int(safer[KEEP_FLOAT])
+        coarser = DOUBLED in safer.keys() - own.keys()
+        return coarser or int(own.get(KEEP_FLOAT, 0)) < int(safer[KEEP_FLOAT])
     form = (knob.name for knob in space.knobs if knob.lossy and knob.name != KEEP_FLOAT)
     alike = all(own.get(name) == other.get(name) for name in form)
     return alike or trial.result.pruned or bool(failed.vetting and failed.vetting.findings.failure)

@@ -22,13 +22,15 @@ from autotune.store.records import Trial
 from autotune.study.budget import FinalTime
 from autotune.study.context import Study
 from autotune.study.finalize.ablate import ablate, repair, with_more_margin
-from autotune.study.finalize.safer import needed_share, quantizes_as_much, safer_values
+from autotune.study.finalize.safer import is_finer, needed_share, quantizes_as_much, safer_values
 from autotune.study.finalize.validate import confirm, rechecked, validate
 from autotune.study.search.initial_recipes import Values
 
 _RETIMED = 3
 # A trial that is further behind the best than this is not timed again.
 _CLOSE = 1.05
+# The same where one of them lost a race, which ends after a few runs.
+_ROUGHLY_CLOSE = 1.3
 _MAX_REPAIRS = 3
 # After each look at the held-out feeds, the next finalist's error should be this much smaller.
 _SAFER = 0.9
@@ -98,12 +100,20 @@ def _candidates(
 ) -> list[Trial]:
     """Give the best trial, and those close behind. Once one is out, those that it beat count."""
     eligible = [trial for trial in trials if _eligible(study, trial, finalists)]
-    safest = _clearly_safer(study, finalists)
-    near = [t for t in eligible if t.recipe.lossy and _used(study, t) >= safest]
+    near = [t for t in eligible if _hardly_safer(study, t, _used(study, t), finalists)]
     if any(trial.recipe.lossy and trial not in near for trial in eligible):
         eligible = [trial for trial in eligible if trial not in near]
     top = top_trials(eligible, _RETIMED, pruned=any(each.breach for each in finalists))
-    return [trial for trial in top if trial.gain * _CLOSE >= top[0].gain]
+    close = _ROUGHLY_CLOSE if any(trial.result.pruned for trial in top) else _CLOSE
+    return [trial for trial in top if trial.gain * close >= top[0].gain]
+
+
+def _hardly_safer(
+    study: Study[FinalEvaluator], trial: Trial, used: float, finalists: Collection[Finalist]
+) -> bool:
+    """Tell whether a lossy trial that `used` this share of the limits would fail as others did."""
+    finer = all(is_finer(trial, each) for each in _failed_checks(finalists))
+    return trial.recipe.lossy and not finer and used >= _clearly_safer(study, finalists)
 
 
 def _clearly_safer(study: Study[FinalEvaluator], finalists: Collection[Finalist]) -> float:
@@ -146,7 +156,7 @@ def _checked(
     whole = replace(rechecked(study, trial), early=early)
     if trial.result.pruned and trial.recipe.lossy and not whole.breach:
         # It was chosen by its error on a few feeds.
-        near = study.conditions.limits.used(whole.errors) >= _clearly_safer(study, others)
+        near = _hardly_safer(study, trial, study.conditions.limits.used(whole.errors), others)
         whole = replace(whole, breach="it is hardly safer than a finalist that failed" * near)
     if whole.breach:
         yield whole
@@ -238,9 +248,8 @@ def _choose(study: Study[FinalEvaluator], top: Sequence[Trial]) -> Trial:
         with suppress(OutOfTime), _spare_time(study, top[0], share=0.4):
             for trial in top:
                 with suppress(ChildError):
-                    both = zip(
-                        trial.gains, study.gains(study.evaluator.time(trial.recipe)), strict=True
-                    )
+                    again = study.gains(study.evaluator.time(trial.recipe))
+                    both = zip(again if trial.result.pruned else trial.gains, again, strict=True)
                     retimed.append(replace(trial, gains=tuple(map(geometric_mean, both))))
     return best_trial(retimed, pruned=True) or top[0]
 

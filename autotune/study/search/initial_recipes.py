@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from autotune.native.settings import LOSSY, MARGIN, NATIVE
 from autotune.space.precision import KEEP_FLOAT, QUANTIZE, Ranking
+from autotune.space.safer import doubled
+from autotune.space.sites import NEAR
 from autotune.space.space import Space
 from autotune.spec import Value
 from autotune.targets.target import UNOPTIMIZED
@@ -107,8 +109,11 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
         yield from (first | values for values in mixtures[:1])
         yield exact | seeds
         yield from (first | values | each for values in mixtures[:1] for each in leaner)
+        yield from filter(None, (doubled(space, first | values) for values in mixtures[:1]))
         yield from (second | values for values in mixtures[:2])
         yield from (first | values for values in mixtures[1:])
+    # A layer that ties alone can still save its neighbours a change of layout.
+    yield exact | seeds | {k.name: NEAR for k in space.free if k.kernel and NEAR in k.choices}
     yield exact
     yield seeds
     if space.form:

@@ -32,23 +32,34 @@ class Grid:
 
 def by_column(matrix: Array, scheme: Scheme, moments: Moments | None = None) -> Grid:
     """Round a matrix of inputs by outputs to 8 bits, with a scale for each output or for all."""
-    axis = 0 if scheme.per_channel else None
-    top = 63 if scheme.reduce_range == "true" else 127
-    low, high = np.minimum(matrix.min(axis), 0), np.maximum(matrix.max(axis), 0)
-    unsigned = scheme.weight_type.startswith("u")
-    if unsigned and not scheme.symmetric_weights:
-        scale = _positive((high - low) / (2 * top + 1))
+    if scheme.weight_type.startswith("u") and not scheme.symmetric_weights:
+        axis, top = 0 if scheme.per_channel else None, 2 * _top(scheme) + 1
+        low, high = np.minimum(matrix.min(axis), 0), np.maximum(matrix.max(axis), 0)
+        scale = _positive((high - low) / top)
         zero = np.rint(-low / scale)
-        values = _steps(matrix, scale, -zero, 2 * top + 1 - zero, moments) + zero
+        values = _steps(matrix, scale, -zero, top - zero, moments) + zero
         return Grid(values.astype(np.uint8), scale, np.asarray(zero, np.uint8))
-    scale = np.maximum(high, -low) / top
-    if scheme.reduce_range == "pairs" and not unsigned and len(matrix) > 1:
+    scale, top = symmetric_scale(matrix, scheme), _top(scheme)
+    return centered(_steps(matrix, scale, -top, top, moments), scale, scheme)
+
+
+def symmetric_scale(matrix: Array, scheme: Scheme, room: float = 0) -> Array:
+    """Give the least step with which the weights fit the scheme's range, less some steps."""
+    axis = 0 if scheme.per_channel else None
+    scale = np.maximum(matrix.max(axis), -matrix.min(axis)) / (_top(scheme) - room)
+    signed = not scheme.weight_type.startswith("u")
+    if scheme.reduce_range == "pairs" and signed and len(matrix) > 1:
         pairs = np.abs(matrix[:-1:2] + matrix[1::2]).max(axis)
-        scale = np.maximum(scale, pairs / _PAIR_LIMIT)
-    scale = _positive(scale)
-    kind, middle = (np.uint8, 128) if unsigned else (np.int8, 0)
-    values = (_steps(matrix, scale, -top, top, moments) + middle).astype(kind)
-    return Grid(values, scale, np.full(scale.shape, middle, kind))
+        scale = np.maximum(scale, pairs / (_PAIR_LIMIT - room))
+    return _positive(scale)
+
+
+def centered(steps: Array, scale: Array, scheme: Scheme) -> Grid:
+    """Store signed whole numbers in the scheme's type."""
+    kind, middle = (np.uint8, 128) if scheme.weight_type.startswith("u") else (np.int8, 0)
+    return Grid(
+        (steps + middle).astype(kind), np.asarray(scale), np.full(scale.shape, middle, kind)
+    )
 
 
 def by_block(rows: Array, bits: int, block: int, moments: Moments | None = None) -> Grid:
@@ -106,6 +117,10 @@ def outliers(channels: Channels, matrices: list[Array], count: int) -> Array:
     if not largest.size or reach.max() <= _OUTLIER_RATIO * np.median(reach):
         return largest[:0]
     return np.sort(largest)
+
+
+def _top(scheme: Scheme) -> int:
+    return 63 if scheme.reduce_range == "true" else 127
 
 
 def _peaks(channels: Channels, matrices: list[Array]) -> tuple[Array, Array]:

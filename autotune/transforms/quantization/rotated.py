@@ -19,7 +19,7 @@ import onnx_ir as ir
 from autotune.model.calibration import Channels, Ranges
 from autotune.transforms.graph.emit import Array, Emitter
 from autotune.transforms.graph.nodes import RUNTIME_DOMAIN, operand, optional
-from autotune.transforms.quantization import grids
+from autotune.transforms.quantization import doubled, grids
 from autotune.transforms.quantization.scheme import Scheme
 from autotune.transforms.quantization.sites import matrix_of, sharing
 from autotune.transforms.quantization.steering import Moments
@@ -54,14 +54,21 @@ def _replace(group: Sequence[ir.Node], scheme: Scheme, channels: Channels | None
         blocks = emit.op("MatMul", emit.reshape(x, -1, size), emit.const(rotation.T))
         x = emit.op("Reshape", blocks, emit.op("Shape", x), allowzero=1)
     values, step, middle = (
-        _by_row(emit, x) if scheme.per_row else emit.multi("DynamicQuantizeLinear", 3, x)
+        _rounded(emit, x, scheme)
+        if scheme.per_row or scheme.doubled
+        else emit.multi("DynamicQuantizeLinear", 3, x)
     )
     if moments := Moments.of(channels, scheme.steering, shrink):
         rest = moments.rest.reshape(-1, size).mean(1).repeat(size)
         moments = Moments(rest, _rotated(moments.directions.T, rotation).T)
     for node, matrix in zip(group, matrices, strict=True):
         emit = Emitter(node, "int8")
-        grid = grids.by_column(_rotated(matrix * factors[:, None], rotation), scheme, moments)
+        turned = _rotated(matrix * factors[:, None], rotation)
+        grid = (
+            doubled.weights(turned, scheme)
+            if scheme.doubled
+            else grids.by_column(turned, scheme, moments)
+        )
         stored, zero = (emit.const(part, grid.values.dtype) for part in (grid.values, grid.zero))
         # Written out, this would be fused with the bias, which the kernel adds before a row's step.
         inputs = values, stored, step, emit.const(grid.scale), middle, zero
@@ -100,11 +107,17 @@ def _smoothing_and_outliers(
     return min(choices, key=lambda choice: choice[0])[1:]
 
 
-def _by_row(emit: Emitter, x: ir.Value) -> Sequence[ir.Value]:
-    """Give the rows in 8 bits, the step of each, and the zero point."""
-    peaks = emit.op("ReduceMax", emit.op("Abs", x), emit.ints(-1))
-    steps = emit.op("Add", emit.op("Mul", peaks, emit.const(1 / _TOP)), emit.const(_TINY))
+def _rounded(emit: Emitter, x: ir.Value, scheme: Scheme) -> Sequence[ir.Value]:
+    """Give the rows in 8 bits, the step of each or of all, and the zero point."""
+    sizes, top = emit.op("Abs", x), doubled.TOP if scheme.doubled else _TOP
+    if scheme.per_row:
+        peaks = emit.op("ReduceMax", sizes, emit.ints(-1))
+    else:
+        peaks = emit.op("ReduceMax", sizes, keepdims=0)
+    steps = emit.op("Add", emit.op("Mul", peaks, emit.const(1 / top)), emit.const(_TINY))
     x, middle = emit.op("Mul", x, emit.op("Reciprocal", steps)), emit.const(_ZERO, np.uint8)
+    if scheme.doubled:
+        return doubled.inputs(emit, x, middle), steps, middle
     return emit.op("QuantizeLinear", x, emit.const(1), middle), steps, middle
 
 

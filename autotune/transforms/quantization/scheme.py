@@ -28,6 +28,7 @@ class Scheme:
     outliers: int = 16
     steering: int = 32
     rotation: int = 0
+    doubled: bool = False
     pointwise: bool = False
     bits: int = 8
     block_size: int = 32
