@@ -96,7 +96,8 @@ class RacingTiming(PairedTiming):
             self.set_opponent(leader())
             other.open(candidate.file, candidate.plan.data())
             again = self._race(candidate, other)[0]
-        return (again, True) if gain([again]) < _REPEATED_LEAD else (reading, False)
+        lesser = min(reading, again, key=lambda each: gain([each]))
+        return lesser, gain([again]) < _REPEATED_LEAD
 
     def _race(self, candidate: Candidate, worker: WorkerClient) -> tuple[Reading, bool]:
         self._prepare(candidate, worker)

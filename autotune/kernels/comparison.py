@@ -21,7 +21,7 @@ from autotune.kernels.timer import KernelTimer, Timing
 from autotune.measure.clock import OutOfTime
 from autotune.measure.criteria import Scores, analyze_latencies, check_criterion
 from autotune.space.evidence import Site
-from autotune.space.sites import AUTO, LEAST_GAINS, WIN
+from autotune.space.sites import LEAST_GAINS
 from autotune.spec import Value, seconds
 
 MAX_SETS = 256
@@ -137,7 +137,7 @@ def _with_values(
     best = max((measure(site, each) for each in variants), key=lambda timing: timing.speedup)
     if best.failure:
         return best
-    lost = values.get(VARIANT) == AUTO and best.speedup < WIN
+    lost = best.speedup < LEAST_GAINS.get(str(values.get(VARIANT)), 0)
     return stock if lost else Timing(stock.stock_seconds, best.speedup)
 
 

@@ -68,6 +68,10 @@ _SHARED_SCALE = (
     "Dynamic quantization takes a scale from a whole tensor, so the samples of a batch change "
     "each other's rounding, and a NaN, an infinity or a huge value in one can spoil the others."
 )
+_SHARED_OUTSIDE_PRODUCTS = (
+    "Each row of a quantized product has its own scale. A quantized convolution, attention or "
+    "recurrent operator has one for a whole batch, so there one sample can spoil the others."
+)
 _SMOOTHED = (
     "Quantization was fitted to the channels of the calibration feeds, so its error can be "
     "larger on inputs unlike them."
@@ -120,8 +124,11 @@ def _of_native(given: Mapping[str, Any]) -> list[str]:
 
 
 def _of_quantization(recipe: Recipe) -> list[str]:
-    mode = str(recipe.transforms.get(QUANTIZE, {}).get("mode", "dynamic"))
+    given = recipe.transforms.get(QUANTIZE, {})
+    mode = str(given.get("mode", "dynamic"))
     if mode.startswith("static"):
         return [_FIXED_RANGES]
-    own = {"dynamic": [_SHARED_SCALE], "float16": [_HALF]}.get(mode, [])
+    by_row = given.get("rotation") and given.get("per_row", True)
+    shared = _SHARED_OUTSIDE_PRODUCTS if by_row else _SHARED_SCALE
+    own = {"dynamic": [shared], "float16": [_HALF]}.get(mode, [])
     return own + [_SMOOTHED] * (recipe.quantizer_calibration is not None)

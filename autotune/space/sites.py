@@ -76,7 +76,7 @@ def lost_in_its_layer(
 
 
 def _gains(asked: str, site: Site, measured: Mapping[str, float]) -> dict[str, float]:
-    """Only `auto` insists on a win: beside its neighbours, a loser may save a change of layout."""
+    """`near` and `all` need no win: beside its neighbours, a loser may save a change of layout."""
     if asked not in LEAST_GAINS:
         return {asked: measured.get(asked, 0.0)}
     gains = {variant: measured.get(variant, 0.0) for variant in site.variants}

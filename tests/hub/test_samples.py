@@ -11,6 +11,7 @@ from autotune.hub.child.feeds import _batches
 from autotune.hub.child.samples import read_samples
 from autotune.hub.tasks import EMBEDDING, IMAGES, RERANKING, TEXT, find_task
 from autotune.report.command import command_line
+from autotune.report.quality import LOSSY_HELD_OUT
 from autotune.spec import Spec
 from autotune.study.study_file import make_spec
 from tests.nets import plain_mlp
@@ -128,3 +129,9 @@ def test_mistyped_samples_are_refused_before_anything_is_fetched(monkeypatch):
 def test_the_reports_command_names_the_model_as_the_user_did(model, folder, word):
     spec = Spec(model=cache_folder() / model, hub_folder=cache_folder() / folder)
     assert command_line(spec) == f"autotune tune {word}"
+
+
+@pytest.mark.parametrize("count", [32, 60, 63, 100, 511, 3000])
+def test_default_batches_leave_enough_to_hold_out_for_a_lossy_champion(count):
+    batches = _batches([(f"text {i}",) for i in range(count)], EMBEDDING, None)
+    assert len(batches) // 2 >= LOSSY_HELD_OUT

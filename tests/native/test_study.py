@@ -116,7 +116,6 @@ class TestAStudy:
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_first_recipe_that_rounds_too_much_is_tried_with_tuned_layers_before_the_search(tmp_path):
     net = Net(np.random.default_rng(0))
     x, w = net.input(64, 256), net.rng.standard_normal((256, 256))
@@ -132,6 +131,7 @@ def test_a_first_recipe_that_rounds_too_much_is_tried_with_tuned_layers_before_t
     assert said.index("#1 ") < said.index("Searching")
 
 
+@pytest.mark.slow
 def test_the_parallel_threshold_is_calibrated_and_can_be_set(tmp_path):
     given = "threads.native", "--threads", 2, "--cache", tmp_path / "kernels.json"
     run("kernels", "calibrate", *given)

@@ -8,6 +8,7 @@ from autotune.space.catalog import read_catalog
 from autotune.space.evidence import Facts, Finding, Site, Survey
 from autotune.space.knob import Knob, RuntimeSetting
 from autotune.spec import Spec
+from autotune.study.search.initial_recipes import initial_recipes
 from autotune.targets.target import Target
 from autotune.transforms.kernels.registry import KERNELS
 from autotune.transforms.registry import STAGED
@@ -79,6 +80,16 @@ def test_near_adds_the_sites_that_tied_and_not_those_that_lost(space):
     assert variants(space().recipe(values, timings)) == {"conv64": "4"}
     near = space().recipe(values | {"toom_cook.tile": "near"}, timings)
     assert variants(near) == {"conv64": "4", "conv128": "4"}
+
+
+def test_an_initial_recipe_has_the_tied_sites_that_are_smaller_than_the_winners(space):
+    gains = dict(zip((site.case.label for site in SITES), (1.0, 0.7, 1.5), strict=True))
+    timings = {"toom_cook": {label: {"4": gain} for label, gain in gains.items()}}
+    seeds = {"toom_cook": True, "toom_cook.min_size": 128}
+    initial = initial_recipes(space(), seeds, baseline_wrong=False)
+    assert {"conv16": "4", "conv128": "4"} in [
+        variants(space().recipe(v, timings)) for v in initial
+    ]
 
 
 def test_the_first_sites_can_keep_to_small_tiles(space):

@@ -9,6 +9,7 @@ from autotune.measure.clock import Clock
 from autotune.objective.errors import Errors
 from autotune.space.knob import Knob
 from autotune.space.precision import DOUBLED, KEEP_FLOAT, QUANTIZE, Group, Ranking
+from autotune.space.safer import doubled
 from autotune.store.records import Result, Trial
 from autotune.study.finalize.select import finalize
 from autotune.study.search.loop import Search, proposer_for
@@ -232,3 +233,11 @@ def test_only_quantization_leads_without_a_second_timing_when_time_is_short(valu
     Search(study, proposer, store, LoneMember()).coordinate()
     assert store[1].gain > store[0].gain
     assert store[1].result.unrepeated == unrepeated
+
+
+def test_a_doubled_trial_keeps_enough_in_float_for_the_error_to_fall():
+    study = simulated(0, lambda k: 1, knobs=(*KNOBS, DOUBLING))
+    groups = tuple(Group((f"n{i}",), 1, 0.01, 0.8**i) for i in range(GROUPS))
+    space = replace(study.space, rankings={"dynamic": replace(RANKING, groups=groups)})
+    knobs = {QUANTIZE: "dynamic", KEEP_FLOAT: 8}
+    assert [doubled(space, knobs, share)[KEEP_FLOAT] for share in (1, 0.25)] == [2, 8]

@@ -347,3 +347,20 @@ def test_gates_switch_each_node_alone(mode: str) -> None:
     exact, *rounded = run(serialized(model), [FEEDS[0] | {gates.GATES: on} for on in switches])
     np.testing.assert_allclose(exact[0], run(two_gemms().SerializeToString(), FEEDS)[0][0])
     assert all(0 < np.linalg.norm(y[0] - exact[0]) < 0.05 * np.linalg.norm(y[0]) for y in rounded)
+
+
+def test_an_integer_result_that_only_a_branch_reads_is_dequantized() -> None:
+    net = Net()
+    product = net.op("MatMul", "x", net.matrix())
+    branches = {
+        f"{side}_branch": onnx.helper.make_graph(
+            [onnx.helper.make_node(op, [product], [side])], side, [], [rows(side)]
+        )
+        for side, op in (("then", "Neg"), ("else", "Abs"))
+    }
+    positive = net.op("Greater", net.op("ReduceSum", "x", keepdims=0), net.const(0))
+    net.op("If", positive, out="y", **branches)
+    proto = net.model([rows("x")], [rows("y")])
+    model, outcome = built(proto, FEEDS, mode="static_operators")
+    assert len(outcome.sites) == 1
+    assert 0 < error(proto, model, FEEDS) < 0.05

@@ -21,8 +21,9 @@ from autotune.model.load import parse
 Preprocess = Callable[[Sequence[Sample]], Mapping[str, Any]]
 
 MAX_BATCHES = 64
-# Fewer feeds leave too few to hold out, so batches of the default size shrink to give these.
-_ENOUGH_BATCHES = 24
+# Half of the feeds are held out, and a lossy champion needs 16 of those to be verified. So batches
+# of the default size shrink to give these.
+_ENOUGH_BATCHES = 32
 _TEXTS, _PAIRS = 16, 32
 _SOUND_SECONDS = 30
 

@@ -34,7 +34,7 @@ def safer_values(space: Space, failed: Finalist, limits: Limits) -> Values | Non
         return None
     if QUANTIZE in knobs:
         ranked = _in_ranked_form(space, knobs)
-        return more_in_float(space, ranked, share) or doubled(space, ranked)
+        return more_in_float(space, ranked, share) or doubled(space, ranked, share)
     margins = [each for each in larger_margins(space, knobs, share) if int(each) < WHOLE_MARGIN]
     return knobs | {MARGIN: margins[0]} if margins and LOSSY in knobs else None
 
@@ -49,9 +49,14 @@ def _in_ranked_form(space: Space, knobs: Values) -> Values:
     return others | {name: value for name, value in ranking.knobs.items() if name in form}
 
 
-def is_finer(trial: Trial, failed: Finalist) -> bool:
-    """Tell whether a trial is doubled and a finalist was not. A few feeds cannot say more."""
-    return DOUBLED in trial.recipe.knobs.keys() - failed.recipe.knobs.keys()
+def is_finer(space: Space, trial: Trial, failed: Finalist, limits: Limits) -> bool:
+    """Tell whether doubling makes a trial safe enough, whatever its few feeds have shown."""
+    own, other = trial.recipe.knobs, failed.recipe.knobs
+    if DOUBLED not in own or DOUBLED in other or QUANTIZE not in other:
+        return False
+    enough = doubled(space, _in_ranked_form(space, other), needed_share(failed, limits))
+    counts = (int(each.get(KEEP_FLOAT, 0)) for each in (other, enough or other))
+    return int(own.get(KEEP_FLOAT, 0)) >= min(counts)
 
 
 def quantizes_as_much(space: Space, trial: Trial, failed: Finalist, limits: Limits) -> bool:
@@ -61,7 +66,9 @@ def quantizes_as_much(space: Space, trial: Trial, failed: Finalist, limits: Limi
     leaves no gain. Even then they do not from a few feeds, for a stress input, or in the same form.
     """
     own, other, mode = trial.recipe.knobs, failed.recipe.knobs, failed.recipe.knobs.get(QUANTIZE)
-    if mode not in space.rankings or own.get(QUANTIZE) != mode or is_finer(trial, failed):
+    if mode not in space.rankings or own.get(QUANTIZE) != mode:
+        return False
+    if is_finer(space, trial, failed, limits):
         return False
     if safer := safer_values(space, failed, limits):
         coarser = DOUBLED in safer.keys() - own.keys()

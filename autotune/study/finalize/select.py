@@ -112,7 +112,8 @@ def _hardly_safer(
     study: Study[FinalEvaluator], trial: Trial, used: float, finalists: Collection[Finalist]
 ) -> bool:
     """Tell whether a lossy trial that `used` this share of the limits would fail as others did."""
-    finer = all(is_finer(trial, each) for each in _failed_checks(finalists))
+    space, limits = study.space, study.conditions.limits
+    finer = all(is_finer(space, trial, each, limits) for each in _failed_checks(finalists))
     return trial.recipe.lossy and not finer and used >= _clearly_safer(study, finalists)
 
 

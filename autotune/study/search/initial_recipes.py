@@ -112,8 +112,7 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
         yield from filter(None, (doubled(space, first | values) for values in mixtures[:1]))
         yield from (second | values for values in mixtures[:2])
         yield from (first | values for values in mixtures[1:])
-    # A layer that ties alone can still save its neighbours a change of layout.
-    yield exact | seeds | {k.name: NEAR for k in space.free if k.kernel and NEAR in k.choices}
+    yield exact | seeds | _with_ties(space, seeds)
     yield exact
     yield seeds
     if space.form:
@@ -122,6 +121,15 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
         if knob.lossy and knob.first is not None and not (knob.name == QUANTIZE and rankings):
             yield exact | seeds | {knob.name: knob.first}
             yield exact | {knob.name: knob.first}
+
+
+def _with_ties(space: Space, seeds: Values) -> Values:
+    """Give a kernel that won some layers those where it tied, which may save changes of layout."""
+    won = {knob.kernel for knob in space.knobs if knob.kernel and seeds.get(knob.name) is True}
+    own = [knob for knob in space.free if knob.kernel in won and NEAR in knob.choices]
+    kernels = {knob.kernel for knob in own}
+    sizes = (k for k in space.free if k.kernel in kernels and k.parameter == "min_size")
+    return {knob.name: NEAR for knob in own} | {knob.name: knob.choices[0] for knob in sizes}
 
 
 def _beside_products(space: Space, seeds: Values) -> Values:

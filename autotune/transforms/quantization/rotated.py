@@ -58,7 +58,7 @@ def _replace(group: Sequence[ir.Node], scheme: Scheme, channels: Channels | None
         if scheme.per_row or scheme.doubled
         else emit.multi("DynamicQuantizeLinear", 3, x)
     )
-    if moments := Moments.of(channels, scheme.steering, shrink):
+    if moments := Moments.of(channels, 0 if scheme.doubled else scheme.steering, shrink):
         rest = moments.rest.reshape(-1, size).mean(1).repeat(size)
         moments = Moments(rest, _rotated(moments.directions.T, rotation).T)
     for node, matrix in zip(group, matrices, strict=True):

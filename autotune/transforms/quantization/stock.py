@@ -43,6 +43,11 @@ def static(
     chosen = _with_neighbours(model, nodes, scheme, ranges, kept)
     limits = ranges.tensors | _smooth(nodes, scheme, ranges)
     _correct_biases(nodes, scheme, ranges)
+    if scheme.mode == "static_operators":
+        # The quantizer returns a result to float only for a reader in the same graph.
+        for y in (y for node in chosen for y in node.outputs):
+            if y.uses() and all(use.node.graph is not y.graph for use in y.uses()):
+                model.graph.append(ir.node("Identity", [y]))
     data = {
         name: TensorData(lowest=np.array(low, np.float32), highest=np.array(high, np.float32))
         for name, (low, high) in limits.items()
