@@ -28,6 +28,8 @@ _PER_SESSION = (
 _SESSIONS_A_PROCESS = 30
 # A lead below the first may be one process's luck. In new processes it has to reach the second.
 _DOUBTFUL_LEAD, _REPEATED_LEAD = 1.15, 1.01
+# Weights of this size do not stay in a cache, so a race does not warm up a run of these seconds.
+_UNCACHED_BYTES, _UNCACHED_SECONDS = 32 << 20, 0.01
 
 
 class RacingTiming(PairedTiming):
@@ -44,6 +46,12 @@ class RacingTiming(PairedTiming):
     ) -> None:
         super().__init__(loader, opponent, worker, objectives, reference, placer)
         self._noise = Noise()
+        uncached = loader.processes.target.one_local_thread and opponent.file.size > _UNCACHED_BYTES
+        slots = (
+            replace(slot, warm_up=0) if uncached and slot.seconds > _UNCACHED_SECONDS else slot
+            for slot in self._timer.slots
+        )
+        self._race_timer = replace(self._timer, slots=tuple(slots))
         self._opponent_key = opponent.recipe.key
         self._spare: tuple[WorkerClient, dict[str, str], int] | None = None
 
@@ -106,7 +114,7 @@ class RacingTiming(PairedTiming):
             (self._loaded_opponent, loaded),
             self._loader.processes.target.one_local_thread,
         )
-        reading, lost = self._timer.race(
+        reading, lost = self._race_timer.race(
             *sides, self._noise, stays_warm=alone, first_run=loaded.keep
         )
         return replace(reading, baseline=self.footprint), lost

@@ -63,13 +63,15 @@ def lost_in_its_layer(
 ) -> bool:
     """Tell whether a choice was slower than the stock kernel, or than another, when it was timed.
 
-    One that was not timed goes by the best that was.
+    One that was not timed goes by the best that was, unless it was left out for its greater work.
     """
     for kernel, own in sites.items():
         for site in own:
             if (choice := choices.get(site.id)) and choice.kernel == kernel:
                 measured = timings.get(kernel, {}).get(site.case.label, {})
                 best = max(measured.values(), default=0)
+                if best and choice.variant not in (*site.variants, *measured):
+                    return True
                 if 0 < measured.get(choice.variant, best) < _CLEAR_LOSS * max(1, best):
                     return True
     return False

@@ -2,6 +2,7 @@ import itertools
 from dataclasses import replace
 
 import optuna
+import pytest
 from optuna.trial import TrialState
 
 from autotune.measure.clock import Clock
@@ -74,7 +75,8 @@ def test_knobs_are_tried_by_the_time_that_they_touch_and_negligible_ones_never()
     assert [str(trial.recipe) for trial in search(space, lambda knobs: 1)] == ["c", "a", "a, c"]
 
 
-def test_a_variant_that_lost_in_its_layer_is_left_to_the_last_sweep():
+@pytest.mark.parametrize("offered", [("2", "4", "6"), ("2", "4")])
+def test_a_variant_that_lost_in_its_layer_is_left_to_the_last_sweep(offered):
     case = Case("Conv", (1, 8, 8, 8), (8, 8, 3, 3))
     tile = Knob(
         name="tile",
@@ -86,8 +88,8 @@ def test_a_variant_that_lost_in_its_layer_is_left_to_the_last_sweep():
         unless={"tiled": [False]},
     )
     knobs = Knob(name="tiled", type="bool", default=False, kernel="tiled"), tile
-    space = Space(knobs, {}, {}, {"tiled": (Site("conv", case, 1, ("2", "4", "6")),)})
-    timings = {"tiled": {case.label: {"2": 1.4, "4": 1.5, "6": 0.8}}}
+    space = Space(knobs, {}, {}, {"tiled": (Site("conv", case, 1, offered),)})
+    timings = {"tiled": {case.label: dict(zip(offered, (1.4, 1.5, 0.8), strict=False))}}
     sampler, trials = Proposer(space, timings, {}, [{"tiled": True}], seed=0), []
     while proposal := sampler.propose(trials, Clock()):
         known = len(trials), proposal.recipe, proposal.origin, Result("measured")

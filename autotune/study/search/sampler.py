@@ -152,8 +152,11 @@ class InformedSampler(optuna.samplers.BaseSampler):
             yield "tpe", draws
         yield "step", moves.steps(space, start, self._seeds, tries)
         yield "tpe", draws
-        yield "sweep", moves.around(start, space.free if most else self._acting, most or 2)
-        if not most:
+        if most:
+            yield "sweep", moves.around(start, space.free, most)
+        else:
+            near = moves.around(start, self._acting, 2)
+            yield "sweep", (values for values in near if not self._lost(start, values))
             yield "sweep", self._everything
 
     def _screened(self, start: Values, trials: Sequence[Trial]) -> Iterator[Values]:
