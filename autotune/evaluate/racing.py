@@ -110,11 +110,8 @@ class RacingTiming(PairedTiming):
     def _race(self, candidate: Candidate, worker: WorkerClient) -> tuple[Reading, bool]:
         self._prepare(candidate, worker)
         loaded = self._loader.hold(worker, candidate, self._feeds)
-        sides, alone = (
-            (self._loaded_opponent, loaded),
-            self._loader.processes.target.one_local_thread,
-        )
+        stays_warm = self._loader.processes.target.one_local_thread
         reading, lost = self._race_timer.race(
-            *sides, self._noise, stays_warm=alone, first_run=loaded.keep
+            self._loaded_opponent, loaded, self._noise, stays_warm=stays_warm, first_run=loaded.keep
         )
         return replace(reading, baseline=self.footprint), lost

@@ -1,7 +1,7 @@
 """Two 8-bit values for each number: five times less error from an integer product twice as long.
 
 A whole number `t` is written as `4a - 3b`, with `p = 3a + 4b` as near to zero as it can be. That is
-within 12, so `a` and `b` fit 8 bits for `t` up to 780. With a weight `u = 4c - 3d` and its `q`,
+within 12, so `a` and `b` fit 8 bits for `t` up to 778. With a weight `u = 4c - 3d` and its `q`,
 
     25 (a c + b d)  =  t u + p q
 
