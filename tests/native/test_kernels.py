@@ -81,7 +81,7 @@ def test_the_library_replaces_the_functions_bodies(tmp_path):
 
 
 @pytest.mark.parametrize("schedule", ["int16", "float paired=1", "w8"])
-def test_a_library_for_some_schedules_is_smaller_and_refuses_other_formats(tmp_path, schedule):
+def test_a_library_for_some_schedules_is_smaller_and_refuses_other_tiles(tmp_path, schedule):
     net = one_layer(lambda net: net.op("MatMul", net.input(29, 64), net.random(64, 32)))
     model, outcome = lowered(net.proto(), layers={"matmul 64->32": schedule})
     sources = outcome.source, only_for(outcome.source, schedules_of(model))
@@ -91,6 +91,8 @@ def test_a_library_for_some_schedules_is_smaller_and_refuses_other_formats(tmp_p
     assert np.array_equal(*(session(model, each).run(None, feed) for each in (whole, part)))
     with pytest.raises(Exception, match="a schedule that it does not have"):
         session(lowered(net.proto(), layers={"matmul 64->32": "int8"})[0], part)
+    with pytest.raises(Exception, match="a schedule that it does not have"):
+        session(lowered(net.proto(), layers={"matmul 64->32": f"{schedule} vectors=1"})[0], part)
 
 
 @pytest.mark.parametrize("kind", ["Gelu", "FastGelu", "QuickGelu"])

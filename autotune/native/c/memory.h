@@ -94,8 +94,10 @@ INLINE Buffer **own_slot(void) {
 
 static void *take_own_scratch(Buffer **slot, Index bytes) {
   Buffer *kept = __atomic_exchange_n(slot, NULL, __ATOMIC_ACQUIRE);
-  if (kept && bytes >= 0 && kept->bytes >= bytes) return kept + 1;
-  if (kept) release(kept + 1);
+  // Threads that share a slot leave their second buffer in the pool, so it has to come from there.
+  if (!kept) return take_scratch(bytes);
+  if (bytes >= 0 && kept->bytes >= bytes) return kept + 1;
+  release(kept + 1);
   return allocate(bytes);
 }
 

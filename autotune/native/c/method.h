@@ -38,7 +38,7 @@ static bool is_valid(const Layer *layer, const Schedule *s) {
          between(s->prefetch, 0, 1 << 20) && between(s->parts, 1, 4096) && between(s->paired, 0, 1) &&
          (!s->transform || (has_strides(layer) ? takes_polyphase : takes_toom_cook)(layer, s->transform)) &&
          (layer->kind != ATTENTION || s->format == FLOAT || s->format == INT16) &&
-         tile_tables[packing_of(s, s->block).format];
+         tile_tables[packing_of(s, s->block).format][s->vectors - 1];
 }
 
 // Weights are packed when the session is created or, where the runtime does not offer them then,

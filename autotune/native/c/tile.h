@@ -195,15 +195,12 @@ typedef void Tiles(Panel *, Index first, Index count);
   static void tiles_##format##_##vectors##_##place(Panel *p, Index first, Index count) { \
     if (has_tile(format, vectors, place)) multiply_tiles(format, size_at(vectors, place), p, first, count); \
   }
-#define NAME_TILE(format, vectors, place) [vectors - 1][place] = tiles_##format##_##vectors##_##place,
+#define NAME_TILE(format, vectors, place) [place] = tiles_##format##_##vectors##_##place,
 #define EACH_SIZE(F, format, n) F(format, n, 0) F(format, n, 1) F(format, n, 2) F(format, n, 3) F(format, n, 4) F(format, n, 5)
-#define EACH_WIDTH(F, format) \
-  EACH_SIZE(F, format, 1) EACH_SIZE(F, format, 2) EACH_SIZE(F, format, 3) EACH_SIZE(F, format, 4)
-#define DEFINE_FORMAT(format) \
-  EACH_WIDTH(DEFINE_TILE, format) const TileTable format##_TILES = {{EACH_WIDTH(NAME_TILE, format)}};
-struct TileTable { Tiles *sizes[4][PLACES]; };
-DEFINE_FORMAT(FLOAT) DEFINE_FORMAT(W16) DEFINE_FORMAT(W8) DEFINE_FORMAT(W4)
-DEFINE_FORMAT(INT16) DEFINE_FORMAT(INT8) DEFINE_FORMAT(W12) DEFINE_FORMAT(SCALED)
+#define DEFINE_TABLE(format, n) \
+  EACH_SIZE(DEFINE_TILE, format, n) const TileTable format##_##n##_TILES = {{EACH_SIZE(NAME_TILE, format, n)}};
+struct TileTable { Tiles *sizes[PLACES]; };
+EACH_TABLE(DEFINE_TABLE)
 
 // Rows times consecutive panels, `panel_step` bytes apart. `next` is the panel to be used after these.
 typedef struct {
@@ -238,7 +235,7 @@ static void multiply_projections(const Product *product, Index index, float *sum
 // Write the product to `sums`, whose rows have room for whole panels.
 static void multiply(const Product *product, float *sums, Index stride) {
   const Packing *packing = product->packing;
-  Tiles *const *sizes = tile_tables[packing->format]->sizes[packing->vectors - 1];
+  Tiles *const *sizes = tile_tables[packing->format][packing->vectors - 1]->sizes;
   Index largest = tile_rows(packing->vectors, packing->paired), whole = product->rows / largest;
   Index passes = whole + divide_up(product->rows - whole * largest, 3);
   Panel panel = {packing, product->table, product->table_stride, product->taps, product->panel_step, .stride = stride};
