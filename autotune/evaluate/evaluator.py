@@ -6,9 +6,10 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import TypeVar
 
 from autotune.builder.cache import BuildCache, Candidate
@@ -39,7 +40,7 @@ T = TypeVar("T")
 # A check ends early at this many times the limit.
 _STOP_ABOVE = 1.25
 # Before it is timed, a trial is checked on as many feeds as fit these seconds, and at least one.
-_FIRST_CHECK_SECONDS = 0.03
+_FIRST_CHECK_SECONDS = 0.01
 # The bytes of a model that are saved and hashed, or copied and hashed, in a second at the least.
 _SAVED_BYTES, _COPIED_BYTES = 150e6, 400e6
 # In starts of a worker process: starting a builder, and writing the reports.
@@ -55,6 +56,7 @@ class TargetEvaluator:
     """A `FinalEvaluator`, as `make_evaluator` puts it together.
 
     `start_seconds` are what the baseline takes to start, and `reading_seconds` a final reading.
+    Once there has been a confirmation, the seconds of its readings are a better guide.
     """
 
     spec: Spec
@@ -68,6 +70,7 @@ class TargetEvaluator:
     compiled: Path
     start_seconds: float
     reading_seconds: float
+    _last_confirmation: list[float] = field(default_factory=list, init=False, repr=False)
 
     @property
     def shares_weights(self) -> bool:
@@ -118,6 +121,7 @@ class TargetEvaluator:
         own_load = max(like.load_seconds, load * size / original) if like else 0
         start = self.start_seconds + own_load
         reading = start + self.reading_seconds - self.timing.load_overlap * min(load, own_load)
+        reading += self.builds.processes.timing_lock.usual_wait
         feed_seconds = like.feed_seconds if like else self.checker.reference.seconds_a_feed
         saving, python = size / _SAVED_BYTES, self.start_seconds - load
         publish = _PUBLISH_IN_STARTS * python + (size + original) / _COPIED_BYTES
@@ -126,9 +130,10 @@ class TargetEvaluator:
             publish += _BUILDER_IN_STARTS * python + like.rebuild_seconds + saving + replay
         return Durations(
             build=min(like.build_seconds, like.rebuild_seconds or math.inf) + saving if like else 0,
-            reading=reading + self.builds.processes.timing_lock.usual_wait,
+            reading=max(reading, median(self._last_confirmation or [0])),
             final_check=2 * start + self.checker.final_check_seconds(feed_seconds),
             publish=publish,
+            readings=len(self._last_confirmation),
         )
 
     def check(self, candidate: Candidate) -> Result:
@@ -184,8 +189,12 @@ class TargetEvaluator:
         self, candidate: Candidate, check: FinalCheck | None, first: int = 0
     ) -> Iterator[Reading]:
         timer, opponent = self.timing.final_timer(check), self.timing.opponent
+        del self._last_confirmation[first:]
         for index in itertools.count(first):
-            yield self._retried(partial(_reading, timer, opponent, candidate, index))
+            start = time.monotonic()
+            reading = self._retried(partial(_reading, timer, opponent, candidate, index))
+            self._last_confirmation.append(time.monotonic() - start)
+            yield reading
 
     def _retried(self, step: Callable[[], T]) -> T:
         """A connection that drops is not the finalist's fault, and it took no result with it."""

@@ -17,12 +17,16 @@ Readings = tuple[Reading, ...]
 
 @dataclass(frozen=True)
 class Durations:
-    """The seconds that each step should take. A `reading` is one in fresh processes."""
+    """The seconds that each step should take. A `reading` is one in fresh processes.
+
+    `readings` counts those that the last confirmation took.
+    """
 
     build: float = 0.0
     reading: float = 0.0
     final_check: float = 0.0
     publish: float = 0.0
+    readings: int = 0
 
 
 class Evaluator(Protocol):

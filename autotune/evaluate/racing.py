@@ -26,6 +26,8 @@ _PER_SESSION = (
 )
 # A process keeps some of the memory of every session that it has had.
 _SESSIONS_A_PROCESS = 30
+# So a second process waits for the trials with another lasting setting only up to this model size.
+_SMALL_BYTES = 256 << 20
 # A lead below the first may be one process's luck. In new processes it has to reach the second.
 _DOUBTFUL_LEAD, _REPEATED_LEAD = 1.15, 1.01
 # Weights of this size do not stay in a cache, so a race does not warm up a run of these seconds.
@@ -33,7 +35,7 @@ _UNCACHED_BYTES, _UNCACHED_SECONDS = 32 << 20, 0.01
 
 
 class RacingTiming(PairedTiming):
-    """Keeps the best trial open in one process and, on this machine's CPU, reuses another."""
+    """Keeps the best trial open in one process and, on this machine's CPU, reuses others."""
 
     def __init__(
         self,
@@ -53,24 +55,28 @@ class RacingTiming(PairedTiming):
         )
         self._race_timer = replace(self._timer, slots=tuple(slots))
         self._opponent_key = opponent.recipe.key
-        self._spare: tuple[WorkerClient, dict[str, str], int] | None = None
+        # Idle processes with their numbers of sessions, by their lasting settings, oldest first.
+        self._spares: dict[frozenset[tuple[str, str]], tuple[WorkerClient, int]] = {}
+        self._most_processes = 2 if opponent.file.size <= _SMALL_BYTES else 1
 
     @contextmanager
     def worker(self, plan: Plan) -> Iterator[WorkerClient]:
-        """Reuse the last trial's process, if all that may outlive a session is the same."""
-        processes = self._loader.processes
-        lasting = {k: v for k, v in plan.config.items() if not k.startswith(_PER_SESSION)}
-        spare, self._spare = self._spare, None
-        if spare and not (spare[0].alive and spare[1] == lasting):
+        """Reuse a recent trial's process, if all that may outlive a session is the same."""
+        processes, spares = self._loader.processes, self._spares
+        lasting = frozenset(x for x in plan.config.items() if not x[0].startswith(_PER_SESSION))
+        spare = spares.pop(lasting, None)
+        if spare and not spare[0].alive:
             spare[0].close()
             spare = None
-        worker, _, uses = spare or (processes.worker(allocator=KEEP_FREED_MEMORY), lasting, 0)
+        while len(spares) >= self._most_processes:
+            spares.pop(next(iter(spares)))[0].close()
+        worker, uses = spare or (processes.worker(allocator=KEEP_FREED_MEMORY), 0)
         try:
             yield worker
             if processes.target.local and uses < _SESSIONS_A_PROCESS and not worker.log().strip():
-                self._spare = worker, lasting, uses + 1
+                spares[lasting] = worker, uses + 1
         finally:
-            if self._spare is None:
+            if lasting not in spares:
                 worker.close()
 
     def fresh(self, candidate: Candidate, opponent: Candidate | None = None) -> Readings:

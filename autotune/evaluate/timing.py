@@ -122,9 +122,7 @@ class PairedTiming(Timing):
         reference = self._reference
         workload = Workload.of(reference.feeds.weights, check.seconds if check else ())
         draws = workload.draws(MAX_PROCESS_PAIRS)
-        # The reference's single runs, scaled to the baseline's warm ones.
-        scale = sum(self._warm_seconds) / sum(map(reference.estimate, self._feeds))
-        seconds = [scale * reference.estimate(feed) for feed in draws[0]]
+        seconds = [*map(self._usual_seconds, draws[0])]
         return replace(
             self._timer,
             load=partial(self._loader.fresh, draws),
@@ -136,6 +134,18 @@ class PairedTiming(Timing):
         feed = self._reference.feeds.typical
         with self._loader.processes.worker() as worker:
             return worker.profile(candidate.file, candidate.plan.data(), feed, PROFILED_RUNS)
+
+    def _usual_seconds(self, feed: Feed) -> float:
+        """Estimate a warm run of the baseline, from the timed feed that is most like this one.
+
+        The reference's single runs can be several times too long, so they only stand in for a
+        shape that was not timed.
+        """
+        estimate = self._reference.estimate
+        timed = dict(zip(self._feeds, self._warm_seconds, strict=True))
+        if alike := [other for other in timed if other.shape == feed.shape]:
+            return timed[min(alike, key=lambda other: abs(estimate(other) - estimate(feed)))]
+        return estimate(feed) * sum(self._warm_seconds) / sum(map(estimate, self._feeds))
 
     def _prepare(self, candidate: Candidate, worker: WorkerClient) -> None:
         self._placer.make_timeable(candidate, worker)

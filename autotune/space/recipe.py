@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from autotune.model.calibration import CENTERING, CHANNELS
@@ -106,7 +107,7 @@ class Recipe:
             exact[NATIVE] = {"centered": True} if self.centered else {}
         return digest([to_stored(exact), self.choices, self.calibration])
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Equal for recipes that ask for the same graph and session."""
         return digest([self.graph_key, sorted(repr(setting) for setting in self.session)])

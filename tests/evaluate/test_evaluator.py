@@ -92,3 +92,34 @@ def test_a_narrow_lead_has_to_win_a_second_race_in_new_processes(
         best = Trial(0, Recipe(), "", Result("measured"), (1.0,))
         assert evaluator.trial(recipe, lambda _: True, best).pruned == lost
     assert not left and len({*map(id, sides)}) == 2 * len(gains)
+
+
+def test_slow_reference_runs_do_not_shorten_a_confirmations_blocks(tmp_path):
+    with evaluating(wide_layer(64), tmp_path) as evaluator:
+        before, seconds = evaluator.timing.final_timer().slots, evaluator.checker.reference.seconds
+        for feed in [*seconds][::2]:
+            seconds[feed] = 10.0
+        after = evaluator.timing.final_timer().slots
+    assert len(after) == len(before) > 1
+    assert {slot.seconds for slot in after} <= set(evaluator.timing._warm_seconds)
+
+
+def test_the_reserve_learns_from_a_confirmation(tmp_path):
+    with evaluating(wide_layer(64), tmp_path) as evaluator:
+        evaluator = replace(evaluator, start_seconds=-1e3)
+        readings = evaluator.confirm(evaluator.build(Recipe()), None)
+        next(readings), next(readings)
+        steps = evaluator.durations(None)
+    assert steps.readings == 2
+    assert steps.reading > 0
+
+
+def test_a_process_is_reused_only_for_its_own_lasting_settings(tmp_path):
+    lasting = [[Setting("config", "session.set_denormal_as_zero", value)] for value in "10"]
+    with evaluating(wide_layer(64), tmp_path) as evaluator:
+        workers = []
+        for settings in ([], lasting[0], [], lasting[0], lasting[1]):
+            with evaluator.timing.worker(evaluator.builds.processes.target.plan(settings)) as own:
+                workers.append(own)
+        assert [workers.index(each) for each in workers] == [0, 1, 0, 1, 4]
+        assert [each.alive for each in workers[2:]] == [False, True, True]

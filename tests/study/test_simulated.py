@@ -418,7 +418,7 @@ def test_a_first_trial_that_failed_its_check_neither_leads_nor_rules_out_its_mar
     assert (last.trial, last.confirmed) == (1, True)
 
 
-@pytest.mark.parametrize(("confirmed_at", "wrong"), [("85", True), ("55", False)])
+@pytest.mark.parametrize(("confirmed_at", "wrong"), [("85", True), ("55", False), ("0", False)])
 def test_a_first_trial_that_needed_a_larger_margin_no_longer_leads(confirmed_at, wrong):
     margin = Knob(name="native.margin", type="choice", default="0", values=["55", "85"], config="m")
     native = Knob(name="native", type="bool", default=False, config="n")

@@ -85,7 +85,9 @@ def known_wrong(trial: Trial, finalists: Collection[Finalist]) -> bool:
     """Tell whether a trial has what failed a final check before the search."""
     own = [each for each in finalists if each.early and each.trial == trial.number]
     native = [each.recipe.knobs for each in own if each.confirmed and NATIVE in each.recipe.knobs]
-    rounded_less = any(knobs.get(MARGIN) != trial.recipe.knobs.get(MARGIN) for knobs in native)
+    # Ablation drops a margin that changes nothing, which leaves the trial as good as it was.
+    margin = int(trial.recipe.knobs.get(MARGIN, 0))
+    rounded_less = any(int(knobs.get(MARGIN, 0)) > margin for knobs in native)
     shares_a_knob = ruled_out(finalists) & trial.recipe.knobs.keys()
     failed = any(each.breach and each.vetting for each in own)
     return bool(failed or _repaired_early(own) or rounded_less or shares_a_knob)

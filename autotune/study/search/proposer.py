@@ -73,7 +73,6 @@ class Proposer:
         sampler: SamplerChoice | None = None,
     ) -> None:
         self._space = space
-        self._timings = timings
         self._queue = deque(queue)
         self._max_changes = max_changes
         self._ours = InformedSampler(
@@ -173,13 +172,13 @@ class Proposer:
             values = moves.toward(self._space, start, values, self._max_changes)
             if self._is_new(values):
                 return self._proposal(asked, values, self._name)
-            self._tell(asked, known.get(self._space.recipe(values, self._timings).key))
+            self._tell(asked, known.get(self._ours.recipe(values).key))
         return None
 
     def _ask(self, fixed: Values | None = None) -> tuple[optuna.Trial, Values]:
         """Have the sampler draw every knob, or else enqueue values and take those."""
         if fixed is not None:
-            params = self._params(self._space.recipe(fixed, self._timings))
+            params = self._params(self._ours.recipe(fixed))
             self.study.enqueue_trial(params)
         wanted = self.distributions if fixed is None else {n: self.distributions[n] for n in params}
         with blamed(self._name if self.study.sampler is not self._ours else ""):
@@ -189,14 +188,14 @@ class Proposer:
         return asked, {k.name: moves.nearest(k, asked.params[k.name]) for k in self._space.free}
 
     def _proposal(self, asked: optuna.Trial, values: Values, origin: str) -> Proposal:
-        recipe = self._space.recipe(values, self._timings)
+        recipe = self._ours.recipe(values)
         self._seen.add(recipe.key)
         self._asked[recipe.key] = asked
         return Proposal(recipe, origin, self._params(recipe))
 
     def _is_new(self, values: Values) -> bool:
         self._clock.check()  # A sweep can pass very many values that all come to known recipes.
-        if (key := self._space.recipe(values, self._timings).key) in self._building:
+        if (key := self._ours.recipe(values).key) in self._building:
             self._put_off[key] = values
             return False
         return key not in self._seen

@@ -10,6 +10,7 @@ import itertools
 import random
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 import optuna
@@ -19,6 +20,7 @@ from optuna.trial import FrozenTrial
 from autotune.objective.objective import MIN_GAIN
 from autotune.space.knob import Knob
 from autotune.space.precision import QUANTIZE, lacks_16_bits
+from autotune.space.recipe import Recipe
 from autotune.space.sites import SiteTimings, lost_in_its_layer
 from autotune.space.space import Space
 from autotune.spec import Value
@@ -36,6 +38,8 @@ _NOISE = 1.04
 _STEPS_ONLY = 8
 # How many of the best trial's knobs TPE draws anew: some gains need two changes at once.
 _REDRAWN = (2, 3, 4, 6, 10)
+# Each turn passes over the best trial's neighbours again, so this many recipes are kept.
+_REMEMBERED = 2048
 
 
 class InformedSampler(optuna.samplers.BaseSampler):
@@ -61,6 +65,9 @@ class InformedSampler(optuna.samplers.BaseSampler):
         self._seeds = dict(seeds)
         self._is_new = is_new
         self._timings = timings or {}
+        self._recipe = lru_cache(_REMEMBERED)(
+            lambda items: space.recipe(dict(items), self._timings)
+        )
         self._max_changes = max_changes
         self._placing = placing
         self._baseline_fit = baseline_fit
@@ -128,13 +135,17 @@ class InformedSampler(optuna.samplers.BaseSampler):
         ]
         return min(parts, key=lambda trial: len(trial.recipe.knobs)).recipe.knobs
 
+    def recipe(self, values: Values) -> Recipe:
+        """Give the recipe that some values come to."""
+        return self._recipe(frozenset(values.items()))
+
     def is_current(self, trial: Trial) -> bool:
         """Tell whether its knobs still give its recipe, as they may not once layers are tuned."""
-        return self._space.recipe(trial.recipe.knobs, self._timings).key == trial.recipe.key
+        return self.recipe(trial.recipe.knobs).key == trial.recipe.key
 
     def _lost(self, start: Values, values: Values) -> bool:
         """Tell whether a move cannot be built, or gives a layer a kernel that lost its timing."""
-        before, after = (self._space.recipe(v, self._timings) for v in (start, values))
+        before, after = self.recipe(start), self.recipe(values)
         new = {site: each for site, each in after.sites.items() if before.sites.get(site) != each}
         lost = lost_in_its_layer(new, self._space.sites, self._timings)
         return lost or lacks_16_bits(after.transforms.get(QUANTIZE, {}))
