@@ -74,6 +74,7 @@ THRESHOLDS = {
         ("Gain over the best trial that a race looks for", TIMES, "measure.race:_WORTHWHILE"),
         ("Lead below which a second race follows", TIMES, "evaluate.racing:_DOUBTFUL_LEAD"),
         ("Lead that the second race must show", TIMES, "evaluate.racing:_REPEATED_LEAD"),
+        ("Time for the check before a race", SECONDS, "evaluate.evaluator:_FIRST_CHECK_SECONDS"),
         ("Gain that counts as progress for `--patience`", TIMES, "study.search.stopping:_PROGRESS"),
         ("Trials of the last sweep without progress", PLAIN, "study.search.stopping:_SWEPT"),
         ("Saving that puts quantization before the kernels", SHARE, "space.precision:_PROMISING"),

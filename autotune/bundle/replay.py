@@ -24,7 +24,7 @@ from autotune.evaluate.setup import make_evaluator
 from autotune.measure.child import ChildError
 from autotune.model.gather import load_feeds
 from autotune.model.samples import INPUTS_MANIFEST
-from autotune.native.compiler import COMPILER, compiler_version
+from autotune.native.compiler import compiler_version, native_tools
 from autotune.objective.objective import Objective
 from autotune.objective.task import Task
 from autotune.plugins.versions import installed_versions, require_plugins
@@ -183,6 +183,6 @@ def _outcome(report: Report, validation: Validation) -> tuple[bool, str]:
 def _differences(conditions: Conditions, lock: Lock) -> tuple[str, ...]:
     then = lock.toolchain | {"processor": lock.processor}
     now = conditions.toolchain | installed_versions(then) | {"processor": conditions.processor}
-    now |= {COMPILER: compiler_version()} if lock.native else {}
+    now |= native_tools() if lock.native else {}
     changed = (name for name in then | now if then.get(name) != now.get(name))
     return tuple(f"{n}: {then.get(n, 'none')} then, {now.get(n, 'none')} now" for n in changed)

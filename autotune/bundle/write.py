@@ -42,8 +42,8 @@ from autotune.native.compiler import (
     COMPILER,
     MODEL_SOURCE,
     build_commands,
-    compiler_version,
     copy_sources,
+    native_tools,
 )
 from autotune.native.settings import NATIVE, NativeSettings
 from autotune.objective.task import Task
@@ -114,7 +114,7 @@ def write_champion(
     for name, library in libraries.items():
         _copy(library, staged / name)
     native = _write_native(staged, champion)
-    compiler = {COMPILER: compiler_version()} if native else {}
+    compiler = native_tools() if native else {}
     workload = Workload.of(feeds.weights, check.seconds if check else ())
     samples = workload.reweighted(choose_samples(feeds, workload.representatives()))
     write_samples(staged, feeds, samples, with_data="inputs" not in spec.leave_out)

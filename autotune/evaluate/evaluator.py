@@ -70,7 +70,8 @@ class TargetEvaluator:
     compiled: Path
     start_seconds: float
     reading_seconds: float
-    _last_confirmation: list[float] = field(default_factory=list, init=False, repr=False)
+    # The number and the seconds of each reading that this command's confirmations took.
+    _readings: list[tuple[int, float]] = field(default_factory=list, init=False, repr=False)
 
     @property
     def shares_weights(self) -> bool:
@@ -128,12 +129,13 @@ class TargetEvaluator:
         if like:
             replay = start + feed_seconds * len(self.builds.feeds.search)
             publish += _BUILDER_IN_STARTS * python + like.rebuild_seconds + saving + replay
+        counts, seconds = zip(*(self._readings or [(0, 0.0)]), strict=True)
         return Durations(
             build=min(like.build_seconds, like.rebuild_seconds or math.inf) + saving if like else 0,
-            reading=max(reading, median(self._last_confirmation or [0])),
+            reading=max(reading, median(seconds)),
             final_check=2 * start + self.checker.final_check_seconds(feed_seconds),
             publish=publish,
-            readings=len(self._last_confirmation),
+            readings=max(counts),
         )
 
     def check(self, candidate: Candidate) -> Result:
@@ -189,11 +191,10 @@ class TargetEvaluator:
         self, candidate: Candidate, check: FinalCheck | None, first: int = 0
     ) -> Iterator[Reading]:
         timer, opponent = self.timing.final_timer(check), self.timing.opponent
-        del self._last_confirmation[first:]
         for index in itertools.count(first):
             start = time.monotonic()
             reading = self._retried(partial(_reading, timer, opponent, candidate, index))
-            self._last_confirmation.append(time.monotonic() - start)
+            self._readings.append((index + 1, time.monotonic() - start))
             yield reading
 
     def _retried(self, step: Callable[[], T]) -> T:

@@ -19,7 +19,7 @@ Readings = tuple[Reading, ...]
 class Durations:
     """The seconds that each step should take. A `reading` is one in fresh processes.
 
-    `readings` counts those that the last confirmation took.
+    `readings` counts those that the longest confirmation so far took.
     """
 
     build: float = 0.0

@@ -26,7 +26,7 @@ _PER_SESSION = (
 )
 # A process keeps some of the memory of every session that it has had.
 _SESSIONS_A_PROCESS = 30
-# So a second process waits for the trials with another lasting setting only up to this model size.
+# So a second idle process is kept only for models up to this size.
 _SMALL_BYTES = 256 << 20
 # A lead below the first may be one process's luck. In new processes it has to reach the second.
 _DOUBTFUL_LEAD, _REPEATED_LEAD = 1.15, 1.01

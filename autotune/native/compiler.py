@@ -60,6 +60,11 @@ def sources_digest() -> str:
     return hashlib.sha256("".join(texts).encode()).hexdigest()
 
 
+def native_tools() -> dict[str, str]:
+    """Give the versions of what shapes a library: the compiler, and the kernels' source."""
+    return {COMPILER: compiler_version(), "native kernels": sources_digest()[:12]}
+
+
 def write_library(source: str, machine: Machine, folder: Path) -> Path:
     """Put a library and its generated source into a folder, and give the library's path.
 

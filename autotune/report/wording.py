@@ -233,7 +233,7 @@ def replacing_the_file(report: Report) -> str:
         return "your file is unchanged: all of the gain is in the session's settings"
     if (gain := report.serving.file_alone) is None:
         return (
-            "the gain needs the session's settings. There was no time to measure champion.onnx "
-            "without them: `autotune validate YOURS.onnx champion.onnx` does that"
+            "the gain needs the session's settings or libraries. There was no time to measure "
+            "champion.onnx alone: `autotune validate YOURS.onnx champion.onnx` does that"
         )
     return f"without the session's settings and libraries, champion.onnx gives {gain}"

@@ -75,7 +75,7 @@ class FinalTime:
         """The least that a verdict needs."""
         steps, gain = self.steps, self.trial.gain if self.trial else math.inf
         pairs = next(count for least, count in _PAIRS.items() if gain >= least)
-        # A small gain needs about as many as the last one did, which shows the machine's noise.
+        # A small gain may need as many as an earlier one did on this machine.
         pairs = max(pairs, steps.readings * (gain < _LARGE_GAIN))
         return _MARGIN * (steps.build + steps.final_check + pairs * steps.reading) + self.publishing
 

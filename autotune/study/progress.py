@@ -63,7 +63,7 @@ class Progress:
         outcome = self._figures(trial) or trial.result.status
         if trial.result.pruned:
             outcome = f"~{outcome}"
-        detail = trial.result.reason or changes(trial, best)
+        detail = " | ".join(filter(None, (changes(trial, best), trial.result.reason)))
         if (
             (placement := trial.result.placement)
             and placement.device_seconds is not None

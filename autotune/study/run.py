@@ -176,12 +176,13 @@ class Run:
         )
 
     def _secure_tuned(self, study: Study[TargetEvaluator]) -> None:
-        """If the first recipe rounded too much, confirm it with tuned layers if that is cheap."""
+        """If the first recipe rounded too much, confirm it with tuned layers."""
         trials = self._store.trials()
         if self._spec.quick or len(trials) != 1 or not budget.only_rounded(trials[0]):
             return
+        # A slow model has time for one confirmation, which a lossy recipe will probably need.
         slow = budget.FinalTime.of(study.evaluator, None).is_long(self._clock)
-        if slow or not spaces.starts_with_rewrites(study.evaluator):
+        if (slow and self._spec.lossy) or not spaces.starts_with_rewrites(study.evaluator):
             return
         with self._before_publishing(study.evaluator):
             trial = self._add_trial(study, exact_values(study.space))[-1]

@@ -61,7 +61,7 @@ def test_a_quantized_finalist_leaves_time_for_a_safer_trial():
 
 
 @pytest.mark.parametrize(("gain", "readings"), [(1.15, 12), (2, 5)])
-def test_a_small_gain_gets_time_for_as_many_readings_as_the_last_confirmation(gain, readings):
+def test_a_small_gain_gets_time_for_as_many_readings_as_an_earlier_one_took(gain, readings):
     trial = Trial(0, Recipe(), "", Result("measured"), (gain,))
     needed = FinalTime(Durations(reading=5, readings=12), trial).essential
     assert 5 * readings <= needed < 5 * 1.25 * readings

@@ -106,6 +106,16 @@ class TestAStudy:
         assert found.same_bytes
         assert found.validation.verdict != "wrong"
 
+    def test_a_replay_names_other_kernels_as_the_cause_of_other_bytes(self, bundle):
+        path = bundle / "repro.lock.json"
+        lock = json.loads(path.read_text())
+        lock["toolchain"]["native kernels"], lock["built"] = "0" * 12, "0" * 64
+        path.write_text(json.dumps(lock))
+        write_manifest(bundle)
+        found = autotune.replay(bundle)
+        assert not found.same_bytes and "same tools" not in found.summary
+        assert [each.partition(":")[0] for each in found.differences] == ["native kernels"]
+
     def test_its_recipe_applies_to_other_weights(self, tuned, bundle, tmp_path):
         net = small_network()
         net.weights.reverse()

@@ -418,12 +418,16 @@ def test_a_first_trial_that_failed_its_check_neither_leads_nor_rules_out_its_mar
     assert (last.trial, last.confirmed) == (1, True)
 
 
-@pytest.mark.parametrize(("confirmed_at", "wrong"), [("85", True), ("55", False), ("0", False)])
-def test_a_first_trial_that_needed_a_larger_margin_no_longer_leads(confirmed_at, wrong):
-    margin = Knob(name="native.margin", type="choice", default="0", values=["55", "85"], config="m")
-    native = Knob(name="native", type="bool", default=False, config="n")
-    study = simulated(0, lambda k: 1.5 ** len(k), knobs=(native, margin))
-    trial = trial_of(study, {"native": True, "native.margin": "55"}, 2.2)
-    (found,) = finalists_of(study, [trial])
-    recipe = study.space.recipe({"native": True, "native.margin": confirmed_at}, {})
+@pytest.mark.parametrize(
+    ("margin", "layer", "wrong"),
+    [("85", "float", True), (None, "float", True), ("55", "int16", False), (None, "int16", False)],
+)
+def test_a_first_trial_that_needed_a_larger_margin_no_longer_leads(margin, layer, wrong):
+    def native(margin, layer):
+        knobs = {"native": True} | ({"native.margin": margin} if margin else {})
+        return Recipe(knobs, {"native": {"layers": {"matmul": layer}}})
+
+    study = simulated(0, lambda k: 1.5 ** len(k), knobs=transforms("a"))
+    (found,) = finalists_of(study, [trial := trial_of(study, {"a": True}, 1.5)])
+    trial, recipe = replace(trial, recipe=native("55", "int16")), native(margin, layer)
     assert known_wrong(trial, [replace(found, early=True, recipe=recipe)]) == wrong

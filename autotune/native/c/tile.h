@@ -199,6 +199,7 @@ typedef void Tiles(Panel *, Index first, Index count);
 #define EACH_SIZE(F, format, n) F(format, n, 0) F(format, n, 1) F(format, n, 2) F(format, n, 3) F(format, n, 4) F(format, n, 5)
 #define DEFINE_TABLE(format, n) \
   EACH_SIZE(DEFINE_TILE, format, n) const TileTable format##_##n##_TILES = {{EACH_SIZE(NAME_TILE, format, n)}};
+_Static_assert(MAX_VECTORS <= (int)WIDTHS, "each width needs a table");
 struct TileTable { Tiles *sizes[PLACES]; };
 EACH_TABLE(DEFINE_TABLE)
 

@@ -12,10 +12,11 @@ from autotune.evaluate.protocol import FinalEvaluator
 from autotune.evaluate.records import MAX_LOOKS, Finalist
 from autotune.measure.child import ChildError
 from autotune.measure.clock import OutOfTime
-from autotune.native.settings import MARGIN, NATIVE
+from autotune.native.settings import MARGIN, NATIVE, WHOLE_MARGIN
 from autotune.objective.limits import Limits
 from autotune.objective.metrics import EXACT
 from autotune.space.precision import QUANTIZE
+from autotune.space.recipe import Recipe
 from autotune.space.safer import more_in_float
 from autotune.store.ranking import best_trial, promising, top_trials
 from autotune.store.records import Trial
@@ -84,13 +85,17 @@ def ruled_out(finalists: Iterable[Finalist]) -> set[str]:
 def known_wrong(trial: Trial, finalists: Collection[Finalist]) -> bool:
     """Tell whether a trial has what failed a final check before the search."""
     own = [each for each in finalists if each.early and each.trial == trial.number]
-    native = [each.recipe.knobs for each in own if each.confirmed and NATIVE in each.recipe.knobs]
-    # Ablation drops a margin that changes nothing, which leaves the trial as good as it was.
-    margin = int(trial.recipe.knobs.get(MARGIN, 0))
-    rounded_less = any(int(knobs.get(MARGIN, 0)) > margin for knobs in native)
+    rounded_less = any(each.confirmed and _rounds_less(each.recipe, trial.recipe) for each in own)
     shares_a_knob = ruled_out(finalists) & trial.recipe.knobs.keys()
     failed = any(each.breach and each.vetting for each in own)
     return bool(failed or _repaired_early(own) or rounded_less or shares_a_knob)
+
+
+def _rounds_less(recipe: Recipe, than: Recipe) -> bool:
+    """A larger margin that changes no layer does not count, since ablation drops such a one."""
+    own, other = (int(each.knobs.get(MARGIN, WHOLE_MARGIN)) for each in (recipe, than))
+    layers = recipe.transforms.get(NATIVE)
+    return own > other and layers is not None and layers != than.transforms.get(NATIVE)
 
 
 def _repaired_early(finalists: Iterable[Finalist]) -> list[Finalist]:
