@@ -30,7 +30,9 @@ _CHANNEL_FLOOR = 1e-4
 _DEVIATIONS = 3.3
 _FEEDS_FOR_SPREAD = 8
 # From this `tail_ratio`, errors have a long tail, as a classifier's do.
-LONG_TAIL = 1.6
+LONG_TAIL = 1.45
+# With this, about one new feed in 2,000 is beyond the estimate of a long tail from 24 feeds.
+_MOST_UNDERSTATED = 2.5
 
 
 @dataclass(frozen=True)
@@ -65,8 +67,8 @@ class Errors:
 
     @property
     def far_reach(self) -> float:
-        """The `reach`, and as far again for a long tail, which a few feeds understate."""
-        return self.reach * (self.tail_ratio if self.tail_ratio > LONG_TAIL else 1)
+        """The `reach`, and further for a long tail, which a few feeds understate."""
+        return self.reach * min(max(self.tail_ratio / LONG_TAIL, 1) ** 2, _MOST_UNDERSTATED)
 
 
 class _Channels:

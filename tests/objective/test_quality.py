@@ -1,4 +1,5 @@
 from dataclasses import replace
+from statistics import NormalDist
 
 import numpy as np
 import pytest
@@ -190,3 +191,20 @@ def test_the_search_refuses_a_long_tail_that_is_within_the_limit_so_far():
     assert not limits.for_search().violation(steady)
     assert "could reach" in limits.for_search().violation(tailed)
     assert not limits.violation(tailed)
+
+
+@pytest.mark.parametrize("sigma", [0.6, 1.0])
+def test_about_one_feed_in_2000_is_beyond_the_estimate_of_a_long_tail(sigma):
+    rng, beyond = np.random.default_rng(0), []
+    for sample in 0.001 * rng.lognormal(0, sigma, (400, 24)):
+        tracker = ErrorTracker()
+        for each in sample:
+            tracker.add(Feed("", {}), {"y": np.ones(1)}, {"y": np.array([1 + each])})
+        beyond.append(1 - NormalDist(0, sigma).cdf(np.log(tracker.errors().far_reach / 0.001)))
+    assert 0.3 < 2000 * np.mean(beyond) < 2
+
+
+def test_the_estimate_of_a_tail_has_no_jump():
+    estimates = [Errors(error=worst, reach=1).far_reach for worst in np.geomspace(1, 0.1, 200)]
+    steps = np.diff(np.log(estimates))
+    assert estimates[0] == 1 and steps.min() >= 0 and steps.max() < 0.03
