@@ -13,7 +13,7 @@ from autotune.objective.objective import Objective, objectives_of
 from autotune.report.advice import advice, failures
 from autotune.report.command import command_line
 from autotune.report.costs import costs, memory_warning
-from autotune.report.history import history, importance, untried, worth_in_search
+from autotune.report.history import comparable, history, importance, untried, worth_in_search
 from autotune.report.precision import precision
 from autotune.report.quality import quality
 from autotune.report.record import Record
@@ -28,6 +28,7 @@ from autotune.report.schema import (
 )
 from autotune.report.summary import summary
 from autotune.space.precision import QUANTIZE
+from autotune.space.recipe import Recipe
 from autotune.store.ranking import pareto_front
 
 
@@ -130,7 +131,8 @@ def _worth(record: Record) -> dict[str, float]:
     if space is None or record.spec.objective[0] == "offload":
         return {}
     tried = dict.fromkeys(name for trial in trials if trial.gains for name in trial.recipe.knobs)
-    found = {name: worth_in_search(space, trials, [name]) for name in tried}
+    own = champion.recipe if champion else Recipe()
+    found = {n: worth_in_search(space, comparable(space, trials, own, n), [n]) for n in tried}
     if champion:
         found |= {k: v for k, v in champion.worth.items() if k in champion.recipe.knobs}
         for name in champion.recipe.knobs if champion.confirmed else ():

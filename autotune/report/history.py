@@ -8,8 +8,9 @@ from statistics import median
 
 from autotune.objective.objective import MIN_GAIN
 from autotune.report.schema import TrialRow, Untried
-from autotune.space.recipe import digest
+from autotune.space.recipe import Recipe, digest
 from autotune.space.space import Space
+from autotune.spec import Value
 from autotune.store.records import Trial
 
 NOT_REACHED = "the search ended before a trial that it would change"
@@ -66,6 +67,22 @@ def worth_in_search(space: Space, trials: Sequence[Trial], names: Sequence[str])
         return median(factors)
     found, noise = (factors, noise) if factors else (rough, _ROUGH_NOISE)
     return median(found) if found and not 1 / noise < median(found) < noise else None
+
+
+def comparable(space: Space, trials: Sequence[Trial], own: Recipe, name: str) -> Sequence[Trial]:
+    """Give the trials that can show what a knob is worth in this recipe.
+
+    That of a lossy knob depends on the others, such as on how many layers stay in float.
+    """
+    lossy = {knob.name for knob in space.knobs if knob.lossy}
+    if name not in lossy & own.knobs.keys():
+        return trials
+
+    def rounding(knobs: Mapping[str, Value]) -> dict[str, Value]:
+        return {key: value for key, value in knobs.items() if key in lossy}
+
+    rest = space.changed({key: value for key, value in own.knobs.items() if key != name})
+    return [t for t in trials if rounding(t.recipe.knobs) in map(rounding, (own.knobs, rest))]
 
 
 def importance(worth: Mapping[str, float]) -> dict[str, float]:

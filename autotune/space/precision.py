@@ -70,6 +70,14 @@ class Ranking:
         """Add up what is gained with the first `count` groups in float."""
         return sum(group.gain for group in self.groups[count:])
 
+    def doubled_gain(self, count: int) -> float:
+        """Give the least that is gained if the integer products take twice as long.
+
+        They take at most what quantizing all groups leaves of a run.
+        """
+        whole = sum(max(group.gain, 0) for group in self.groups)
+        return self.gain(count) * (2 - self.run_seconds / whole) if self.run_seconds * whole else 0
+
     def strain(self, count: int) -> float:
         """Estimate the share of the quality limit that is taken with `count` groups in float."""
         return math.hypot(*(group.strain for group in self.groups[count:] if group.gain > 0))

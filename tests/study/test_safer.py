@@ -7,9 +7,10 @@ import pytest
 
 from autotune.measure.clock import Clock
 from autotune.objective.errors import Errors
+from autotune.report.history import comparable, worth_in_search
 from autotune.space.knob import Knob
 from autotune.space.precision import DOUBLED, KEEP_FLOAT, QUANTIZE, Group, Ranking
-from autotune.space.safer import doubled
+from autotune.space.safer import doubled, finer_or_fewer
 from autotune.store.records import Result, Trial
 from autotune.study.finalize.select import finalize
 from autotune.study.search.loop import Search, proposer_for
@@ -241,3 +242,42 @@ def test_a_doubled_trial_keeps_enough_in_float_for_the_error_to_fall():
     space = replace(study.space, rankings={"dynamic": replace(RANKING, groups=groups)})
     knobs = {QUANTIZE: "dynamic", KEEP_FLOAT: 8}
     assert [doubled(space, knobs, share)[KEEP_FLOAT] for share in (1, 0.25)] == [2, 8]
+
+
+@pytest.mark.parametrize(("run_seconds", "doubles"), [(25, True), (38, False), (0, False)])
+def test_doubling_follows_where_it_saves_more_than_float_layers_leave(run_seconds, doubles):
+    space = simulated(0, lambda k: 1, knobs=(*KNOBS, DOUBLING)).space
+    space = replace(space, rankings={"dynamic": replace(RANKING, run_seconds=run_seconds)})
+    values = finer_or_fewer(space, {QUANTIZE: "dynamic"}, 0.6)
+    assert (DOUBLED in values, values[KEEP_FLOAT]) == (doubles, 0 if doubles else 13)
+
+
+def test_a_doubled_trial_without_the_safeguards_gets_no_look():
+    coarse = Knob(name="coarse", type="bool", default=False, parameter="coarse", **QUANTIZED)
+    study = simulated(
+        0,
+        lambda k: 1 + share(k) / (2 if DOUBLED in k else 1) + 0.2 * ("coarse" in k),
+        lambda k: 0.035 if "coarse" in k else error(k),
+        lambda k: 0.175 if "coarse" in k else 5 * error(k),
+        (*KNOBS, DOUBLING, coarse),
+    )
+    study = replace(study, space=replace(study.space, rankings={"dynamic": RANKING}))
+    store = MemoryStore()
+    search = Search(study, proposer_for(study, 0), store, LoneMember())
+    for values in ({}, {DOUBLED: True, "coarse": True}, {DOUBLED: True}):
+        search.add({QUANTIZE: "dynamic"} | values)
+    tested = [*finalize(study, store.trials(), [], add_trial=search.add)]
+    assert {finalist.trial for finalist in tested} == {0, 2} and tested[-1].confirmed
+
+
+@pytest.mark.parametrize(("kept", "worth"), [(0, 3.0), (12, 1.5), (18, None)])
+def test_quantization_is_worth_what_it_gave_with_as_many_layers_in_float(kept, worth):
+    space = simulated(0, None, knobs=KNOBS).space
+
+    def recipe(count):
+        return space.recipe({QUANTIZE: "dynamic", KEEP_FLOAT: count}, {})
+
+    gains = {0: 3.0, 1: 2.9, 12: 1.5}
+    trials = [Trial(n, recipe(n), "", Result("measured"), (gain,)) for n, gain in gains.items()]
+    alike = comparable(space, trials, recipe(kept), QUANTIZE)
+    assert worth_in_search(space, alike, [QUANTIZE]) == worth

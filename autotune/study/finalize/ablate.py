@@ -15,7 +15,7 @@ from autotune.native.settings import MARGIN
 from autotune.objective.limits import SEARCH_SHARE
 from autotune.objective.metrics import EXACT
 from autotune.objective.resource_limits import over_resource_limit
-from autotune.report.history import worth_in_search
+from autotune.report.history import comparable, worth_in_search
 from autotune.space.precision import QUANTIZE
 from autotune.space.recipe import Recipe
 from autotune.space.safer import larger_margins
@@ -51,7 +51,8 @@ def ablate(
         if simpler.key == finalist.recipe.key:
             yield (finalist := replace(finalist, recipe=simpler))
             continue
-        kept, result = 1 / (worth_in_search(study.space, trials, names) or 1), None
+        alike = comparable(study.space, trials, finalist.recipe, names[0])
+        kept, result = 1 / (worth_in_search(study.space, alike, names) or 1), None
         if kept > 1 - _CLEAR_LOSS:
             kept, result = _measure(study, whole, simpler, allowed)
         if result and result.errors and used(result.errors) < safer_than and kept >= 1 - allowed:

@@ -6,7 +6,7 @@ from autotune.evaluate.records import Finalist
 from autotune.native.settings import LOSSY, MARGIN, WHOLE_MARGIN
 from autotune.objective.limits import SEARCH_SHARE, Limits
 from autotune.space.precision import DOUBLED, KEEP_FLOAT, QUANTIZE
-from autotune.space.safer import doubled, larger_margins, more_in_float
+from autotune.space.safer import doubled, finer_or_fewer, larger_margins
 from autotune.space.space import Space
 from autotune.store.records import Trial
 from autotune.study.search.initial_recipes import Values
@@ -33,8 +33,7 @@ def safer_values(space: Space, failed: Finalist, limits: Limits) -> Values | Non
     if failed.vetting is None:
         return None
     if QUANTIZE in knobs:
-        ranked = _in_ranked_form(space, knobs)
-        return more_in_float(space, ranked, share) or doubled(space, ranked, share)
+        return finer_or_fewer(space, _in_ranked_form(space, knobs), share)
     margins = [each for each in larger_margins(space, knobs, share) if int(each) < WHOLE_MARGIN]
     return knobs | {MARGIN: margins[0]} if margins and LOSSY in knobs else None
 
@@ -54,6 +53,8 @@ def is_finer(space: Space, trial: Trial, failed: Finalist, limits: Limits) -> bo
     own, other = trial.recipe.knobs, failed.recipe.knobs
     if DOUBLED not in own or DOUBLED in other or QUANTIZE not in other:
         return False
+    if space.settled(own) != space.settled(_in_ranked_form(space, own)):
+        return False  # Without its safeguards, a form loses much of what doubling gives.
     enough = doubled(space, _in_ranked_form(space, other), needed_share(failed, limits))
     counts = (int(each.get(KEEP_FLOAT, 0)) for each in (other, enough or other))
     return int(own.get(KEEP_FLOAT, 0)) >= min(counts)
