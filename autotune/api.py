@@ -50,7 +50,8 @@ def tune(model: Path | str, *, quiet: bool = False, **settings: Any) -> AnyRepor
     sampler, progress = _instance(settings), Progress(quiet=quiet)
     if is_recording(model):
         return tune_recording(Path(model), settings, progress, sampler)
-    spec, absolute = make_spec(model, settings, progress.say), given_as_absolute(model, settings)
+    spec = make_spec(model, settings, progress.say, new_study=True)
+    absolute = given_as_absolute(model, settings)
     begin = tune_targets if is_several(spec.ep) else start
     return begin(spec, progress, time.monotonic(), absolute, sampler)
 

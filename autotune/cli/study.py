@@ -53,7 +53,7 @@ def tune(source: options.Source, settings: options.Given, json: options.Json = F
         return
     from autotune.study.study_file import given_as_absolute, make_spec
 
-    spec = make_spec(source, settings, print_notes)
+    spec = make_spec(source, settings, print_notes, new_study=True)
     started = time.monotonic()  # A download is not the study's doing.
 
     from autotune.choice.tune import tune_targets

@@ -18,6 +18,7 @@ from autotune.model.calibration import CALIBRATION
 from autotune.model.facts import ModelFile
 from autotune.objective.rules import replaces_limit
 from autotune.spec import Spec, absolute_paths, anchored, as_given
+from autotune.study.folder import require_unused
 from autotune.targets.profile import is_several, library_target, target_name
 
 _TABLES = ("set", "shape", "ep_option", "measure", "mask", "state", "limit")
@@ -25,11 +26,16 @@ _FEED_SOURCES = ("inputs", "dataset")
 
 
 def make_spec(
-    source: Path | str, settings: Mapping[str, Any], say: Callable[[str], None] = lambda _: None
+    source: Path | str,
+    settings: Mapping[str, Any],
+    say: Callable[[str], None] = lambda _: None,
+    *,
+    new_study: bool = False,
 ) -> Spec:
     """Combine a model or study file with settings, which win over the file's, and a config's.
 
-    Paths in a file are relative to the file, and the others to the working folder.
+    Paths in a file are relative to the file, and the others to the working folder. For a
+    `new_study`, a folder that is in use is refused before an export, which takes minutes.
     """
     path, folder = Path(source).expanduser(), Path.cwd()
     given, own = _samples_anchored(as_given(settings), folder), {}
@@ -46,6 +52,8 @@ def make_spec(
     address, local = _address(source), Path(anchored({"model": source}, folder)["model"])
     if exports(address, local) or "samples" in own | given:
         spec = _combined(own | {"model": local}, given, exporting=True)
+        if new_study and spec.out:
+            require_unused(spec.out)
         return spec.model_copy(update=from_samples(spec, address, say))
     return _combined(own | {"model": find_model(source, folder)}, given)
 

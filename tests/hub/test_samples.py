@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import autotune
 from autotune import InputError
 from autotune.disk import cache_folder
 from autotune.hub.child.feeds import _batches
@@ -116,6 +117,13 @@ def test_mistyped_samples_are_refused_before_anything_is_fetched(monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(InputError, match=r"txets\.txt does not exist"):
         make_spec("hf://me/net", {"samples": "txets.txt"})
+
+
+def test_a_folder_in_use_is_refused_before_anything_is_fetched(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    (tmp_path / "bundle").mkdir()
+    with pytest.raises(InputError, match="Choose another --out"):
+        autotune.tune("hf://me/net", out=tmp_path)
 
 
 @pytest.mark.parametrize(
