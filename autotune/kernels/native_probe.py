@@ -132,13 +132,14 @@ class ErrorProbe:
         return stable
 
     def _accepted(self, large: Sequence[Feed], smaller: Sequence[Stress]) -> Iterator[_Watched]:
-        """Give the stress inputs that the reference runs."""
+        """Give the stress inputs that the reference runs, and whose masks fit their outputs."""
         if not (large or smaller):
             return
         with self._reference.opened() as worker:
             for feed in chain(large, _smallest_first(smaller)):
                 with suppress(ChildError):
-                    if worker.alive and all_finite(expected := worker.run(feed)):
+                    finite = worker.alive and all_finite(expected := worker.run(feed))
+                    if finite and not self._scale.rules.unmarked(feed, expected):
                         yield _Watched(feed, expected, feed in large)
 
     def _harm(self, stress: _Watched) -> float:

@@ -10,6 +10,8 @@ from autotune.kernels.native_times import with_choices
 from autotune.space.recipe import Recipe
 from autotune.spec import Spec
 from autotune.targets.target import Target
+from tests import nets
+from tests.later_cases import masked, text_inputs
 from tests.native import layers
 from tests.native.layers import HERE, Net
 from tests.support import evaluator_of, save, save_feeds
@@ -79,3 +81,20 @@ def test_large_values_get_a_guard_but_a_faint_signal_still_counts(lossy, normali
         probe.choose_inputs(exact, rounded, lossy=lossy)
         assert not probe.bounds
         assert (probe.worst(rounded) > 1) != lossy
+
+
+def test_an_input_that_is_resized_apart_from_its_mask_is_passed_over(tmp_path):
+    net = nets.Net()
+    rows, _ = masked(net, net.op("Gather", net.const(net.normal(1000, 64)), "ids"), "mask")
+    net.op("MatMul", rows, net.matrix(64, 64), out="y")
+    model = net.model(text_inputs(""), [nets.tensor("y", ["batch", "length", 64])])
+    ones = np.ones((4, 12), np.int64)
+    inputs = save_feeds([{"ids": ones * n, "mask": ones} for n in range(8)], tmp_path / "in")
+    spec = Spec.parse({"model": save(model, tmp_path), "inputs": inputs, "mask": ["y=mask"]})
+    with open_processes(Target.named("cpu", {}, 1)) as processes, processes.worker() as worker:
+        evaluator, base = evaluator_of(processes, spec), Recipe(transforms={"native": HERE})
+        found = processes.run(native_layers, evaluator.builds.model.file, base.transforms).layers
+        exact, rounded = (
+            with_choices(base, found, dict.fromkeys(found, each)) for each in ("float", "int16")
+        )
+        assert 0 < ErrorProbe(evaluator, worker).choose_inputs(exact, rounded, lossy=False) < 1
