@@ -23,6 +23,7 @@ from autotune.transforms.quantization import registry as quantization
 from autotune.transforms.quantization.stage import quantize
 from autotune.transforms.rewrites.absorb_projection import absorb_projection
 from autotune.transforms.rewrites.bias_row import bias_row
+from autotune.transforms.rewrites.feed_forward_convs import feed_forward_convs
 from autotune.transforms.rewrites.fold_affine import fold_affine
 from autotune.transforms.rewrites.fold_table import fold_table
 from autotune.transforms.rewrites.freeze_weights import freeze_weights
@@ -63,6 +64,7 @@ LOWER: dict[str, Transform] = {
     "drop_nan_guards": drop_nan_guards,
     "clamp_masks": clamp_masks,
     **operators.AFTER_REWRITES,
+    "feed_forward_convs": feed_forward_convs,
     "split_operators": split_operators,
     "lower_rank": lower_rank,
     "split_to_slice": split_to_slice,

@@ -199,7 +199,8 @@ def test_exact_transforms_are_right_wherever_the_original_is(
     found = [fault for seed in SEEDS for fault in faults(seed, tmp_path / "model.onnx", fired)]
     assert not found, "\n".join(found)
     labels = [label for label, _ in feeds(np.random.default_rng(0))]
-    # Slow operators, quantized layers and the forms of attention have models of their own.
+    # Slow operators, quantized layers and the blocks of transformers have models of their own.
     general = ("freeze_shapes", "freeze_weights", "onnxscript", "transformer", *REWRITE, *LOWER)
-    wanted = [name for name in (*general, *KERNELS, *labels) if name not in operators.TRANSFORMS]
+    apart = {*operators.TRANSFORMS, "feed_forward_convs"}
+    wanted = [name for name in (*general, *KERNELS, *labels) if name not in apart]
     assert [name for name in wanted if not fired[name]] == []

@@ -18,6 +18,8 @@ _BY_SIZE = ("size", "memory")
 _BY_PLACE = ("offload", "compile")
 # The runtime folds scales into weights, which can take those out of the range of float16.
 _UNFOLDED: Values = {"optimizer.Level1_RuleBasedTransformer": False}
+# Whether this gains depends on the processor, so the first recipe goes without it.
+_BLOCKED: Values = {"feed_forward_convs": True}
 _NEARLY_FREE = 0.004
 _ROTATION = "quantize.rotation"
 SMALLEST: Values = {"quantize.operators": "all", "quantize.embeddings": True}
@@ -112,6 +114,7 @@ def _fast(space: Space, seeds: Values) -> Iterator[Values]:
         yield from filter(None, (doubled(space, first | values) for values in mixtures[:1]))
         yield from (second | values for values in mixtures[:2])
         yield from (first | values for values in mixtures[1:])
+    yield exact | seeds | space.adopted(_BLOCKED)
     yield exact | seeds | _with_ties(space, seeds)
     yield exact
     yield seeds

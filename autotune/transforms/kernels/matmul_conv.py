@@ -13,7 +13,8 @@ import onnx_ir as ir
 
 from autotune.model.case import Case
 from autotune.transforms.graph.emit import Emitter, array
-from autotune.transforms.graph.nodes import constant, optional
+from autotune.transforms.graph.nodes import constant, operand, optional
+from autotune.transforms.graph.pixels import as_pixels, as_rows
 
 
 def decline(case: Case) -> str:
@@ -41,19 +42,12 @@ def ladder() -> Sequence[Case]:
 def replace(node: ir.Node, variant: str) -> None:
     """Replace a MatMul or a Gemm."""
     emit = Emitter(node, "matmul_conv")
-    x, attributes = node.inputs[0], node.attributes
+    attributes = node.attributes
     weight = array(node.inputs[1]) * attributes.get_float("alpha", 1.0)
     filters = weight if attributes.get_int("transB") else weight.T
     width, depth = filters.shape
-    leading = emit.op("Shape", x, end=-1)
-    rows, one = emit.op("ReduceProd", leading), emit.ints(1)
-    # A Conv takes an empty batch but not an empty row.
-    sizes = emit.op("Min", rows, one), one, emit.op("Max", rows, one), emit.ints(depth)
-    row = emit.op("Reshape", x, emit.op("Concat", *sizes, axis=0), allowzero=1)
-    row = emit.transpose(row, 0, 3, 1, 2)
-    y = emit.transpose(emit.op("Conv", row, emit.const(filters[..., None, None])), 0, 2, 3, 1)
-    shape = emit.op("Concat", leading, emit.ints(width), axis=0)
-    y = emit.op("Reshape", y, shape, allowzero=1)
+    row, leading = as_pixels(emit, operand(node), depth)
+    y = as_rows(emit, emit.op("Conv", row, emit.const(filters[..., None, None])), leading, width)
     if (bias := constant(optional(node, 2))) is not None:
         y = emit.op("Add", y, emit.const(bias * attributes.get_float("beta", 1.0)))
     emit.replace(y)
