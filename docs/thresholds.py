@@ -53,7 +53,7 @@ THRESHOLDS = {
         ("Lossy finalists that may see the held-out feeds", PLAIN, "evaluate.records:MAX_LOOKS"),
         ("Error of a safer finalist, over the last one's", SHARE, "study.finalize.select:_SAFER"),
         ("Tail over the worst error that counts as long", TIMES, "objective.errors:LONG_TAIL"),
-        ("Most that a long tail's estimate is raised", TIMES, "objective.errors:_MOST_UNDERSTATED"),
+        ("Most that a long tail's estimate is raised", TIMES, "objective.errors:_MAX_TAIL_FACTOR"),
         ("Steps of a long run on fed-back state", PLAIN, "evaluate.long_run:STEPS"),
         ("The same for a fast model", PLAIN, "evaluate.long_run:_MAX_STEPS"),
         ("The same for a cache that grows", PLAIN, "evaluate.long_run:_CACHE_STEPS"),

@@ -73,19 +73,23 @@ def _print_trials(table: Table) -> None:
         return
     shown = table.excerpt(best=_BEST, latest=_LATEST)
     header = ("trial", "status", *table.objectives, "error", "reason, or else knobs")
-    print_table("", (_cells(row, table) for row in shown), header)
-    print("\nThese are the search's own figures, not the result.")
+    best = table.best
+    print_table("", (_cells(row, table, best) for row in shown), header)
+    print("\nThese are the search's own gains over the baseline, not the result.")
+    if best and len(shown) > 1:
+        print(f"+ and - show how a trial differs from #{best.trial}.")
     if len(shown) < len(table.rows):
         print(f"Shown: the best and the latest of {len(table.rows)}. --csv and --json have all.")
 
 
-def _cells(row: TrialRow, table: Table) -> list[str]:
+def _cells(row: TrialRow, table: Table, best: TrialRow | None) -> list[str]:
     from autotune.space.recipe import Recipe
     from autotune.targets.placement import percent
 
     figures = {name: f"{gain:.2f}x" for name, gain in row.gains.items()}
     figures["offload"] = "" if row.offload is None else percent(row.offload)
-    text = row.reason or str(Recipe(row.knobs))
+    own = Recipe(row.knobs)
+    text = row.reason or (own.against(Recipe(best.knobs)) if best and row != best else str(own))
     return [
         f"#{row.trial}",
         row.status,

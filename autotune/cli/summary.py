@@ -44,7 +44,9 @@ def print_status(status: Status, folder: Path) -> None:
     if leader := status.leader:
         figure = f"about {leader.search_gain:.2f}x in the search"
         rows.append(("Best trial", f"#{leader.trial}, {figure}: {Recipe(leader.knobs)}"))
-    rows.append(("Gates", f"{status.gate} is not shown yet" if status.gate else "all passed"))
+    rows.append(
+        ("Gates", f"the {status.gate} gate is not passed yet" if status.gate else "all passed")
+    )
     rows += [("Missing", f"{path}; `resume` takes its new place") for path in status.missing]
     if status.changed:
         what = " and ".join(status.changed)

@@ -52,6 +52,12 @@ class Table:
         knobs = [escape_formula(f"knob.{name}") for name in self.knobs]
         return [*_FIRST_COLUMNS, *gains, "error", "offload", "reason", *knobs]
 
+    @property
+    def best(self) -> TrialRow | None:
+        """The trial with the largest gain on the first objective."""
+        measured = (row for row in self.rows if row.gains)
+        return max(measured, key=lambda row: row.gains[self.objectives[0]], default=None)
+
     def excerpt(self, *, best: int, latest: int) -> list[TrialRow]:
         """Pick the best trials on the first objective and the latest ones, in order."""
         measured = [row for row in self.rows if row.gains]

@@ -32,7 +32,7 @@ _FEEDS_FOR_SPREAD = 8
 # From this `tail_ratio`, errors have a long tail, as a classifier's do.
 LONG_TAIL = 1.45
 # With this, about one new feed in 2,000 is beyond the estimate of a long tail from 24 feeds.
-_MOST_UNDERSTATED = 2.5
+_MAX_TAIL_FACTOR = 2.5
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Errors:
     @property
     def far_reach(self) -> float:
         """The `reach`, and further for a long tail, which a few feeds understate."""
-        return self.reach * min(max(self.tail_ratio / LONG_TAIL, 1) ** 2, _MOST_UNDERSTATED)
+        return self.reach * min(max(self.tail_ratio / LONG_TAIL, 1) ** 2, _MAX_TAIL_FACTOR)
 
 
 class _Channels:

@@ -13,7 +13,14 @@ from autotune.objective.objective import Objective, objectives_of
 from autotune.report.advice import advice, failures
 from autotune.report.command import command_line
 from autotune.report.costs import costs, memory_warning
-from autotune.report.history import comparable, history, importance, untried, worth_in_search
+from autotune.report.history import (
+    comparable,
+    history,
+    importance,
+    is_misleading,
+    untried,
+    worth_in_search,
+)
 from autotune.report.precision import precision
 from autotune.report.quality import quality
 from autotune.report.record import Record
@@ -132,13 +139,16 @@ def _worth(record: Record) -> dict[str, float]:
         return {}
     tried = dict.fromkeys(name for trial in trials if trial.gains for name in trial.recipe.knobs)
     own = champion.recipe if champion else Recipe()
-    found = {n: worth_in_search(space, comparable(space, trials, own, n), [n]) for n in tried}
+    found = {n: worth_in_search(space, comparable(space, trials, own, [n]), [n]) for n in tried}
     if champion:
         found |= {k: v for k, v in champion.worth.items() if k in champion.recipe.knobs}
-        for name in champion.recipe.knobs if champion.confirmed else ():
-            rest = {k: v for k, v in champion.recipe.knobs.items() if k != name}
-            if not space.changed(rest):  # Then its worth is the result itself.
-                found[name] = objectives_of(record.spec)[0].gain(champion.confirmation)
+    if champion and champion.confirmed:
+        result = objectives_of(record.spec)[0].gain(champion.confirmation)
+        if is_misleading(trials[champion.trial], result):
+            found = {}
+        for name in own.knobs:
+            if not space.changed({k: v for k, v in own.knobs.items() if k != name}):
+                found[name] = result  # Without it nothing is left.
     return dict(sorted(((k, v) for k, v in found.items() if v), key=lambda item: -item[1]))
 
 

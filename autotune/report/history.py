@@ -69,20 +69,27 @@ def worth_in_search(space: Space, trials: Sequence[Trial], names: Sequence[str])
     return median(found) if found and not 1 / noise < median(found) < noise else None
 
 
-def comparable(space: Space, trials: Sequence[Trial], own: Recipe, name: str) -> Sequence[Trial]:
-    """Give the trials that can show what a knob is worth in this recipe.
+def comparable(
+    space: Space, trials: Sequence[Trial], own: Recipe, names: Sequence[str]
+) -> Sequence[Trial]:
+    """Give the trials that can show what some knobs are worth in this recipe.
 
     That of a lossy knob depends on the others, such as on how many layers stay in float.
     """
     lossy = {knob.name for knob in space.knobs if knob.lossy}
-    if name not in lossy & own.knobs.keys():
+    if not lossy.intersection(own.knobs, names):
         return trials
 
     def rounding(knobs: Mapping[str, Value]) -> dict[str, Value]:
         return {key: value for key, value in knobs.items() if key in lossy}
 
-    rest = space.changed({key: value for key, value in own.knobs.items() if key != name})
+    rest = space.changed({key: value for key, value in own.knobs.items() if key not in names})
     return [t for t in trials if rounding(t.recipe.knobs) in map(rounding, (own.knobs, rest))]
+
+
+def is_misleading(trial: Trial, confirmed: float) -> bool:
+    """Tell whether a trial's gain was so far from the confirmed one that it distorts any worth."""
+    return not 1 / _ROUGH_NOISE < trial.gain / confirmed < _ROUGH_NOISE
 
 
 def importance(worth: Mapping[str, float]) -> dict[str, float]:

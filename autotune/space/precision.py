@@ -73,10 +73,12 @@ class Ranking:
     def doubled_gain(self, count: int) -> float:
         """Give the least that is gained if the integer products take twice as long.
 
-        They take at most what quantizing all groups leaves of a run.
+        Together they take at most what is left of a run, and that much is lost once more.
         """
-        whole = sum(max(group.gain, 0) for group in self.groups)
-        return self.gain(count) * (2 - self.run_seconds / whole) if self.run_seconds * whole else 0
+        saved = sum(max(group.gain, 0) for group in self.groups)
+        if not (saved and self.run_seconds):
+            return 0
+        return self.gain(count) * (1 - (self.run_seconds - saved) / saved)
 
     def strain(self, count: int) -> float:
         """Estimate the share of the quality limit that is taken with `count` groups in float."""

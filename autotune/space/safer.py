@@ -31,14 +31,14 @@ def doubled(space: Space, knobs: dict[str, Value], share: float = 1) -> dict[str
     return None if count is None else values | {KEEP_FLOAT: count}
 
 
-def finer_or_fewer(space: Space, knobs: dict[str, Value], share: float) -> dict[str, Value] | None:
+def fastest_safer(space: Space, knobs: dict[str, Value], share: float) -> dict[str, Value] | None:
     """Double the products or keep more of them in float, whichever should stay faster."""
-    fewer, finer = more_in_float(space, knobs, share), doubled(space, knobs, share)
-    if not (fewer and finer):
-        return fewer or finer
+    plain, double = more_in_float(space, knobs, share), doubled(space, knobs, share)
+    if not (plain and double):
+        return plain or double
     ranking = space.rankings[str(knobs[QUANTIZE])]
-    pays = ranking.doubled_gain(int(finer[KEEP_FLOAT])) > ranking.gain(int(fewer[KEEP_FLOAT]))
-    return finer if pays else fewer
+    pays = ranking.doubled_gain(int(double[KEEP_FLOAT])) > ranking.gain(int(plain[KEEP_FLOAT]))
+    return double if pays else plain
 
 
 def larger_margins(space: Space, knobs: dict[str, Value], share: float = 1) -> list[Value]:

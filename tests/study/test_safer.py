@@ -10,7 +10,7 @@ from autotune.objective.errors import Errors
 from autotune.report.history import comparable, worth_in_search
 from autotune.space.knob import Knob
 from autotune.space.precision import DOUBLED, KEEP_FLOAT, QUANTIZE, Group, Ranking
-from autotune.space.safer import doubled, finer_or_fewer
+from autotune.space.safer import doubled, fastest_safer
 from autotune.store.records import Result, Trial
 from autotune.study.finalize.select import finalize
 from autotune.study.search.loop import Search, proposer_for
@@ -248,7 +248,7 @@ def test_a_doubled_trial_keeps_enough_in_float_for_the_error_to_fall():
 def test_doubling_follows_where_it_saves_more_than_float_layers_leave(run_seconds, doubles):
     space = simulated(0, lambda k: 1, knobs=(*KNOBS, DOUBLING)).space
     space = replace(space, rankings={"dynamic": replace(RANKING, run_seconds=run_seconds)})
-    values = finer_or_fewer(space, {QUANTIZE: "dynamic"}, 0.6)
+    values = fastest_safer(space, {QUANTIZE: "dynamic"}, 0.6)
     assert (DOUBLED in values, values[KEEP_FLOAT]) == (doubles, 0 if doubles else 13)
 
 
@@ -279,5 +279,5 @@ def test_quantization_is_worth_what_it_gave_with_as_many_layers_in_float(kept, w
 
     gains = {0: 3.0, 1: 2.9, 12: 1.5}
     trials = [Trial(n, recipe(n), "", Result("measured"), (gain,)) for n, gain in gains.items()]
-    alike = comparable(space, trials, recipe(kept), QUANTIZE)
+    alike = comparable(space, trials, recipe(kept), [QUANTIZE])
     assert worth_in_search(space, alike, [QUANTIZE]) == worth

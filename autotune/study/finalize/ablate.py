@@ -51,7 +51,7 @@ def ablate(
         if simpler.key == finalist.recipe.key:
             yield (finalist := replace(finalist, recipe=simpler))
             continue
-        alike = comparable(study.space, trials, finalist.recipe, names[0])
+        alike = comparable(study.space, trials, finalist.recipe, names)
         kept, result = 1 / (worth_in_search(study.space, alike, names) or 1), None
         if kept > 1 - _CLEAR_LOSS:
             kept, result = _measure(study, whole, simpler, allowed)

@@ -6,7 +6,7 @@ from autotune.evaluate.records import Finalist
 from autotune.native.settings import LOSSY, MARGIN, WHOLE_MARGIN
 from autotune.objective.limits import SEARCH_SHARE, Limits
 from autotune.space.precision import DOUBLED, KEEP_FLOAT, QUANTIZE
-from autotune.space.safer import doubled, finer_or_fewer, larger_margins
+from autotune.space.safer import doubled, fastest_safer, larger_margins
 from autotune.space.space import Space
 from autotune.store.records import Trial
 from autotune.study.search.initial_recipes import Values
@@ -33,7 +33,7 @@ def safer_values(space: Space, failed: Finalist, limits: Limits) -> Values | Non
     if failed.vetting is None:
         return None
     if QUANTIZE in knobs:
-        return finer_or_fewer(space, _in_ranked_form(space, knobs), share)
+        return fastest_safer(space, _in_ranked_form(space, knobs), share)
     margins = [each for each in larger_margins(space, knobs, share) if int(each) < WHOLE_MARGIN]
     return knobs | {MARGIN: margins[0]} if margins and LOSSY in knobs else None
 

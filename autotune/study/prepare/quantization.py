@@ -121,8 +121,8 @@ class QuantizationPlanner:
         if self._hopeless:
             losers = ", ".join(mode for mode in dict.fromkeys(modes) if mode in self._hopeless)
             self._notes.append(
-                f"Timed node by node, the fastest forms of these modes save under "
-                f"{_WORTHWHILE:.0%} of a run: {losers}."
+                f"These kinds of quantization would save under {_WORTHWHILE:.0%} of a run here: "
+                f"{losers}."
             )
         # Nodes in loops cannot be timed alone, so there the first form is ranked anyway.
         order = sorted(hopeful, key=lambda i: -gains[i] / forms[i].handicap) or untimed[:1]
