@@ -31,11 +31,18 @@ def doubled(space: Space, knobs: dict[str, Value], share: float = 1) -> dict[str
     return None if count is None else values | {KEEP_FLOAT: count}
 
 
-def fastest_safer(space: Space, knobs: dict[str, Value], share: float) -> dict[str, Value] | None:
-    """Double the products or keep more of them in float, whichever should stay faster."""
-    plain, double = more_in_float(space, knobs, share), doubled(space, knobs, share)
-    if not (plain and double):
-        return plain or double
+def fastest_safer(
+    space: Space, knobs: dict[str, Value], share: float, *, long_tail: bool = False
+) -> dict[str, Value] | None:
+    """Double the products or keep more of them in float, whichever should stay faster.
+
+    Doubling helps every feed. The rare feeds of a `long_tail` have sensitive layers of their own,
+    which the ranking has not seen, so more has to stay in float than it says.
+    """
+    if not (double := doubled(space, knobs, share)):
+        return more_in_float(space, knobs, share)
+    if not (plain := more_in_float(space, knobs, share**2 if long_tail else share)):
+        return double
     ranking = space.rankings[str(knobs[QUANTIZE])]
     pays = ranking.doubled_gain(int(double[KEEP_FLOAT])) > ranking.gain(int(plain[KEEP_FLOAT]))
     return double if pays else plain

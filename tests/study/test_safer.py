@@ -252,6 +252,14 @@ def test_doubling_follows_where_it_saves_more_than_float_layers_leave(run_second
     assert (DOUBLED in values, values[KEEP_FLOAT]) == (doubles, 0 if doubles else 13)
 
 
+@pytest.mark.parametrize(("share", "doubles", "count"), [(0.6, True, 0), (0.95, False, 4)])
+def test_a_long_tail_needs_more_layers_in_float_so_doubling_comes_sooner(share, doubles, count):
+    space = simulated(0, lambda k: 1, knobs=(*KNOBS, DOUBLING)).space
+    space = replace(space, rankings={"dynamic": replace(RANKING, run_seconds=38)})
+    values = fastest_safer(space, {QUANTIZE: "dynamic"}, share, long_tail=True)
+    assert (DOUBLED in values, values[KEEP_FLOAT]) == (doubles, count)
+
+
 def test_a_doubled_trial_without_the_safeguards_gets_no_look():
     coarse = Knob(name="coarse", type="bool", default=False, parameter="coarse", **QUANTIZED)
     study = simulated(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from autotune.evaluate.records import Finalist
 from autotune.native.settings import LOSSY, MARGIN, WHOLE_MARGIN
+from autotune.objective.errors import LONG_TAIL
 from autotune.objective.limits import SEARCH_SHARE, Limits
 from autotune.space.precision import DOUBLED, KEEP_FLOAT, QUANTIZE
 from autotune.space.safer import doubled, fastest_safer, larger_margins
@@ -33,7 +34,8 @@ def safer_values(space: Space, failed: Finalist, limits: Limits) -> Values | Non
     if failed.vetting is None:
         return None
     if QUANTIZE in knobs:
-        return fastest_safer(space, _in_ranked_form(space, knobs), share)
+        long_tail = failed.vetting.held_out.tail_ratio > LONG_TAIL
+        return fastest_safer(space, _in_ranked_form(space, knobs), share, long_tail=long_tail)
     margins = [each for each in larger_margins(space, knobs, share) if int(each) < WHOLE_MARGIN]
     return knobs | {MARGIN: margins[0]} if margins and LOSSY in knobs else None
 
