@@ -113,9 +113,14 @@ THRESHOLDS = {
             "study.budget:NATIVE_RANKING_SHARE",
         ),
         (
-            "Checking and confirming a native result, beyond which those two are left out",
+            "Checking and confirming, beyond which a model is slow; native kernels then skip those",
             SHARE,
             "study.budget:LONG_FINAL_SHARE",
+        ),
+        (
+            "Trials without progress before a slow model's best one is confirmed",
+            PLAIN,
+            "study.search.stopping:_STALLED",
         ),
         ("Tuning native layers", SHARE, "study.budget:NATIVE_SHARE"),
         ("Stress inputs", SHARE, "evaluate.check:_STRESS_SHARE"),

@@ -32,7 +32,8 @@ NATIVE_SHARE = 0.33
 TRIALS = 20
 # Timing the best trials again and ablation, which a result can do without.
 _OPTIONAL_SHARE = 0.1
-_SEARCH_SHARE = 0.52
+# Time that is only kept back as a cushion leaves the search this much.
+SEARCH_TIME_SHARE = 0.52
 _MARGIN, _LAST_MARGIN = 1.2, 1.5
 # The pairs of processes that confirming a gain of at least each size usually takes.
 _PAIRS = {1.3: 5, 1.1: USUAL_PROCESS_PAIRS, 0: 8}
@@ -128,13 +129,17 @@ class FinalTime:
         ablations = 2 + len(self.trial.recipe.knobs) if ablates else 2 * grows
         optional = ablations * (self.trial.result.build_seconds + 1.3 * self.steps.reading)
         optional = min(optional, _OPTIONAL_SHARE * clock.budget)
-        spare = max(0, seconds - self.safe - _SEARCH_SHARE * clock.budget)
+        spare = max(0, seconds - self.safe - SEARCH_TIME_SHARE * clock.budget)
         return self.safe + max(min(optional + self.essential, spare), optional * grows)
 
     def spare(self, clock: Clock) -> float:
         """Give the seconds for steps that a result can do without, which leave a cushion too."""
         seconds = clock.left - self.safe
         return seconds - min(self.essential, max(0, seconds / 2))
+
+    def fits_after(self, other: FinalTime, clock: Clock) -> bool:
+        """Tell whether there is time for a verdict once another trial has failed its check."""
+        return clock.left > other.steps.build + other.steps.final_check + self.essential
 
     def worth_securing(self, clock: Clock, *, lossy: bool = False) -> bool:
         """Tell whether to confirm a first recipe before the search goes on.

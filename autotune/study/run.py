@@ -254,6 +254,8 @@ class Run:
             needed = budget.FinalTime.of(study.evaluator, self._store.trials()[finalist.trial])
             if self._clock.extend_to(needed.least_confirmation(len(finalist.confirmation))):
                 return self._finalize(study, early=early)
+        best = best_trial(trials)
+        last += [f for f in self._finalists if best and f.trial == best.number]
         return any(f.confirmed and len(f.confirmation) >= USUAL_PROCESS_PAIRS for f in last)
 
     def _add_trial(self, study: Study[TargetEvaluator], values: Values) -> list[Trial]:
@@ -270,15 +272,26 @@ class Run:
             progress.say(f"The study has its {limit} trials; --trials raises that.")
         progress.stage(f"Searching {len(study.space.free)} knobs", self._clock.left)
         progress.say("+ and - show how a trial differs from the best one so far.")
-        secured = [each.trial for each in self._finalists if each.confirmed and not each.breach]
-        wrong = [trial.number for trial in store.trials() if known_wrong(trial, self._finalists)]
-        search = self._begin_search(study, wrong)
-        reasons = search.coordinate(state.dropped(store), partial(self._diagnose, study), secured)
+        search = self._begin_search(study)
+        may_pause = not self._finalists and spaces.starts_with_rewrites(study.evaluator)
+        if not (reasons := self._coordinate(study, search, may_pause=may_pause)):
+            self._finalize(study, early=True)
+            progress.stage("Going on with the search", self._clock.left)
+            reasons = self._coordinate(study, search, may_pause=False)
         if study.spec.quick:
             reasons = ["quick" if reason == "trials" else reason for reason in reasons]
         store.put(state.SEARCHED, state.Searched(reasons))
         store.put(state.STAGE, "finalize")
         return reasons
+
+    def _coordinate(
+        self, study: Study[TargetEvaluator], search: Search, *, may_pause: bool
+    ) -> list[StopReason]:
+        store, finalists = self._store, self._finalists
+        search.reject([trial.number for trial in store.trials() if known_wrong(trial, finalists)])
+        secured = [each.trial for each in finalists if each.confirmed]
+        watch = partial(self._diagnose, study)
+        return search.coordinate(state.dropped(store), watch, secured, may_pause=may_pause)
 
     def _build(self, study: Study[TargetEvaluator]) -> None:
         """Take the one recipe that the user gave, as a file or as pins, through the same tests."""
@@ -319,13 +332,13 @@ class Run:
             toolchain = identity.toolchain | study_plugins(self._spec, space.knobs)
             self._store.put(state.IDENTITY, replace(identity, toolchain=toolchain))
 
-    def _begin_search(self, study: Study[TargetEvaluator], wrong: Sequence[int] = ()) -> Search:
+    def _begin_search(self, study: Study[TargetEvaluator]) -> Search:
         store = self._store
         store.put(state.STAGE, "search")
         # With the same seed, a resumed sampler would draw its first recipes again.
         seed = self._spec.seed + len(store.trials())
         proposer = proposer_for(study, seed, *state.first_recipes(store), self._sampler)
-        return Search(study, proposer, store, self._membership, wrong)
+        return Search(study, proposer, store, self._membership)
 
     def _diagnose(self, study: Study[TargetEvaluator], trials: Sequence[Trial]) -> None:
         if self._store.get(state.DIAGNOSIS) is None and (found := diagnose(study, trials)):

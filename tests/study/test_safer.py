@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -116,6 +117,24 @@ def test_doubled_products_follow_where_too_much_would_have_to_stay_in_float():
 def test_without_a_safer_trial_the_exact_one_follows(case):
     last, *_ = finalized(**case)
     assert last.recipe.knobs == {"exact": True}
+
+
+@pytest.mark.parametrize(
+    ("left", "exact_gain", "follows"), [(100, 1.3, 1), (16, 1.3, 2), (16, 1.1, 1)]
+)
+def test_with_time_for_one_more_finalist_a_good_exact_one_goes_first(
+    left, exact_gain, follows, monkeypatch
+):
+    study = simulated(0, lambda k: 1.3, error, lambda k: 2 * error(k), KNOBS)
+    monkeypatch.setattr("autotune.measure.clock.time", SimpleNamespace(monotonic=lambda: 0))
+    space = replace(study.space, rankings={"dynamic": RANKING})
+    study = replace(study, space=space, clock=Clock(left))
+    recipes = {QUANTIZE: "dynamic"}, {QUANTIZE: "dynamic", KEEP_FLOAT: 16}, {"exact": True}
+    trials = [
+        Trial(n, space.recipe(k, {}), "", Result("measured", errors=Errors(error=error(k))), (g,))
+        for n, (k, g) in enumerate(zip(recipes, (2, 1.45, exact_gain), strict=True))
+    ]
+    assert [*dict.fromkeys(each.trial for each in finalize(study, trials, []))] == [0, follows]
 
 
 @pytest.mark.parametrize(("excess", "counts"), [(-0.1, []), (0.05, [6]), (0.5, [13]), (3, [])])

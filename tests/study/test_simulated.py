@@ -299,6 +299,32 @@ def test_no_time_is_kept_back_to_confirm_a_trial_twice(secured, searches, monkey
     assert (len(trials) > 1) == searches
 
 
+@pytest.mark.parametrize(
+    ("budget", "gain", "lossy", "pauses"),
+    [(80, 1.2, False, True), (400, 1.2, False, False), (80, 1, False, False), (80, 2, True, False)],
+)
+def test_a_slow_model_s_stalled_search_pauses_for_a_confirmation(
+    budget, gain, lossy, pauses, monkeypatch
+):
+    many = PICK.model_copy(update={"values": (*map(str, range(250)),), "lossy": lossy})
+    speeds, patience = {None: 1, "0": gain}, None if pauses else 25
+    study = simulated(0, lambda k: speeds.get(k.get("pick"), 0.5), knobs=(many,), patience=patience)
+    machine = study.evaluator.machine
+    monkeypatch.setattr("autotune.measure.clock.time", SimpleNamespace(monotonic=machine.time))
+    study = replace(study, clock=Clock(budget))
+    trials = MemoryStore([trial_of(study, {"pick": "0"}, gain)])
+    searcher = Search(study, proposer_for(study, 0), trials, LoneMember())
+    assert (searcher.coordinate(may_pause=True) == []) == pauses
+    if pauses:
+        assert len(trials) == 21
+        began = machine.now
+        *_, finalist = finalize(study, trials, [], early=True)
+        assert finalist.confirmed
+        paused = machine.now - began
+        assert searcher.coordinate(secured=[0]) == ["budget"]
+        assert machine.now - paused >= budget / 2
+
+
 def test_after_a_finalist_is_out_its_neighbours_give_way_to_a_clearly_safer_trial():
     errors = {"0": 0.039, "1": 0.038, "2": 0.037, "3": 0.036, "4": 0.025}
     study = simulated(

@@ -35,6 +35,8 @@ _ROUGHLY_CLOSE = 1.3
 _MAX_REPAIRS = 3
 # After each look at the held-out feeds, the next finalist's error should be this much smaller.
 _SAFER = 0.9
+# With time for one finalist only, an exact one needs this share of a lossy one's gain.
+_SURE_SHARE = 0.5
 
 
 def finalize(
@@ -110,9 +112,21 @@ def _candidates(
     near = [t for t in eligible if _hardly_safer(study, t, _used(study, t), finalists)]
     if any(trial.recipe.lossy and trial not in near for trial in eligible):
         eligible = [trial for trial in eligible if trial not in near]
+    if _failed_checks(finalists) and not any(each.confirmed for each in finalists):
+        eligible = _with_time_for_a_result(study, eligible)
     top = top_trials(eligible, _RETIMED, pruned=any(each.breach for each in finalists))
     close = _ROUGHLY_CLOSE if any(trial.result.pruned for trial in top) else _CLOSE
     return [trial for trial in top if trial.gain * close >= top[0].gain]
+
+
+def _with_time_for_a_result(study: Study[FinalEvaluator], eligible: list[Trial]) -> list[Trial]:
+    """Leave out lossy trials if one more failure would cost an exact one its confirmation."""
+    exact = [trial for trial in eligible if not trial.recipe.lossy]
+    best, sure = (best_trial(each, pruned=True) for each in (eligible, exact))
+    if not (best and sure) or sure.gain - 1 < _SURE_SHARE * (best.gain - 1):
+        return eligible
+    first, then = (FinalTime.of(study.evaluator, trial) for trial in (best, sure))
+    return eligible if then.fits_after(first, study.clock) else exact
 
 
 def _hardly_safer(

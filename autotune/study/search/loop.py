@@ -21,7 +21,7 @@ from autotune.store.membership import Membership
 from autotune.store.ranking import WORTH_CONFIRMING, best_trial, discounted_gain, promising
 from autotune.store.records import OUT_OF_TIME, QUEUED, Result, Trial
 from autotune.store.store import Store
-from autotune.study.budget import FinalTime
+from autotune.study.budget import SEARCH_TIME_SHARE, FinalTime
 from autotune.study.context import Study
 from autotune.study.prepare.warm_start import hints
 from autotune.study.search.approval import Approval
@@ -66,10 +66,7 @@ def proposer_for(
 
 
 class Search:
-    """Runs one command's trials, which it claims through the `membership`.
-
-    The trials that turned out `wrong` on a stress input count as rejected.
-    """
+    """Runs one command's trials, which it claims through the `membership`."""
 
     def __init__(
         self,
@@ -77,9 +74,8 @@ class Search:
         proposer: Proposer,
         store: Store,
         membership: Membership,
-        wrong: Collection[int] = (),
     ) -> None:
-        self._wrong = wrong
+        self._wrong: Collection[int] = ()
         self._study = study
         self._proposer = proposer
         self._store = store
@@ -88,6 +84,8 @@ class Search:
         self._approval = Approval(study)
         self._rules = StopRules(study)
         self._seconds = study.clock.left
+        self._paused_at: float | None = None
+        self._late_seconds = _LATE_SHARE * study.clock.budget
         # The next proposal, and the best trial that it was made for.
         self._following: tuple[Proposal, Trial | None] | None = None
         self.own_trials = 0
@@ -97,17 +95,28 @@ class Search:
         dropped: Collection[int] = (),
         watch: Callable[[Sequence[Trial]], object] = lambda _: None,
         secured: Collection[int] = (),
+        *,
+        may_pause: bool = False,
     ) -> list[StopReason]:
         """Search, and return the stop rules that fired. No trial is running afterwards.
 
         The `dropped` trials have failed as finalists, and the `secured` ones are confirmed. `watch`
-        sees the trials before each step.
+        sees the trials before each step. If it `may_pause`, it returns no rule when the best trial
+        should be confirmed before the search goes on.
         """
         clock, reasons = self._study.clock, list[StopReason]()
+        if self._paused_at is not None:
+            self._seconds -= clock.spent - self._paused_at
+            spare = self._seconds - SEARCH_TIME_SHARE * clock.budget
+            self._late_seconds = min(self._late_seconds, spare)
         try:
             while not reasons:
                 trials = self._catch_up()
                 best = best_trial(trials)
+                if may_pause and self._should_pause(best):
+                    self._study.evaluator.end_build_ahead()
+                    self._paused_at = clock.spent
+                    break
                 hopeful = [trial for trial in trials if trial.number not in dropped]
                 seconds = clock.left - self._reserve(hopeful, secured)
                 self._membership.open(seconds)
@@ -130,6 +139,10 @@ class Search:
         self._membership.release(OUT_OF_TIME, everyone=True)
         self._catch_up()
         return reasons
+
+    def reject(self, wrong: Collection[int]) -> None:
+        """Count the trials that turned out `wrong` on a stress input as rejected."""
+        self._wrong = wrong
 
     def help(self) -> None:
         """Run trials for as long as the search is open."""
@@ -166,6 +179,17 @@ class Search:
                 break
             wanted = [*self._proposer.safer(trials)]
         return self._store.trials()
+
+    def _should_pause(self, best: Trial | None) -> bool:
+        """A slow model's last tests often take longer than was kept back for them.
+
+        A recipe that rounds waits, since few of those may see the held-out feeds.
+        """
+        study = self._study
+        if not (best and self._rules.stalled and promising(best)) or best.recipe.rounds:
+            return False
+        slow = FinalTime.of(study.evaluator, best).is_long(study.clock)
+        return slow and not self._membership.others()
 
     def _step(self, trials: Sequence[Trial], best: Trial | None) -> list[StopReason]:
         """Run a trial, or wait for those of others. Return a reason to stop, if there is one."""
@@ -338,7 +362,7 @@ class Search:
             seconds = needed.reserve(
                 study.clock, self._seconds, ablates=ablates, original_size=size
             )
-            least = max(needed.publishing + needed.steps.build, _LATE_SHARE * study.clock.budget)
+            least = max(needed.publishing + needed.steps.build, self._late_seconds)
             return min(seconds, least) if best.number in secured else seconds
         tie = FinalTime.of(study.evaluator, None).publishing
         return max(tie, min(needed.essential, _LATE_SHARE * study.clock.budget))

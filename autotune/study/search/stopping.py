@@ -16,6 +16,8 @@ _PROGRESS = 1.01
 # Our sampler sweeps all combinations once it has nothing better to propose. A search with no other
 # limit on its trials ends after so many of those without progress.
 _SWEPT = 30
+# After so many trials without progress, the best one will probably be the finalist.
+_STALLED = 20
 
 
 class StopRules:
@@ -38,6 +40,11 @@ class StopRules:
         gained = any(a > b * _PROGRESS for a, b in zip(trial.gains, old_gains, strict=False))
         self._idle = 0 if gained and now and now.number == trial.number else self._idle + 1
         self._swept = self._swept + (trial.origin == "sweep") if self._idle else 0
+
+    @property
+    def stalled(self) -> bool:
+        """Whether the best trial has stood for long."""
+        return self._idle >= _STALLED
 
     def has_its_trials(self, trials: Sequence[Trial]) -> bool:
         """Tell whether the study has reached `--trials`."""
