@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from autotune.measure.clock import Clock
+from autotune.measure.clock import Clock, OutOfTime
 from autotune.objective.errors import Errors
 from autotune.report.history import comparable, worth_in_search
 from autotune.space.knob import Knob
@@ -135,6 +135,29 @@ def test_with_time_for_one_more_finalist_a_good_exact_one_goes_first(
         for n, (k, g) in enumerate(zip(recipes, (2, 1.45, exact_gain), strict=True))
     ]
     assert [*dict.fromkeys(each.trial for each in finalize(study, trials, []))] == [0, follows]
+
+
+def test_a_lucky_pruned_trial_has_to_beat_those_that_there_was_no_time_to_time_again():
+    study = simulated(0, lambda k: 1.5 if "exact" in k else 2, error, lambda k: 2 * error(k), KNOBS)
+    space = replace(study.space, rankings={"dynamic": RANKING})
+    study, time = replace(study, space=space), study.evaluator.time
+    recipes = {QUANTIZE: "dynamic"}, {QUANTIZE: "dynamic", KEEP_FLOAT: 16}, {"exact": True}
+    results = [
+        Result("measured", errors=Errors(error=error(k) * (QUANTIZE in k)), pruned="exact" in k)
+        for k in recipes
+    ]
+    trials = [
+        Trial(n, space.recipe(recipes[n], {}), "", results[n], (gain,))
+        for n, gain in enumerate((3, 2, 2.2))
+    ]
+
+    def time_only_the_exact_one(recipe, against=None):
+        if recipe is trials[1].recipe:
+            raise OutOfTime
+        return time(recipe, against)
+
+    study.evaluator.time = time_only_the_exact_one
+    assert [*dict.fromkeys(each.trial for each in finalize(study, trials, []))] == [0, 1]
 
 
 @pytest.mark.parametrize(("excess", "counts"), [(-0.1, []), (0.05, [6]), (0.5, [13]), (3, [])])

@@ -273,6 +273,10 @@ def _choose(study: Study[FinalEvaluator], top: Sequence[Trial]) -> Trial:
                     again = study.gains(study.evaluator.time(trial.recipe))
                     both = zip(again if trial.result.pruned else trial.gains, again, strict=True)
                     retimed.append(replace(trial, gains=tuple(map(geometric_mean, both))))
+    if retimed and all(trial.result.pruned for trial in retimed):
+        # Those came first on a few runs. If time ran out, they still have to beat the others.
+        timed = {trial.number for trial in retimed}
+        retimed += [each for each in top if each.number not in timed and not each.result.pruned]
     return best_trial(retimed, pruned=True) or top[0]
 
 
