@@ -113,7 +113,7 @@ THRESHOLDS = {
             "study.budget:NATIVE_RANKING_SHARE",
         ),
         (
-            "Checking and confirming, beyond which a model is slow; native kernels then skip those",
+            "Checking and confirming one result, beyond which a model counts as slow",
             SHARE,
             "study.budget:LONG_FINAL_SHARE",
         ),

@@ -325,6 +325,17 @@ def test_a_slow_model_s_stalled_search_pauses_for_a_confirmation(
         assert machine.now - paused >= budget / 2
 
 
+def test_a_wrong_trial_does_not_hide_the_progress_of_slower_ones():
+    study = simulated(0, lambda k: 2 if k.get("pick") == "1" else 1, trials=3)
+    shown = []
+    study.progress.trial = lambda trial, best, left: shown.append(best.number)
+    trials = MemoryStore([trial_of(study, {"pick": "0"}, 5)])
+    searcher = Search(study, proposer_for(study, 0), trials, LoneMember())
+    searcher.reject([0])
+    searcher.coordinate()
+    assert shown and 0 not in shown
+
+
 def test_after_a_finalist_is_out_its_neighbours_give_way_to_a_clearly_safer_trial():
     errors = {"0": 0.039, "1": 0.038, "2": 0.037, "3": 0.036, "4": 0.025}
     study = simulated(

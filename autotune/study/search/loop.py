@@ -143,6 +143,7 @@ class Search:
     def reject(self, wrong: Collection[int]) -> None:
         """Count the trials that turned out `wrong` on a stress input as rejected."""
         self._wrong = wrong
+        self._ended = {t.number: t for t in self._trials() if t.number in self._ended}
 
     def help(self) -> None:
         """Run trials for as long as the search is open."""
